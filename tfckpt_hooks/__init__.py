@@ -1,0 +1,1 @@
+"""Staged, retried and verified checkpoints for TensorFlow Estimator."""

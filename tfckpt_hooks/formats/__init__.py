@@ -1,0 +1,1 @@
+"""Readers and writers for the bytes and names that TensorFlow stores."""
