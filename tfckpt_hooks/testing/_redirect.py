@@ -1,0 +1,66 @@
+"""Points other processes' Cloud Storage clients at the emulator."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from tfckpt_hooks.testing._settings import HOST, Settings
+
+_TENSORFLOW_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-gpu")
+# 2.2 ignores CURL_CA_BUNDLE and 2.12 honours it. Wrapping the releases between does no harm.
+_HONOURS_CA_BUNDLE = (2, 12)
+_BUILT_IN_CA_FILE = "/etc/ssl/certs/ca-certificates.crt"
+
+
+def client_environment(settings: Settings, port: int) -> dict[str, str]:
+    address = f"{HOST}:{port}"
+    url = f"http://{address}"
+    loopback = f"{HOST},localhost,::1"
+    return {
+        "STORAGE_EMULATOR_HOST": url,
+        # TensorFlow's endpoints are fixed in its code, but its libcurl honours a proxy.
+        "https_proxy": url,
+        "HTTPS_PROXY": url,
+        "no_proxy": loopback,
+        "NO_PROXY": loopback,
+        "no_grpc_proxy": loopback,
+        "CURL_CA_BUNDLE": str(settings.certificate),
+        "REQUESTS_CA_BUNDLE": str(settings.certificate),
+        "GOOGLE_AUTH_TOKEN_FOR_TESTING": settings.tokens[0] if settings.tokens else "emulator",
+        "NO_GCE_CHECK": "true",
+        # Old google-auth ignores NO_GCE_CHECK. Our 404 tells it that this is not Compute Engine.
+        "GCE_METADATA_HOST": address,
+        "GCE_METADATA_ROOT": address,
+        "GCE_METADATA_IP": address,
+    }
+
+
+def trusting_command(argv: list[str], certificate: Path) -> list[str]:
+    """`argv`, made to see `certificate` as the system's CA file if TensorFlow needs that."""
+    version = _tensorflow_version()
+    if version is None or version >= _HONOURS_CA_BUNDLE:
+        return argv
+    unshare = shutil.which("unshare")
+    if unshare is None:
+        raise RuntimeError(
+            "This TensorFlow ignores CURL_CA_BUNDLE, so trusting the emulator takes a private "
+            "mount namespace: install `unshare` (util-linux), or use TensorFlow 2.12 or later."
+        )
+    namespaces = ["--mount"] if os.geteuid() == 0 else ["--map-root-user", "--mount"]
+    script = f'mount --bind "$0" {_BUILT_IN_CA_FILE} && exec "$@"'
+    return [unshare, *namespaces, "sh", "-c", script, str(certificate), *argv]
+
+
+def _tensorflow_version() -> tuple[int, ...] | None:
+    from importlib import metadata  # Slow to import, and seldom needed.
+
+    for distribution in _TENSORFLOW_DISTRIBUTIONS:
+        try:
+            version = metadata.version(distribution)
+        except metadata.PackageNotFoundError:
+            continue
+        return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
+    return None

@@ -1,0 +1,1 @@
+"""The emulator's server side. Only the serving process imports it."""
