@@ -1,0 +1,74 @@
+"""Trains a small real T5 through the same bucket outage twice, stock and with our gin file."""
+
+import argparse
+import sys
+import tempfile
+from pathlib import Path
+
+from tfckpt_hooks.testing import Emulator
+
+from . import report, scenario
+
+LOGS = scenario.ROOT / "build" / "demo"
+OUR_FLAGS = ["--gin_file=gin/staged_gcs.gin", "--gin_param=RetryPolicy.max_delay=5"]
+
+INTRODUCTION = f"""\
+A tiny real T5 trains for {scenario.TRAIN_STEPS} steps and saves every {scenario.SAVE_EVERY} to \
+{scenario.MODEL_DIR}, an emulator on this
+machine. Just before the save at step {scenario.OUTAGE_SAVE} the bucket answers 503 to everything \
+for {scenario.OUTAGE_SECONDS} s.
+
+To keep this short, retry delays are shortened. In both runs TensorFlow gives up on a request
+within seconds (GCS_RETRY_CONFIG_*); by default it takes an outage of about 200 s to fail a save.
+Our writer waits at most 5 s between attempts (RetryPolicy.max_delay), not 60 s.
+
+Full logs: {LOGS}"""
+
+
+def train(name, emulator, flags):
+    path = LOGS / f"{name}.log"
+    with path.open("w", encoding="utf-8") as log:
+        run = scenario.train_through_outage(emulator, flags, log)
+    if not run.refused_requests or scenario.OUTAGE_SAVE in run.bucket_before_outage:
+        sys.exit(f"The {name} run did not meet the outage at the planned save: see {path}")
+    return run
+
+
+def broken_promises(run, restored_step):
+    checks = {
+        f"ended with exit status {run.exit_status}": run.exit_status != 0,
+        "redid steps": run.steps_redone > 0,
+        "lost checkpoints": bool(run.lost),
+        "does not restore at its last step": restored_step != run.planned_steps,
+    }
+    return [complaint for complaint, broken in checks.items() if broken]
+
+
+def main(scratch):
+    LOGS.mkdir(parents=True, exist_ok=True)
+    print(INTRODUCTION)
+
+    print("\nStock TensorFlow")
+    with Emulator(scratch / "stock") as emulator:
+        stock = train("stock", emulator, [])
+
+    print("\nThe same, plus", *OUR_FLAGS)
+    # A stage of its own, so that an interrupted demo leaves nothing for the next to recover.
+    stage = f"--gin_param=StagedCheckpointListener.staging_dir={str(scratch / 'stage')!r}"
+    with Emulator(scratch / "staged") as emulator:
+        ours = train("staged", emulator, [*OUR_FLAGS, stage])
+        report.print_table({"stock": stock, "tfckpt-hooks": ours})
+        with (LOGS / "restore.log").open("w") as log:
+            step = scenario.restore_with_stock_tensorflow(emulator, log)
+
+    if step is not None:
+        print(f"Stock TensorFlow, without this package, restored our checkpoint of step {step}.")
+    complaints = broken_promises(ours, step)
+    if complaints:
+        sys.exit(f"FAILED: our run {', '.join(complaints)}. See {LOGS}")
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(prog="scripts/demo", description=__doc__).parse_args()
+    with tempfile.TemporaryDirectory(prefix="tfckpt-demo-") as folder:
+        main(Path(folder))
