@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import ssl
+import warnings
 from pathlib import Path
 
 GOOGLE_HOSTS = ("www.googleapis.com", "storage.googleapis.com")
@@ -13,7 +14,9 @@ def tls_context(certificate: Path) -> ssl.SSLContext:
     """A server context for `certificate`, which is created unless it is there already."""
     key = certificate.with_name("key.pem")
     if not (certificate.exists() and key.exists()):
-        certificate_pem, key_pem = _generate()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # cryptography complains of Python 3.8 on import.
+            certificate_pem, key_pem = _generate()
         key.touch(mode=0o600)
         key.write_bytes(key_pem)
         certificate.write_bytes(certificate_pem)
