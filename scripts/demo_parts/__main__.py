@@ -5,8 +5,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tfckpt_hooks.testing import Emulator
-
 from . import report, scenario
 
 LOGS = scenario.ROOT / "build" / "demo"
@@ -49,13 +47,13 @@ def main(scratch):
     print(INTRODUCTION)
 
     print("\nStock TensorFlow")
-    with Emulator(scratch / "stock") as emulator:
+    with scenario.fresh_bucket(scratch / "stock") as emulator:
         stock = train("stock", emulator, [])
 
     print("\nThe same, plus", *OUR_FLAGS)
     # A stage of its own, so that an interrupted demo leaves nothing for the next to recover.
     stage = f"--gin_param=StagedCheckpointListener.staging_dir={str(scratch / 'stage')!r}"
-    with Emulator(scratch / "staged") as emulator:
+    with scenario.fresh_bucket(scratch / "staged") as emulator:
         ours = train("staged", emulator, [*OUR_FLAGS, stage])
         report.print_table({"stock": stock, "tfckpt-hooks": ours})
         with (LOGS / "restore.log").open("w") as log:

@@ -8,7 +8,7 @@ import threading
 import time
 from pathlib import Path
 
-from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 from .measures import Run
 
@@ -53,6 +53,12 @@ def news_in(line):
         if match:
             return match.expand(telling)
     return None
+
+
+def fresh_bucket(folder):
+    # The limit of one change a second per name would add seconds of 429s to every stock save.
+    # Without it the outage is the only fault.
+    return Emulator(folder, name_interval=0)
 
 
 def start_python(emulator, arguments, **options):
