@@ -1,1 +1,28 @@
-"""Staged, retried and verified checkpoints for TensorFlow Estimator."""
+"""Staged, retried and verified checkpoints for TensorFlow Estimator.
+
+The names below, and those of `tfckpt_hooks.testing`, are public. Every other module is private.
+Importing this package does not load TensorFlow.
+"""
+
+from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.records import CheckpointEvent, CheckpointStatus
+from tfckpt_hooks.training.attach import attach
+from tfckpt_hooks.training.gin_names import configurable as _configurable
+from tfckpt_hooks.training.listener import StagedCheckpointListener
+
+__all__ = [
+    "CheckpointError",
+    "CheckpointEvent",
+    "CheckpointStatus",
+    "RateLimit",
+    "RetryPolicy",
+    "StagedCheckpointListener",
+    "WriterConflictError",
+    "attach",
+]
+
+_configurable(RateLimit)
+_configurable(RetryPolicy)
+_configurable(StagedCheckpointListener)

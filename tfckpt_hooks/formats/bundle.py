@@ -1,0 +1,139 @@
+"""A checkpoint's data shards: writing one from pieces, and checking stored bytes against it."""
+
+from __future__ import annotations
+
+import struct
+from typing import Callable, Iterable, NamedTuple, Sequence
+
+from tfckpt_hooks.formats import crc
+from tfckpt_hooks.formats.index import (
+    DT_STRING,
+    Entry,
+    Extents,
+    Index,
+    ShardContents,
+    add_entry,
+    encode_extents,
+    encode_shape,
+    slice_key,
+    tensor_name,
+)
+from tfckpt_hooks.formats.wire import FormatError, read_varint, varint
+
+RangeReader = Callable[[int, int], Iterable[bytes]]
+
+
+class TensorSpec(NamedTuple):
+    """A tensor as SaveV2 is told of it."""
+
+    name: str
+    dtype: int
+    shape: tuple[int, ...]
+    slice_spec: str = ""  # Such as "10 4 0,5:-": the whole shape, then this slice of it.
+
+
+class ShardWriter:
+    """Lays tensors end to end through `write`, piece by piece, and builds their index."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write = write
+        self._offset = 0
+        self.index = Index(1, {})
+
+    def add_numbers(self, spec: TensorSpec, pieces: Iterable[bytes]) -> None:
+        size = checksum = 0
+        for piece in pieces:
+            self._write(piece)
+            size += len(piece)
+            checksum = crc.crc32c(piece, checksum)
+        self._record(spec, size, checksum)
+
+    def add_strings(self, spec: TensorSpec, strings: Sequence[bytes]) -> None:
+        lengths = [len(string) for string in strings]
+        checksum = _crc_of_lengths(lengths)
+        lengths_check = struct.pack("<I", crc.mask(checksum))
+        stored_lengths, body = b"".join(map(varint, lengths)), lengths_check + b"".join(strings)
+        self._write(stored_lengths)
+        self._write(body)
+        self._record(spec, len(stored_lengths) + len(body), crc.crc32c(body, checksum))
+
+    def _record(self, spec: TensorSpec, size: int, checksum: int) -> None:
+        key = spec.name.encode()
+        if spec.slice_spec:
+            whole_shape, extents = _parse_slice_spec(spec.slice_spec)
+            if any(length >= 0 for _, length in extents) and whole_shape != spec.shape:
+                listing = Entry(
+                    spec.dtype, encode_shape(whole_shape), slices=(encode_extents(extents),)
+                )
+                add_entry(self.index.entries, key, listing)
+                key = slice_key(key, extents)
+        entry = Entry(spec.dtype, encode_shape(spec.shape), 0, self._offset, size, checksum)
+        add_entry(self.index.entries, key, entry)
+        self._offset += size
+
+
+def shard_size(contents: ShardContents) -> int:
+    return max((entry.offset + entry.size for _, entry in contents), default=0)
+
+
+def shard_crc(contents: ShardContents, read: RangeReader, deep: bool = False) -> int:
+    """The CRC that a sound shard has as a whole.
+
+    Unless `deep`, it reads only what the index cannot settle: strings, variants and padding.
+    Raises FormatError, naming the tensor, if one that it read is damaged.
+    """
+    pieces, at = [], 0
+    for key, entry in contents:
+        start, end = entry.offset, entry.offset + entry.size
+        if start < at and entry.size:
+            raise FormatError(f"tensor {tensor_name(key)} overlaps the one before it")
+        if start > at:
+            pieces.append((crc.crc32c_of_chunks(read(at, start)), start - at))
+        stored_crc = tensor_crc = entry.crc
+        if not entry.crc_covers_stored_bytes:
+            stored = b"".join(read(start, end))
+            stored_crc, tensor_crc = crc.crc32c(stored), _crc_of_encoded(entry.dtype, stored)
+        elif deep:
+            tensor_crc = crc.crc32c_of_chunks(read(start, end))
+        if tensor_crc != entry.crc:
+            raise FormatError(f"tensor {tensor_name(key)} fails its checksum")
+        pieces.append((stored_crc, entry.size))
+        at = max(at, end)
+    return crc.concatenate(pieces)
+
+
+def _crc_of_encoded(dtype: int, stored: bytes) -> int:
+    try:
+        return _crc_of_strings(stored) if dtype == DT_STRING else _crc_of_variants(stored)
+    except FormatError:
+        return -1
+
+
+def _parse_slice_spec(text: str) -> tuple[tuple[int, ...], Extents]:
+    *shape, slices = text.split()
+    bounds = [("0,-1" if part == "-" else part).split(",") for part in slices.split(":")]
+    return tuple(map(int, shape)), tuple((int(start), int(length)) for start, length in bounds)
+
+
+def _crc_of_lengths(lengths: Iterable[int]) -> int:
+    return crc.crc32c(b"".join(n.to_bytes(4 if n < 2**32 else 8, "little") for n in lengths))
+
+
+def _crc_of_strings(stored: bytes) -> int:
+    # The lengths end where they, their 4-byte check and the strings add up to the whole.
+    lengths, at, total = [], 0, 0
+    while at + 4 + total < len(stored):
+        length, at = read_varint(stored, at)
+        lengths.append(length)
+        total += length
+    return crc.crc32c(stored[at:], _crc_of_lengths(lengths))
+
+
+def _crc_of_variants(stored: bytes) -> int:
+    checksum = at = 0
+    while at < len(stored):
+        length, at = read_varint(stored, at)
+        checksum = crc.crc32c(struct.pack("<Q", length), checksum)
+        checksum = crc.crc32c(stored[at : at + length + 4], checksum)
+        at += length + 4
+    return checksum

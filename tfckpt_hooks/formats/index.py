@@ -1,0 +1,160 @@
+"""A checkpoint's `.index`: which tensor lies where, with what checksum."""
+
+from __future__ import annotations
+
+import re
+from typing import Iterator, List, NamedTuple, Sequence, Tuple
+
+from tfckpt_hooks.formats import crc, table
+from tfckpt_hooks.formats.wire import (
+    FormatError,
+    bytes_field,
+    fixed32_field,
+    number_field,
+    read_fields,
+)
+
+MAX_INDEX_BYTES = 64 * 2**20
+MAX_ENTRIES = 1_000_000
+_MAX_SHARDS = 99_999
+_MAX_KEY_BYTES = 4 * MAX_INDEX_BYTES
+DT_STRING, DT_VARIANT = 7, 21
+
+# A slice's (start, length) in each dimension; a length of -1 takes the whole dimension.
+Extents = Tuple[Tuple[int, int], ...]
+
+
+class Entry(NamedTuple):
+    """One stored tensor or slice; or, with `slices`, the list of a partitioned tensor's slices."""
+
+    dtype: int
+    shape: bytes  # A TensorShapeProto. Like `slices`, it is only ever passed on, never read.
+    shard: int = 0
+    offset: int = 0
+    size: int = 0
+    crc: int = 0
+    slices: tuple[bytes, ...] = ()
+
+    @property
+    def crc_covers_stored_bytes(self) -> bool:
+        return self.dtype not in (DT_STRING, DT_VARIANT)
+
+
+ShardContents = List[Tuple[bytes, Entry]]
+
+
+class Index(NamedTuple):
+    shard_count: int
+    entries: dict[bytes, Entry]
+
+    def by_shard(self) -> list[ShardContents]:
+        """For each shard, what it stores, in file order."""
+        shards: list[ShardContents] = [[] for _ in range(self.shard_count)]
+        for key, entry in sorted(self.entries.items(), key=lambda e: (e[1].offset, e[1].size)):
+            if not entry.slices:
+                shards[entry.shard].append((key, entry))
+        return shards
+
+
+def parse_index(data: bytes) -> Index:
+    check_index_size(len(data))
+    items = table.read_table(data)
+    key, header = next(items, (None, b""))
+    shard_count = {tag: number for tag, number, _ in read_fields(header)}.get(1, 0)
+    if key != b"" or not 0 < shard_count <= _MAX_SHARDS:
+        raise FormatError("it has no valid header")
+    entries = {}
+    key_bytes = 0
+    for key, value in items:
+        entries[key] = _parse_entry(value)
+        key_bytes += len(key)
+        if entries[key].shard >= shard_count:
+            raise FormatError(f"{tensor_name(key)} lies in a shard that does not exist")
+        if len(entries) > MAX_ENTRIES or key_bytes > _MAX_KEY_BYTES:
+            raise FormatError(f"it is over the limit of {MAX_ENTRIES:,} tensors, 256 MiB of names")
+    return Index(shard_count, entries)
+
+
+def check_index_size(size: int) -> None:
+    if size > MAX_INDEX_BYTES:
+        raise FormatError(f"at {size:,} bytes it is over the limit of {MAX_INDEX_BYTES >> 20} MiB")
+
+
+def serialize_index(index: Index) -> bytes:
+    header = number_field(1, index.shard_count) + bytes_field(3, number_field(1, 1))
+    items = [(key, _serialize_entry(entry)) for key, entry in index.entries.items()]
+    return table.write_table([(b"", header), *items])
+
+
+def merge_indexes(shards: Sequence[Index]) -> Index:
+    """Joins the indexes of single-shard bundles; the i-th becomes shard i."""
+    entries: dict[bytes, Entry] = {}
+    for number, index in enumerate(shards):
+        for key, entry in index.entries.items():
+            add_entry(entries, key, entry if entry.slices else entry._replace(shard=number))
+    return Index(len(shards), entries)
+
+
+def add_entry(entries: dict[bytes, Entry], key: bytes, entry: Entry) -> None:
+    if key in entries:
+        if not (entry.slices and entries[key].slices):
+            raise FormatError(f"{tensor_name(key)} is stored twice")
+        entry = entry._replace(slices=entries[key].slices + entry.slices)
+    entries[key] = entry
+
+
+def encode_shape(shape: Sequence[int]) -> bytes:
+    return b"".join(bytes_field(2, number_field(1, size)) for size in shape)
+
+
+def encode_extents(extents: Extents) -> bytes:
+    def extent(start: int, length: int) -> bytes:
+        if length < 0:
+            return b""
+        return number_field(1, start) + (number_field(2, length) or b"\x10\x00")
+
+    return b"".join(bytes_field(1, extent(*pair)) for pair in extents)
+
+
+def slice_key(name: bytes, extents: Extents) -> bytes:
+    """The key of one slice of a partitioned tensor, in TensorFlow's order-preserving code."""
+    escaped = re.sub(b"[\0\xff]", lambda m: b"\0\xff" if m[0] == b"\0" else b"\xff\0", name)
+    rank = bytes([1, len(extents)]) if extents else b"\0"
+    bounds = b"".join(_ordered_signed(number) for pair in extents for number in pair)
+    return b"\0" + escaped + b"\0\1" + rank + bounds
+
+
+def tensor_name(key: bytes) -> str:
+    """The name that a user knows the tensor or slice under `key` by."""
+    name = key[1:].partition(b"\0\1")[0] if key.startswith(b"\0") else key
+    return name.decode(errors="replace")
+
+
+def _ordered_signed(number: int) -> bytes:
+    width = (~number if number < 0 else number).bit_length() // 7 + 1
+    marker = ((1 << width) - 1) << (7 * width)
+    return (number % (1 << 8 * width) ^ marker).to_bytes(width, "big")
+
+
+def _parse_entry(data: bytes) -> Entry:
+    numbers, shape, slices = {}, b"", []
+    for tag, number, value in read_fields(data):
+        if tag == 2:
+            shape = value
+        elif tag == 7:
+            slices.append(value)
+        elif tag < 7:
+            numbers[tag] = number
+    dtype, shard, offset, size, masked = (numbers.get(tag, 0) for tag in (1, 3, 4, 5, 6))
+    return Entry(dtype, shape, shard, offset, size, crc.unmask(masked), tuple(slices))
+
+
+def _serialize_entry(entry: Entry) -> bytes:
+    def fields() -> Iterator[bytes]:
+        yield number_field(1, entry.dtype) + bytes_field(2, entry.shape)
+        yield from (bytes_field(7, extents) for extents in entry.slices)
+        if not entry.slices:
+            yield number_field(3, entry.shard) + number_field(4, entry.offset)
+            yield number_field(5, entry.size) + fixed32_field(6, crc.mask(entry.crc))
+
+    return b"".join(fields())

@@ -1,0 +1,73 @@
+"""When to try a failed request again, and when to give up."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import random
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.policy import units
+
+
+@dataclasses.dataclass(frozen=True, init=False)
+class RetryPolicy:
+    """Capped exponential backoff with full jitter. Times are seconds, or text such as "15m".
+
+    Args:
+        initial_delay: The longest wait after a request's first failure.
+        max_delay: The longest wait after any failure, unless the server asks for more.
+        multiplier: How much the longest wait grows with each failure.
+        max_attempts: Tries per request, or None to be bound by `deadline` alone.
+        deadline: How long to go on without progress. It also bounds recovery, a stuck snapshot
+            and the wait for room in the stage.
+        stall_timeout: A connection that moves less than 1 MiB in this time is cut and retried.
+    """
+
+    initial_delay: float
+    max_delay: float
+    multiplier: float
+    max_attempts: int | None
+    deadline: float
+    stall_timeout: float
+
+    def __init__(
+        self,
+        *,
+        initial_delay: float | str = 1,
+        max_delay: float | str = 60,
+        multiplier: float = 2,
+        max_attempts: int | None = None,
+        deadline: float | str = 6 * 3600,
+        stall_timeout: float | str = 60,
+    ) -> None:
+        if max_attempts is not None:
+            max_attempts = units.parse_count(max_attempts, "RetryPolicy.max_attempts")
+        vars(self).update(
+            initial_delay=units.parse_seconds(initial_delay, "RetryPolicy.initial_delay"),
+            max_delay=units.parse_seconds(max_delay, "RetryPolicy.max_delay"),
+            multiplier=units.parse_number(multiplier, "RetryPolicy.multiplier"),
+            max_attempts=max_attempts,
+            deadline=units.parse_seconds(deadline, "RetryPolicy.deadline"),
+            stall_timeout=units.parse_seconds(stall_timeout, "RetryPolicy.stall_timeout"),
+        )
+        if self.multiplier < 1:
+            raise SettingError(f"RetryPolicy.multiplier must be 1 or more, not {multiplier!r}.")
+
+
+def next_delay(
+    policy: RetryPolicy,
+    failures: int,
+    failing_for: float,
+    rng: random.Random,
+    retry_after: float | None = None,
+) -> float | None:
+    """Seconds to wait after a request's `failures`-th failure, or None to give up."""
+    time_left = policy.deadline - failing_for
+    if time_left <= 0 or (policy.max_attempts is not None and failures >= policy.max_attempts):
+        return None
+    # In logarithms, since multiplier**failures overflows during a long outage.
+    growth = math.log(policy.initial_delay) + (failures - 1) * math.log(policy.multiplier)
+    ceiling = math.exp(min(growth, math.log(policy.max_delay)))
+    # Jitter comes after the cap and on top of Retry-After, or all waiters would return at once.
+    return min((retry_after or 0) + rng.uniform(0, ceiling), time_left)

@@ -1,0 +1,113 @@
+"""The staged steps that wait for their commit, and the disk room that they take."""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.policy.room import room_left
+from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.manifest import StagedStep
+from tfckpt_hooks.publish.settings import WriterSettings
+from tfckpt_hooks.publish.stage import Stage
+
+
+class Backlog:
+    """A queue, shared by threads. Its head is the step being sent, and is never dropped."""
+
+    def __init__(self, stage: Stage, settings: WriterSettings, journal: Journal) -> None:
+        self._stage = stage
+        self._settings = settings
+        self._journal = journal
+        self._changed = threading.Condition()
+        self._steps: list[StagedStep] = []
+        self._reserved = 0
+        self._side_bytes = 0
+
+    @property
+    def steps(self) -> tuple[StagedStep, ...]:
+        return tuple(self._steps)
+
+    @property
+    def staged_bytes(self) -> int:
+        return sum(step.local_size for step in self.steps) + self._reserved + self._side_bytes
+
+    def add(self, staged: StagedStep) -> None:
+        """The step takes the place of its reservation."""
+        with self._changed:
+            self._steps.append(staged)
+            self._reserved = 0
+            self._changed.notify_all()
+
+    def remove(self, staged: StagedStep) -> None:
+        with self._changed:
+            self._steps.remove(staged)
+            self._changed.notify_all()
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(condition, timeout))
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def try_reserve(self, size: int) -> bool:
+        with self._changed:
+            while self._room() < size:
+                if not self.drop_one():
+                    return False
+            self._reserved += size
+            return True
+
+    def cancel_reservation(self) -> None:
+        with self._changed:
+            self._reserved = 0
+
+    def try_charge_side_file(self, size: int, force: bool = False) -> bool:
+        """A negative size gives room back."""
+        with self._changed:
+            # The disk does not show a reservation that is not written yet.
+            if size > 0 and not force and self._room(unwritten=self._reserved) < size:
+                return False
+            self._side_bytes += size
+            return True
+
+    def drop_one(self) -> bool:
+        """Under "drop_oldest", gives up the oldest unsent step for the one being saved."""
+        with self._changed:
+            unsent = [step for step in self._steps[1:] if step.local_size]
+            if self._settings.when_full != "drop_oldest" or not unsent:
+                return False
+            self._steps.remove(unsent[0])
+            self._stage.discard(unsent[0].save.folder)
+        step = unsent[0].save.step
+        message = f'step {step} dropped: the stage is full, and when_full is "drop_oldest".'
+        self._journal.tell("dropped", message, step=step)
+        return True
+
+    def require_room_for(self, size: int) -> None:
+        """Raises unless an empty stage could hold `size` bytes."""
+        if self._room() + self.staged_bytes < size:
+            raise CheckpointError(
+                f"A checkpoint needs {format_size(size)}, but {self.describe_room()}. "
+                "Free some space, or change staging_dir or max_staged_bytes."
+            )
+
+    def describe_room(self) -> str:
+        free, total = self._stage.disk.space(self._stage.folder)
+        limit = self._settings.max_staged_bytes
+        rule = f"max_staged_bytes is {format_size(limit)}" if limit else "a tenth is left free"
+        return (
+            f"the stage {self._stage.folder} has room for {format_size(max(0, self._room()))}: "
+            f"it holds {format_size(self.staged_bytes)}, its disk has {format_size(free)} free "
+            f"of {format_size(total)}, and {rule}"
+        )
+
+    def _room(self, unwritten: int = 0) -> int:
+        free, total = self._stage.disk.space(self._stage.folder)
+        return room_left(
+            self._settings.max_staged_bytes, self.staged_bytes, free - unwritten, total
+        )

@@ -1,0 +1,82 @@
+"""Gives an uploaded step its final names: data and `.meta`, then `.index`, then the state file."""
+
+from __future__ import annotations
+
+import functools
+
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.state import State
+from tfckpt_hooks.policy.retention import Retention, apply_retention
+from tfckpt_hooks.publish.manifest import Save, StagedFile, StagedStep
+from tfckpt_hooks.publish.ownership import despite_races, generation_of
+from tfckpt_hooks.publish.run import Run, step_of
+from tfckpt_hooks.publish.survey import list_files, list_pins
+from tfckpt_hooks.publish.upload import Uploader
+from tfckpt_hooks.storage.store import ObjectInfo, Store
+
+_MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
+
+
+def commit(run: Run, uploader: Uploader, staged: StagedStep, retention: Retention) -> None:
+    despite_races(lambda: _place_files(run, uploader, staged))
+    pinned = list_pins(run.store) if retention.max_to_keep else set()
+    run.write_state(_advance(run.state, staged.save, retention, pinned, run.clock.time()))
+
+
+def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:
+    return info is not None and (info.size, store.crc_of(info)) == (file.size, file.crc)
+
+
+def _place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
+    store, save = run.store, staged.save
+    existing = list_files(store, save.prefix)
+    # Files that an interrupted commit placed are composed onto themselves, which fences them.
+    placed = {
+        file.suffix: existing[file.suffix]
+        for file in staged.files
+        if holds(store, existing.get(file.suffix), file)
+    }
+    sources = uploader.finish(save, [file for file in staged.files if file.suffix not in placed])
+    run.require_not_overtaken(save.prefix)
+
+    foreign = [info for suffix, info in existing.items() if suffix not in placed]
+    if foreign:
+        where = run.set_aside(foreign, f"uncommitted-{save.step}")
+        message = f"Files of an uncommitted step {save.step} were in the way. They are in {where}."
+        run.journal.tell("set_aside", message, step=save.step)
+
+    def place(suffix: str) -> None:
+        old = placed.get(suffix)
+        parts = [old] if old else sources[suffix]
+        store.compose(f"{save.prefix}.{suffix}", parts, generation_of(old), consume=not old)
+
+    run.ownership.confirm()
+    run.workers.run_all(
+        functools.partial(place, file.suffix) for file in staged.files if file != staged.index_file
+    )
+    run.ownership.confirm()
+    place(names.INDEX)
+
+
+def _advance(
+    old: State | None, save: Save, retention: Retention, pinned: set[int], now: float
+) -> State:
+    old = old or State("")
+    listed = [*zip(old.paths, old.timestamps), (save.prefix, save.time)][-_MAX_LISTED:]
+    verdict = apply_retention(
+        retention,
+        [(step_of(prefix), time) for prefix, time in listed],
+        pinned,
+        save.time if old.last_preserved is None else old.last_preserved,
+    )
+    staying = set(verdict.listed)
+    doomed = {step for step in verdict.retired if step > old.keep_through}
+    paths, timestamps = zip(*(item for item in listed if step_of(item[0]) in staying))
+    retiring = [(prefix, now) for prefix, _ in listed if step_of(prefix) in doomed]
+    return old._replace(
+        latest=save.prefix,
+        paths=paths,
+        timestamps=timestamps,
+        last_preserved=verdict.last_preserved,
+        retiring=(*old.retiring, *retiring),
+    )

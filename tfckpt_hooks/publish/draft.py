@@ -1,0 +1,81 @@
+"""A step that is being written to the stage."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Callable
+
+from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats.index import Index, merge_indexes, serialize_index
+from tfckpt_hooks.publish.manifest import (
+    MANIFEST,
+    Save,
+    StagedFile,
+    StagedStep,
+    serialize_manifest,
+)
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
+
+
+class Draft:
+    """Filled shard by shard, in any order, then sealed. Until then a restart discards it.
+
+    `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
+    upload can begin while later ones are still being written.
+    """
+
+    def __init__(
+        self,
+        save: Save,
+        shard_count: int,
+        disk: Disk,
+        reserve: Callable[[int], None],
+        on_file: Callable[[Save, StagedFile], None],
+    ) -> None:
+        self.save = save
+        self.disk = disk
+        self.reserve = reserve
+        self._shard_count = shard_count
+        self._on_file = on_file
+        self._files: list[StagedFile] = []
+        self._indexes: dict[int, Index] = {}
+        disk.make_folder(save.folder)
+
+    def shard_path(self, shard: int) -> Path:
+        return self.save.folder / names.data_suffix(shard, self._shard_count)
+
+    def add_shard(self, shard: int, index: Index) -> None:
+        """Takes the file at `shard_path`. Its CRC comes from the index, so from memory."""
+        path = self.shard_path(shard)
+        (contents,) = index.by_shard()
+        checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
+        self._indexes[shard] = index
+        self._add(StagedFile(path.name, bundle.shard_size(contents), checksum))
+
+    def add_remote_shard(self, shard: int, index: Index, info: ObjectInfo) -> None:
+        """Takes a shard that a worker wrote under `save.parts`, already checked."""
+        assert info.crc is not None
+        self._indexes[shard] = index
+        self._add(StagedFile(self.shard_path(shard).name, info.size, info.crc, info.name))
+
+    def seal(self, run_id: str, meta_graph: bytes | None) -> StagedStep:
+        if meta_graph is not None:
+            self._write(names.META, meta_graph)
+        shards = [self._indexes[shard] for shard in range(self._shard_count)]
+        self._write(names.INDEX, serialize_index(merge_indexes(shards)))
+        for file in self._files:
+            if file.remote is None:
+                self.disk.sync(self.save.folder / file.suffix)
+        staged = StagedStep(run_id, self.save, tuple(sorted(self._files)))
+        self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))
+        return staged
+
+    def _write(self, suffix: str, data: bytes) -> None:
+        self.disk.write(self.save.folder / suffix, [data])
+        self._add(StagedFile(suffix, len(data), crc.crc32c(data)))
+
+    def _add(self, file: StagedFile) -> None:
+        self._files.append(file)
+        self._on_file(self.save, file)

@@ -1,0 +1,113 @@
+"""The changes that an owner makes to a run's final names, each in its safe order."""
+
+from __future__ import annotations
+
+import functools
+import random
+import time
+from typing import Iterable, Sequence
+
+from tfckpt_hooks.errors import WriterConflictError
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.state import State, serialize_state
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.ownership import Ownership, despite_races, generation_of, new_id
+from tfckpt_hooks.publish.survey import StoredState, StoredStep, read_state
+from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.store import Body, ObjectInfo, Store
+
+
+class Run:
+    """A `model_dir`, as its owner sees it.
+
+    `state` is what the state file says, or after recovery what it ought to say. It is the basis
+    of every commit, so a state file that is garbled in mid-run loses nothing.
+    """
+
+    def __init__(
+        self, store: Store, clock: Clock, rng: random.Random, workers: Workers, journal: Journal
+    ) -> None:
+        self.store = store
+        self.clock = clock
+        self.rng = rng
+        self.workers = workers
+        self.journal = journal
+        self.ownership = Ownership(store, rng)
+        self.state: State | None = None
+        self._state_file = StoredState(None, None, None)
+
+    def load_state(self) -> StoredState:
+        self._state_file = read_state(self.store)
+        return self._state_file
+
+    def write_state(self, state: State) -> None:
+        body = Body.of_bytes(serialize_state(state))
+
+        def swap() -> ObjectInfo:
+            current = self.require_not_overtaken(state.latest)
+            self.ownership.confirm()
+            if current.info and current.state is None:
+                self._copy_aside(current.info, self._aside_folder("garbled"), consume=False)
+            return self.store.write(names.STATE, body, generation_of(current.info))
+
+        self._state_file = StoredState(despite_races(swap), state, None)
+        self.state = state
+
+    def require_not_overtaken(self, prefix: str) -> StoredState:
+        """Raises if a writer that ignores ownership, such as stock TensorFlow, got to `prefix`."""
+        known = self._state_file
+        if generation_of(self.store.stat(names.STATE)) == generation_of(known.info):
+            return known
+        current = read_state(self.store)
+        self.ownership.confirm()
+        if current.state is None:
+            logger.warning("The state file will be written anew, since %s.", current.problem)
+        elif step_of(current.state.latest) >= step_of(prefix):
+            raise WriterConflictError(
+                f"{self.store.url(names.STATE)} now names {current.state.latest}, which this job "
+                "did not write. Stop the other job that saves to this model_dir, then restart."
+            )
+        self._state_file = current
+        return current
+
+    def fence(self, step: StoredStep) -> None:
+        """Gives a step's files new generations, so that an old job's late requests miss them."""
+        self.ownership.confirm()
+        self.workers.run_all(
+            functools.partial(self.store.compose, info.name, [info], info.generation)
+            for info in step.files.values()
+        )
+
+    def set_aside(self, files: Iterable[ObjectInfo], reason: str) -> str:
+        """Moves files under `.tfckpt/`, and returns where. Without its index a step is inert."""
+        folder = self._aside_folder(reason)
+        self.ownership.confirm()
+        for batch in index_first(list(files)):
+            self.workers.run_all(functools.partial(self._move, info, folder) for info in batch)
+        return self.store.url(folder)
+
+    def _move(self, info: ObjectInfo, folder: str) -> None:
+        self._copy_aside(info, folder, consume=True)
+        if self.store.stat(info.name):
+            self.store.delete(info.name, info.generation)
+
+    def _copy_aside(self, info: ObjectInfo, folder: str, consume: bool) -> None:
+        self.store.compose(folder + info.name, [info], generation_of(None), consume)
+
+    def _aside_folder(self, reason: str) -> str:
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self.clock.time()))
+        return f"{names.ASIDE}{stamp}-{reason}-{new_id(self.rng)[:6]}/"
+
+
+def index_first(files: Sequence[ObjectInfo]) -> list[list[ObjectInfo]]:
+    """Two batches for removal: TensorFlow takes a step with an index for a whole one."""
+    indexes = [info for info in files if info.name.endswith(f".{names.INDEX}")]
+    return [indexes, [info for info in files if info not in indexes]]
+
+
+def step_of(path: str) -> int:
+    """The step that a state file's path ends in, or -1."""
+    name = names.parse_prefix(path)
+    return name.step if name else -1

@@ -1,0 +1,185 @@
+"""Files that bypass the Saver, such as event files, on their way to the bucket.
+
+Writers hand over bytes and return at once. The bytes wait in memory, then in the stage while the
+bucket is down: as `NAME@whole` to replace a file, or `NAME@OFFSET` to append to one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import re
+import threading
+from pathlib import Path
+from typing import Callable, Iterator
+from urllib.parse import quote, unquote
+
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.ownership import despite_races, generation_of, new_id
+from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.storage.store import ABSENT, Body
+
+_SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
+_MAX_UNSPOOLED_BYTES = 2**30
+
+
+@dataclasses.dataclass(eq=False)
+class _Segment:
+    name: str
+    offset: int | None
+    size: int
+    data: bytes | None  # None once it is on disk.
+
+    @property
+    def file_name(self) -> str:
+        return f"{quote(self.name, safe='')}@{'whole' if self.offset is None else self.offset}"
+
+
+class SideFiles:
+    """`charge(size, force)` books room in the stage, and says whether there was any."""
+
+    def __init__(
+        self, run: Run, stage: Stage, charge: Callable[[int, bool], bool] = lambda *_: True
+    ) -> None:
+        self._run = run
+        self._stage = stage
+        self._charge = charge
+        self._memory_lock = threading.Lock()
+        self._disk_lock = threading.Lock()  # Apart, so that `append` never waits for the disk.
+        self._segments: list[_Segment] = []
+        self._tails: dict[str, bytearray] = {}
+        self._lengths: dict[str, int] = {}
+        self._overflowing = False
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._segments or self._tails)
+
+    def load(self) -> None:
+        """Takes on what an earlier job left in the stage."""
+        found = []
+        for path in self._stage.side.iterdir():
+            match = _SPOOLED.fullmatch(path.name)
+            if match:
+                offset = None if match[2] == "whole" else int(match[2])
+                found.append(_Segment(unquote(match[1]), offset, path.stat().st_size, None))
+                self._charge(found[-1].size, True)
+            else:
+                self._stage.disk.remove(path)
+        self._segments[:0] = sorted(found, key=lambda s: (s.name, s.offset or 0))
+
+    def put(self, name: str, data: bytes) -> None:
+        with self._memory_lock:
+            self._segments.append(_Segment(name, None, len(data), data))
+
+    def append(self, name: str, data: bytes) -> None:
+        if not self._overflowing:
+            with self._memory_lock:
+                self._tails.setdefault(name, bytearray()).extend(data)
+
+    def spool(self) -> None:
+        """Moves what waits in memory to the stage, as far as there is room."""
+        with self._disk_lock:
+            waiting = [segment for segment in self._seal() if segment.data is not None]
+            while waiting and self._spool_one(waiting[0]):
+                waiting.pop(0)
+        overflowing = sum(segment.size for segment in waiting) > _MAX_UNSPOOLED_BYTES
+        if overflowing and not self._overflowing:
+            logger.warning("Summaries are being dropped: the bucket is down and the stage is full.")
+        self._overflowing = overflowing
+
+    def send(self) -> None:
+        by_name = sorted(self._seal(), key=lambda segment: segment.name)
+        for name, group in itertools.groupby(by_name, key=lambda segment: segment.name):
+            segments = list(group)
+            despite_races(functools.partial(self._send, name, segments))
+            self._forget(segments)
+
+    def _seal(self) -> list[_Segment]:
+        with self._memory_lock:
+            for name, tail in self._tails.items():
+                offset = self._lengths.get(name, 0)
+                self._segments.append(_Segment(name, offset, len(tail), bytes(tail)))
+                self._lengths[name] = offset + len(tail)
+            self._tails.clear()
+            return list(self._segments)
+
+    def _spool_one(self, segment: _Segment) -> bool:
+        assert segment.data is not None
+        path = self._path(segment)
+        # A newer whole file waits in memory for the older, which may be in mid-upload.
+        if path.exists():
+            return True
+        if not self._charge(segment.size, False):
+            return False
+        try:
+            self._stage.disk.replace_durably(path, segment.data)
+        except OSError:
+            self._charge(-segment.size, True)
+            with contextlib.suppress(OSError):
+                self._stage.disk.remove(path.with_name(path.name + ".tmp"))
+            return False
+        segment.data = None
+        return True
+
+    def _forget(self, segments: list[_Segment]) -> None:
+        with self._disk_lock:
+            for segment in segments:
+                if segment.data is None:
+                    self._stage.disk.remove(self._path(segment))
+                    self._charge(-segment.size, True)
+                with self._memory_lock:
+                    self._segments.remove(segment)
+
+    def _send(self, name: str, segments: list[_Segment]) -> None:
+        if segments[0].offset is None:
+            self._replace(name, self._body(segments[-1:]))
+        else:
+            self._extend(name, segments)
+
+    def _replace(self, name: str, body: Body) -> None:
+        store = self._run.store
+        old = store.stat(name)
+        if old is None or (old.size, store.crc_of(old)) != (body.size, body.crc):
+            self._run.ownership.confirm()
+            store.write(name, body, generation_of(old))
+
+    def _extend(self, name: str, segments: list[_Segment]) -> None:
+        """Sends only the new bytes, and composes them onto the end of the object."""
+        store = self._run.store
+        old = store.stat(name)
+        size = old.size if old else 0
+        missing = [s for s in segments if (s.offset or 0) + s.size > size]
+        if not missing:
+            return
+        body = self._body(missing)
+        if missing[0].offset != size:  # Its beginning was deleted, so this goes on in a new file.
+            self._replace(f"{name}.{missing[0].offset:012d}", body)
+        elif old is None:
+            store.write(name, body, ABSENT)
+        else:
+            tail = store.write(names.TEMP + new_id(self._run.rng), body, ABSENT)
+            store.compose(name, [old, tail], old.generation)
+            store.delete(tail.name, tail.generation)
+
+    def _body(self, segments: list[_Segment]) -> Body:
+        def read(segment: _Segment) -> Body:
+            data = segment.data
+            if data is None:
+                return Body.of_file(self._path(segment), 0, segment.size)
+            return Body.of_bytes(data)
+
+        bodies = [read(segment) for segment in segments]
+
+        def chunks() -> Iterator[bytes]:
+            return itertools.chain.from_iterable(body.chunks() for body in bodies)
+
+        checksum = crc.concatenate((body.crc, body.size) for body in bodies)
+        return Body(sum(body.size for body in bodies), checksum, chunks)
+
+    def _path(self, segment: _Segment) -> Path:
+        return self._stage.side / segment.file_name

@@ -1,0 +1,157 @@
+"""Sends staged files to the bucket as parts.
+
+A part is named for the byte range it holds, so a restart can tell from a listing what is up
+already, whether that is a part or several joined into one.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+import threading
+from concurrent.futures import Future
+from typing import Iterable, Sequence
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import crc
+from tfckpt_hooks.publish.manifest import Save, StagedFile
+from tfckpt_hooks.publish.ownership import generation_of
+from tfckpt_hooks.publish.workers import Workers, results
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.store import MAX_COMPOSE_SOURCES, Body, ObjectInfo, Store
+
+_PART = re.compile(r"(.+)\.([0-9]+)-([0-9]+)")
+
+
+class Transfer:
+    """How far one save's upload has come."""
+
+    def __init__(self, started: float) -> None:
+        self.started = self.last_progress = started
+        self.sent = 0
+        self.parts: dict[str, list[Future[ObjectInfo]]] = {}
+
+    @property
+    def speed(self) -> float:
+        elapsed = self.last_progress - self.started
+        return self.sent / elapsed if elapsed > 0 else 0.0
+
+
+class Uploader:
+    def __init__(self, store: Store, workers: Workers, clock: Clock) -> None:
+        self._store = store
+        self._workers = workers
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._transfers: dict[str, Transfer] = {}
+        self.current: Transfer | None = None
+
+    def start(self, save: Save, file: StagedFile) -> None:
+        """Begins on a file of a step that is not sealed yet."""
+        self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
+
+    def finish(self, save: Save, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
+        """Returns, for each file, at most 32 objects that make it up, checked against its CRC."""
+        transfer = self._transfer(save)
+        started, transfer.parts = transfer.parts, {}
+        unstarted = [file for file in files if file.suffix not in started]
+        present = {info.name: info for info in self._store.list(save.parts)} if unstarted else {}
+        for file in unstarted:
+            started[file.suffix] = self._submit(save, file, present)
+        results([part for parts in started.values() for part in parts])
+        sources = {}
+        for file in files:
+            parts = [part.result() for part in started[file.suffix]]
+            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != file.crc:
+                raise CheckpointError(
+                    f"{save.folder / file.suffix} has changed since it was written. Check the disk"
+                )
+            sources[file.suffix] = self._join(save, file, parts, present)
+        return sources
+
+    def forget(self, save: Save) -> None:
+        with self._lock:
+            transfer = self._transfers.pop(save.id, None)
+        for parts in transfer.parts.values() if transfer else ():
+            for part in parts:
+                part.cancel()
+
+    def _transfer(self, save: Save) -> Transfer:
+        with self._lock:
+            if save.id not in self._transfers:
+                self._transfers[save.id] = Transfer(self._clock.monotonic())
+            self.current = self._transfers[save.id]
+            return self.current
+
+    def _submit(
+        self, save: Save, file: StagedFile, present: dict[str, ObjectInfo]
+    ) -> list[Future[ObjectInfo]]:
+        if file.remote is not None:
+            return [self._workers.submit(functools.partial(self._find, file.remote))]
+        transfer = self._transfer(save)
+        return [
+            self._workers.submit(functools.partial(self._send, save, file, span, present, transfer))
+            for span in _spans(save, file, present)
+        ]
+
+    def _find(self, name: str) -> ObjectInfo:
+        info = self._store.stat(name)
+        if info is None:
+            raise CheckpointError(f"{self._store.url(name)} was deleted before its commit")
+        return info
+
+    def _send(
+        self,
+        save: Save,
+        file: StagedFile,
+        span: tuple[int, int],
+        present: dict[str, ObjectInfo],
+        transfer: Transfer,
+    ) -> ObjectInfo:
+        name = _part_name(save, file, *span)
+        body = Body.of_file(save.folder / file.suffix, *span)
+        info = present.get(name)
+        if info is None or (info.size, self._store.crc_of(info)) != (body.size, body.crc):
+            info = self._store.write(name, body, generation_of(info))
+        with self._lock:
+            transfer.sent += body.size
+            transfer.last_progress = self._clock.monotonic()
+        return info._replace(crc=body.crc)
+
+    def _join(
+        self, save: Save, file: StagedFile, parts: list[ObjectInfo], present: dict[str, ObjectInfo]
+    ) -> list[ObjectInfo]:
+        while len(parts) > MAX_COMPOSE_SOURCES:
+            tasks, start = [], 0
+            for at in range(0, len(parts), MAX_COMPOSE_SOURCES):
+                group = parts[at : at + MAX_COMPOSE_SOURCES]
+                end = start + sum(part.size for part in group)
+                name = _part_name(save, file, start, end)
+                tasks.append(functools.partial(self._compose, name, group, present.get(name)))
+                start = end
+            parts = self._workers.run_all(tasks)
+        return parts
+
+    def _compose(self, name: str, group: list[ObjectInfo], old: ObjectInfo | None) -> ObjectInfo:
+        if len(group) == 1:
+            return group[0]
+        return self._store.compose(name, group, generation_of(old), consume=True)
+
+
+def _part_name(save: Save, file: StagedFile, start: int, end: int) -> str:
+    return f"{save.parts}{file.suffix}.{start}-{end}"
+
+
+def _spans(save: Save, file: StagedFile, present: Iterable[str]) -> list[tuple[int, int]]:
+    """Covers the file with the longest ranges that are up already, and new parts between."""
+    reach: dict[int, int] = collections.defaultdict(int)
+    for match in filter(None, map(_PART.fullmatch, present)):
+        if match[1] == save.parts + file.suffix:
+            reach[int(match[2])] = max(reach[int(match[2])], int(match[3]))
+    spans, start = [], 0
+    while start < file.size:
+        end = min(max(reach[start], start + save.part_size), file.size)
+        spans.append((start, end))
+        start = end
+    return spans or [(0, 0)]

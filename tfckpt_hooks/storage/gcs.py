@@ -1,0 +1,161 @@
+"""A store in a Cloud Storage bucket."""
+
+from __future__ import annotations
+
+import datetime
+import json
+import uuid
+from typing import Any, Iterator, Sequence
+from urllib.parse import quote
+
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.storage.gcs_client import GcsClient
+from tfckpt_hooks.storage.store import (
+    CHUNK_BYTES,
+    Body,
+    NotFound,
+    ObjectInfo,
+    Page,
+    Store,
+    TransientError,
+)
+from tfckpt_hooks.storage.watchdog import Watch
+
+_FIELDS = "name,size,generation,crc32c,updated"
+_CONTENT_TYPE = "application/octet-stream"
+
+
+class GcsStore(Store):
+    def __init__(self, bucket: str, prefix: str, client: GcsClient) -> None:
+        self._bucket = bucket
+        self._prefix = prefix
+        self._client = client
+
+    def url(self, name: str) -> str:
+        return f"gs://{self._bucket}/{self._prefix}{name}"
+
+    def stat(self, name: str) -> ObjectInfo | None:
+        try:
+            reply = self._request("read", name, "GET", self._path(name), {"fields": _FIELDS})
+        except NotFound:
+            return None
+        return self._info(reply)
+
+    def list_page(self, prefix: str, recursive: bool, token: str | None) -> Page:
+        query = {
+            "prefix": self._prefix + prefix,
+            "fields": f"items({_FIELDS}),prefixes,nextPageToken",
+            **({} if recursive else {"delimiter": "/"}),
+            **({"pageToken": token} if token else {}),
+        }
+        reply = self._request("list", prefix, "GET", f"/b/{self._bucket}/o", query)
+        return Page(
+            [self._info(item) for item in reply.get("items", [])],
+            [folder[len(self._prefix) :] for folder in reply.get("prefixes", [])],
+            reply.get("nextPageToken"),
+        )
+
+    def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        if start >= end:
+            return b""
+        data: bytes = self._request(
+            "read",
+            info.name,
+            "GET",
+            self._path(info.name),
+            {"alt": "media", "generation": info.generation},
+            watch=Watch(self._client.stall_timeout * (1 + (end - start) // CHUNK_BYTES)),
+            headers={"Range": f"bytes={start}-{end - 1}"},
+            expect_json=False,
+        )
+        whole = len(data) == info.size and info.crc is not None
+        if len(data) != end - start or (whole and crc.crc32c(data) != info.crc):
+            raise TransientError(f"cannot read {self.url(info.name)}: it arrived damaged")
+        return data
+
+    def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        # A multipart upload carries its checksum up front, so damaged bytes never go live.
+        metadata = {"name": self._prefix + name, "crc32c": crc.to_base64(body.crc)}
+        if name == names.STATE or name.startswith(names.OURS):
+            metadata["cacheControl"] = "no-store"  # A public bucket caches for an hour.
+        watch = Watch(self._client.stall_timeout)
+        upload = _Multipart(metadata, body, watch)
+        reply = self._request(
+            "write",
+            name,
+            "POST",
+            f"/b/{self._bucket}/o",
+            {"uploadType": "multipart", "ifGenerationMatch": if_generation, "fields": _FIELDS},
+            watch=watch,
+            upload=True,
+            data=upload,
+            content_type=upload.content_type,
+        )
+        return self._info(reply)
+
+    def compose(
+        self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        request = {
+            "destination": {"contentType": _CONTENT_TYPE},
+            "sourceObjects": [
+                {"name": self._prefix + source.name, "generation": str(source.generation)}
+                for source in sources
+            ],
+            **({"deleteSourceObjects": True} if consume else {}),
+        }
+        query = {"ifGenerationMatch": if_generation, "fields": _FIELDS}
+        path = self._path(name) + "/compose"
+        return self._info(self._request("write", name, "POST", path, query, data=request))
+
+    def delete(self, name: str, if_generation: int) -> None:
+        query = {"ifGenerationMatch": if_generation}
+        try:
+            self._request("delete", name, "DELETE", self._path(name), query, expect_json=False)
+        except NotFound:
+            return
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _request(self, action: str, name: str, *arguments: Any, **options: Any) -> Any:
+        reply = self._client.request(action, self.url(name), *arguments, **options)
+        if options.get("expect_json", True) and not isinstance(reply, dict):
+            raise TransientError(f"cannot {action} {self.url(name)}: the reply was empty")
+        return reply
+
+    def _path(self, name: str) -> str:
+        return f"/b/{self._bucket}/o/{quote(self._prefix + name, safe='')}"
+
+    def _info(self, resource: dict[str, str]) -> ObjectInfo:
+        updated = datetime.datetime.fromisoformat(resource["updated"][:19] + "+00:00")
+        return ObjectInfo(
+            name=resource["name"][len(self._prefix) :],
+            size=int(resource["size"]),
+            generation=int(resource["generation"]),
+            crc=crc.from_base64(resource["crc32c"]) if "crc32c" in resource else None,
+            updated=updated.timestamp(),
+        )
+
+
+class _Multipart:
+    """A request body that streams, yet has a length, so that it is not sent chunked."""
+
+    def __init__(self, metadata: dict[str, str], body: Body, watch: Watch) -> None:
+        boundary = uuid.uuid4().hex
+        self.content_type = f"multipart/related; boundary={boundary}"
+        self._head = (
+            f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n"
+            f"{json.dumps(metadata)}\r\n--{boundary}\r\nContent-Type: {_CONTENT_TYPE}\r\n\r\n"
+        ).encode()
+        self._tail = f"\r\n--{boundary}--".encode()
+        self._body = body
+        self._watch = watch
+
+    def __len__(self) -> int:
+        return len(self._head) + self._body.size + len(self._tail)
+
+    def __iter__(self) -> Iterator[bytes]:
+        yield self._head
+        yield from self._watch.feed(self._body.chunks())
+        yield self._tail

@@ -1,0 +1,196 @@
+"""Single attempts at Cloud Storage's JSON API, with failures sorted by what to do next."""
+
+from __future__ import annotations
+
+import email.utils
+import http.client
+import os
+import re
+import time
+from typing import Any, Mapping
+
+import google.auth
+import google.auth.credentials
+import google.auth.exceptions
+import urllib3
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.transport.requests import AuthorizedSession
+from google.cloud import storage
+
+from tfckpt_hooks.storage.store import NotFound, PreconditionFailed, StoreError, TransientError
+from tfckpt_hooks.storage.watchdog import Watch, Watchdog, WatchedAdapter
+
+_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+_TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+")
+# A token revoked early fails every request in flight, so one 401 proves nothing. This many in
+# a row, each followed by a refresh, prove that refreshing does not help.
+_MAX_REFRESHES = 3
+_PERMISSIONS = {
+    "read": "storage.objects.get",
+    "list": "storage.objects.list",
+    "write": "storage.objects.create (and storage.objects.delete, to replace)",
+    "delete": "storage.objects.delete",
+}
+
+
+class GcsClient:
+    def __init__(
+        self,
+        stall_timeout: float,
+        connections: int,
+        user_project: str | None,
+        credentials: Any = None,
+    ) -> None:
+        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
+        if emulator and "://" not in emulator:
+            emulator = f"http://{emulator}"
+        self.stall_timeout = stall_timeout
+        self._credentials = credentials or _find_credentials(anonymous=bool(emulator))
+        self._billing = {"userProject": user_project} if user_project else {}
+        self._refreshes = 0
+        self._watchdog = Watchdog(stall_timeout)
+        # Its own repeat after a 401 would resend a body that is already used up.
+        self._session = AuthorizedSession(self._credentials, refresh_status_codes=())
+        for scheme in ("http://", "https://"):
+            self._session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
+        client = storage.Client(
+            project=None,
+            credentials=self._credentials,
+            _http=self._session,
+            client_options={"api_endpoint": emulator} if emulator else None,
+        )
+        # Blob's methods buffer whole bodies, retry by themselves, and before 1.40 lack the
+        # preconditions we need. The connection under them is the same from 1.29 to 3.x.
+        self._connection = client._connection
+
+    def request(
+        self,
+        action: str,
+        url: str,
+        method: str,
+        path: str,
+        query: Mapping[str, object],
+        watch: Watch | None = None,
+        upload: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Makes one attempt. `action` and `url` say what it is for, in errors."""
+        watch = watch or Watch(self.stall_timeout)
+        token = self._credentials.token
+        if upload:
+            options["api_base_url"] = f"{self._connection.API_BASE_URL}/upload"
+        try:
+            with self._watchdog.watching(watch):
+                reply = self._connection.api_request(
+                    method=method,
+                    path=path,
+                    query_params={**query, **self._billing},
+                    timeout=self.stall_timeout,
+                    **options,
+                )
+        except GoogleAPICallError as error:
+            raise self._refusal(action, url, error.response, token) from None
+        except google.auth.exceptions.GoogleAuthError as error:
+            kind = TransientError if _auth_may_recover(error) else StoreError
+            raise kind(f"cannot {action} {url}: no access token ({_redact(error)})") from None
+        except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
+            stalled = watch.was_cut or "timed out" in str(e)
+            cause = "the connection stalled" if stalled else _redact(_root_cause(e))
+            raise TransientError(f"cannot {action} {url}: {cause}") from None
+        if watch.was_cut:  # A reply that was cut short can pass for a whole one.
+            raise TransientError(f"cannot {action} {url}: the connection stalled")
+        self._refreshes = 0
+        return reply
+
+    def close(self) -> None:
+        self._watchdog.cut_all()
+        self._session.close()
+
+    def _refusal(self, action: str, url: str, response: Any, token: str | None) -> StoreError:
+        status: int = response.status_code
+        reason, detail = _explanation(response)
+        message = f"cannot {action} {url}: HTTP {status} ({detail})"
+        corrupted = status == 400 and re.search("crc32c|checksum", detail, re.IGNORECASE)
+        if status in (408, 409, 429) or status >= 500 or corrupted or "ateLimitExceeded" in reason:
+            return TransientError(message, status, _retry_after(response.headers))
+        if status == 401:
+            return self._unauthorized(message, token)
+        self._refreshes = 0
+        if status == 404:
+            if action in ("list", "write"):
+                message += ". Check that the bucket exists"
+            return NotFound(message, status)
+        if status == 412 and "orgPolicy" not in reason:
+            return PreconditionFailed(message, status)
+        if status == 403:
+            message += (
+                f". {self._identity()} needs {_PERMISSIONS[action]}; "
+                "roles/storage.objectUser on the bucket grants it"
+            )
+        elif re.search(r"requester.?pays|user.?project", reason + detail, re.IGNORECASE):
+            message += ". Set user_project (--user-project) to the project that pays"
+        return StoreError(message, status)
+
+    def _unauthorized(self, message: str, refused_token: str | None) -> StoreError:
+        anonymous = isinstance(self._credentials, google.auth.credentials.AnonymousCredentials)
+        if anonymous or self._refreshes >= _MAX_REFRESHES:
+            return StoreError(f"{message}. The credentials of {self._identity()} are refused", 401)
+        if refused_token in (None, self._credentials.token):
+            self._refreshes += 1
+            self._credentials.token = None  # The next request fetches a new one.
+        return TransientError(message, 401)
+
+    def _identity(self) -> str:
+        if isinstance(self._credentials, google.auth.credentials.AnonymousCredentials):
+            return "An anonymous caller"
+        account = getattr(self._credentials, "service_account_email", None)
+        return str(account or getattr(self._credentials, "account", None) or "The signed-in user")
+
+
+def _find_credentials(anonymous: bool) -> Any:
+    if anonymous:
+        return google.auth.credentials.AnonymousCredentials()
+    try:
+        return google.auth.default(scopes=_SCOPES)[0]
+    except google.auth.exceptions.DefaultCredentialsError as error:
+        raise StoreError(
+            f"No Google credentials were found ({_redact(error)}). Run `gcloud auth "
+            "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+        ) from None
+
+
+def _auth_may_recover(error: BaseException) -> bool:
+    """False only where the token server has judged the credentials themselves."""
+    return not re.search(
+        "invalid_(grant|client|scope|rapt)|unauthorized_client|access_denied|deleted_client"
+        "|Reauthentication|do not contain the necessary fields",
+        str(error),
+    )
+
+
+def _explanation(response: Any) -> tuple[str, str]:
+    """The reason code and the message. Gateways answer in HTML, which is left out."""
+    try:
+        error = response.json()["error"]
+        reasons = " ".join(item.get("reason", "") for item in error.get("errors", []))
+        return reasons, _redact(error["message"])
+    except (ValueError, LookupError, TypeError, AttributeError):
+        plain = response.text if "<" not in response.text else ""
+        return "", _redact(plain or response.reason)
+
+
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    value = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+        return float(value)
+    date = email.utils.parsedate_tz(value)
+    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    cause = error.__cause__ or error.__context__
+    return _root_cause(cause) if cause else error
+
+
+def _redact(text: object) -> str:
+    return _TOKEN.sub("<token>", " ".join(str(text).split()))[:400]

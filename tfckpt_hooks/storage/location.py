@@ -1,0 +1,88 @@
+"""A `model_dir` as people type it, and the store behind it."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.folder import FolderStore
+from tfckpt_hooks.storage.pacing import PacedStore
+from tfckpt_hooks.storage.store import Store
+
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]*")
+_SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
+_GCS_NAME_INTERVAL = 1.0
+
+
+class Location(NamedTuple):
+    bucket: str | None
+    path: str  # In a bucket, a prefix that is empty or ends in a slash; else an absolute path.
+
+    def __str__(self) -> str:
+        return f"gs://{self.bucket}/{self.path}".rstrip("/") if self.bucket else self.path
+
+    def contains(self, path: Path) -> bool:
+        resolved = path.resolve()
+        return not self.bucket and Path(self.path).resolve() in (resolved, *resolved.parents)
+
+
+def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") -> Location:
+    text = os.fspath(value)
+
+    def refuse(problem: str) -> SettingError:
+        return SettingError(f"{setting}={text!r} {problem}")
+
+    if not text.strip() or re.search(r"[\x00-\x1f\x7f]", text):
+        raise refuse("is empty or holds a control character. Give a folder or gs://BUCKET/FOLDER.")
+    scheme = _SCHEME.match(text.lstrip())
+    if not scheme:
+        return Location(None, os.path.abspath(text))
+    if text.startswith("file:///"):
+        return Location(None, os.path.abspath(text[len("file://") :]))
+    if scheme[1].lower() not in ("gs", "gcs"):
+        raise refuse("is not supported. Use gs://BUCKET/FOLDER, or a local or mounted folder.")
+    bucket, _, prefix = text[len("gs://") :].partition("/")
+    if not text.startswith("gs://") or not bucket:
+        meant = "gs://" + (text.lstrip()[scheme.end() :].lstrip("/") or "BUCKET/FOLDER")
+        raise refuse(f"is not a bucket URL. Write {meant!r}, as a str: pathlib drops a slash.")
+    if not _BUCKET.fullmatch(bucket):
+        raise refuse("has a bad bucket name. Those hold only a-z, 0-9, '.', '-' and '_'.")
+    if {".", ".."} & set(prefix.split("/")):
+        raise refuse("has a '.' or '..' in it, which a bucket takes literally. Write it out.")
+    # Inner doubled slashes stay, since TensorFlow too takes them as part of the name.
+    return Location(bucket, prefix.rstrip("/") + "/" if prefix.strip("/") else "")
+
+
+def require_restorable(location: Location) -> None:
+    """TensorFlow finds a checkpoint's files by glob, and does not escape the folder."""
+    found = re.search(r"[\[*?\\]", location.path)
+    if found:
+        raise SettingError(
+            f"model_dir={str(location)!r} holds {found[0]!r}, which TensorFlow reads as a pattern, "
+            "so it could not restore from there. Choose a name without [ * ? or a backslash."
+        )
+
+
+def open_store(
+    location: Location,
+    retry: RetryPolicy,
+    rate: RateLimit,
+    clock: Clock,
+    user_project: str | None = None,
+) -> Store:
+    """A paced store that makes one attempt at each request."""
+    if location.bucket is None:
+        return PacedStore(FolderStore(Path(location.path)), rate, clock, name_interval=0)
+    # Google's libraries are slow to import, and a folder does not need them.
+    from tfckpt_hooks.storage.gcs import GcsStore
+    from tfckpt_hooks.storage.gcs_client import GcsClient
+
+    client = GcsClient(retry.stall_timeout, rate.max_concurrency, user_project)
+    store = GcsStore(location.bucket, location.path, client)
+    return PacedStore(store, rate, clock, _GCS_NAME_INTERVAL)

@@ -1,0 +1,123 @@
+"""Holds requests and bytes to a RateLimit."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import math
+import threading
+from typing import Callable, Iterator, TypeVar
+
+from tfckpt_hooks.policy.pacing import Congestion, RateLimit, Schedule
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, Store, TransientError
+from tfckpt_hooks.storage.wrapper import StoreWrapper
+
+T = TypeVar("T")
+_MIN_PACED_CHUNK = 4096
+
+
+class Pacer:
+    """One RateLimit, shared by threads. They get their turns in the order they asked."""
+
+    def __init__(self, limit: RateLimit, clock: Clock) -> None:
+        self.limit = limit
+        self._clock = clock
+        self._changed = threading.Condition()
+        self._congestion = Congestion()
+        self._requests = Schedule(limit.requests_per_second)
+        self._bytes = Schedule(limit.bytes_per_second)
+        self._waiting: collections.deque[object] = collections.deque()
+        self._active = 0
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        """Surrounds one request, and learns from how it ends."""
+        self._take_slot()
+        try:
+            self._spend(self._requests, 1)
+            yield
+        except TransientError as error:
+            if error.status in (429, 503):
+                with self._changed:
+                    self._congestion.pushed_back(self._clock.monotonic())
+            raise
+        else:
+            with self._changed:
+                self._congestion.succeeded()
+        finally:
+            with self._changed:
+                self._active -= 1
+                self._changed.notify_all()
+
+    def spend_bytes(self, amount: int) -> None:
+        self._spend(self._bytes, amount)
+
+    def _spend(self, schedule: Schedule, amount: int) -> None:
+        with self._changed:
+            delay = schedule.reserve(amount, self._clock.monotonic(), self._congestion.share)
+        self._clock.sleep(delay)
+
+    def _take_slot(self) -> None:
+        ticket = object()
+        with self._changed:
+            self._waiting.append(ticket)
+            try:
+                while self._waiting[0] is not ticket or self._active >= self._slots():
+                    self._clock.check()
+                    self._changed.wait(0.5)
+                self._active += 1
+            finally:
+                self._waiting.remove(ticket)
+                self._changed.notify_all()
+
+    def _slots(self) -> int:
+        return math.ceil(self.limit.max_concurrency * self._congestion.share)
+
+
+class PacedStore(StoreWrapper):
+    """Also keeps changes to any one name `name_interval` seconds apart."""
+
+    def __init__(self, inner: Store, limit: RateLimit, clock: Clock, name_interval: float) -> None:
+        super().__init__(inner)
+        self._pacer = Pacer(limit, clock)
+        self._clock = clock
+        self._name_interval = name_interval
+        self._lock = threading.Lock()
+        self._free_at: collections.OrderedDict[str, float] = collections.OrderedDict()
+        # Small enough that every connection sends something each second, or servers hang up.
+        per_connection = (limit.bytes_per_second or math.inf) / limit.max_concurrency
+        self._chunk_size = int(max(_MIN_PACED_CHUNK, min(CHUNK_BYTES, per_connection)))
+
+    def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        def paced_chunks() -> Iterator[bytes]:
+            for chunk in body.chunks():
+                for at in range(0, len(chunk), self._chunk_size):
+                    piece = chunk[at : at + self._chunk_size]
+                    self._pacer.spend_bytes(len(piece))
+                    yield piece
+
+        return super().write(name, body._replace(chunks=paced_chunks), if_generation)
+
+    def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
+        if changes is not None:
+            self._clock.sleep(self._free_at.get(changes, -math.inf) - self._clock.monotonic())
+        try:
+            with self._pacer.turn():
+                result = request()
+        except TransientError as error:
+            if error.status is None:  # No reply, so it may have landed.
+                self._note_change(changes)
+            raise
+        self._note_change(changes)
+        return result
+
+    def _note_change(self, name: str | None) -> None:
+        if name is None:
+            return
+        now = self._clock.monotonic()
+        with self._lock:
+            self._free_at[name] = now + self._name_interval
+            self._free_at.move_to_end(name)
+            while next(iter(self._free_at.values())) < now:
+                self._free_at.popitem(last=False)

@@ -1,0 +1,161 @@
+"""The store interface. Its docstrings are the contract, and one test suite holds all to it."""
+
+from __future__ import annotations
+
+import abc
+from pathlib import Path
+from typing import Callable, Iterator, NamedTuple, Sequence
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import crc
+
+ABSENT = 0  # The generation of a name that holds no object.
+MAX_COMPOSE_SOURCES = 32
+CHUNK_BYTES = 2**20  # google-crc32c lets go of the GIL from this size up.
+_READ_BYTES = 8 * 2**20
+
+
+class StoreError(CheckpointError):
+    """A request failed. Unless it is a TransientError, repeating it will not help."""
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFound(StoreError):
+    """The object, in the generation asked for, is not there."""
+
+
+class PreconditionFailed(StoreError):
+    """The name does not hold the generation that the change was conditional on."""
+
+
+class TransientError(StoreError):
+    """The request may have taken effect, may yet, or may not. It is safe to repeat."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None):
+        super().__init__(message, status)
+        self.retry_after = retry_after
+
+
+class ObjectInfo(NamedTuple):
+    name: str  # Relative to the store's root.
+    size: int
+    generation: int  # Changes with every write. Compare it for equality only.
+    crc: int | None  # None in a listing where it would take reading the object.
+    updated: float
+
+
+class Page(NamedTuple):
+    objects: list[ObjectInfo]
+    folders: list[str]  # With their trailing slash.
+    next_token: str | None
+
+
+class Body(NamedTuple):
+    """Bytes to write. `chunks` starts from the beginning at each call, so a write can repeat."""
+
+    size: int
+    crc: int
+    chunks: Callable[[], Iterator[bytes]]
+
+    @staticmethod
+    def of_bytes(data: bytes) -> Body:
+        def chunks() -> Iterator[bytes]:
+            return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+
+        return Body(len(data), crc.crc32c(data), chunks)
+
+    @staticmethod
+    def of_file(path: Path, start: int, end: int) -> Body:
+        def chunks() -> Iterator[bytes]:
+            return read_file_range(path, start, end)
+
+        return Body(end - start, crc.crc32c_of_chunks(chunks()), chunks)
+
+
+class Store(abc.ABC):
+    """Objects under one root. Every change is atomic and conditional on a generation."""
+
+    @abc.abstractmethod
+    def url(self, name: str) -> str:
+        """Where TensorFlow finds `name`."""
+
+    @abc.abstractmethod
+    def stat(self, name: str) -> ObjectInfo | None:
+        """The live object under `name`, with its CRC, or None."""
+
+    @abc.abstractmethod
+    def list_page(self, prefix: str, recursive: bool, token: str | None) -> Page:
+        """Some of the objects whose names start with `prefix`, in name order.
+
+        Unless `recursive`, names with a further slash are summed up as folders. A page may be
+        empty; only a `next_token` of None ends the listing.
+        """
+
+    @abc.abstractmethod
+    def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        """Bytes `start` to `end` of that very generation. Raises NotFound if it is gone."""
+
+    @abc.abstractmethod
+    def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        """Stores `body`, or nothing if what arrives does not match `body.crc`."""
+
+    @abc.abstractmethod
+    def compose(
+        self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        """Joins 1 to 32 objects, `name` itself allowed, without sending their bytes.
+
+        Raises NotFound if a source's generation is gone. With `consume` the store may remove the
+        sources in the same step, which spares them a bucket's soft-delete charges.
+        """
+
+    @abc.abstractmethod
+    def delete(self, name: str, if_generation: int) -> None:
+        """Removes that generation. A name that is already empty is no error."""
+
+    def close(self) -> None:  # noqa: B027
+        """Cuts requests in flight and frees connections."""
+
+    def list(self, prefix: str, recursive: bool = True) -> Iterator[ObjectInfo]:
+        for page in self.pages(prefix, recursive):
+            yield from page.objects
+
+    def pages(self, prefix: str, recursive: bool) -> Iterator[Page]:
+        token = None
+        while True:
+            page = self.list_page(prefix, recursive, token)
+            yield page
+            token = page.next_token
+            if token is None:
+                return
+
+    def read_chunks(self, info: ObjectInfo, start: int, end: int) -> Iterator[bytes]:
+        for at in range(start, end, _READ_BYTES):
+            yield self.read(info, at, min(at + _READ_BYTES, end))
+
+    def read_all(self, info: ObjectInfo) -> bytes:
+        return b"".join(self.read_chunks(info, 0, info.size))
+
+    def crc_of(self, info: ObjectInfo) -> int:
+        """From metadata where the store has it, by reading where not."""
+        if info.crc is not None:
+            return info.crc
+        return crc.crc32c_of_chunks(self.read_chunks(info, 0, info.size))
+
+
+def read_file_range(path: Path, start: int, end: int) -> Iterator[bytes]:
+    # Not left as an OSError, which a store would take for its own and retry for hours.
+    try:
+        with open(path, "rb") as file:
+            file.seek(start)
+            for at in range(start, end, CHUNK_BYTES):
+                wanted = min(CHUNK_BYTES, end - at)
+                chunk = file.read(wanted)
+                if len(chunk) < wanted:
+                    raise CheckpointError(f"{path} has been cut short since it was written.")
+                yield chunk
+    except OSError as error:
+        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,121 @@
+"""Cuts HTTP connections that have stopped moving.
+
+A socket timeout is not enough: it restarts with every byte, so a reply that trickles can hold a
+request for ever. Only shutting the socket down from another thread ends that.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import socket
+import threading
+import time
+from typing import Any, Iterable, Iterator
+
+import requests.adapters
+import urllib3
+
+_current = threading.local()
+
+
+class Watch:
+    """One request's time limit."""
+
+    def __init__(self, limit: float) -> None:
+        self._limit = limit
+        self.due = time.monotonic() + limit
+        self.socket: socket.socket | None = None
+        self.was_cut = False
+
+    def feed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """Gives each chunk the full limit. Time spent producing it, as in pacing, is free."""
+        self.due = math.inf
+        for chunk in chunks:
+            self.due = time.monotonic() + self._limit
+            yield chunk
+            self.due = math.inf
+        self.due = time.monotonic() + self._limit
+
+    def cut(self) -> None:
+        if self.socket is not None:
+            self.was_cut = True
+            with contextlib.suppress(OSError):
+                # The plain method, since an SSL socket's own is unsafe from another thread.
+                socket.socket.shutdown(self.socket, socket.SHUT_RDWR)
+
+
+class Watchdog:
+    """Watches requests made through a WatchedAdapter. Its thread lives only while there are any."""
+
+    def __init__(self, stall_timeout: float) -> None:
+        self._interval = min(0.25, stall_timeout / 4)
+        self._lock = threading.Lock()
+        self._watches: set[Watch] = set()
+        self._running = False
+
+    @contextlib.contextmanager
+    def watching(self, watch: Watch) -> Iterator[None]:
+        with self._lock:
+            self._watches.add(watch)
+            if not self._running:
+                self._running = True
+                threading.Thread(target=self._patrol, name="tfckpt-watchdog", daemon=True).start()
+        _current.watch = watch
+        try:
+            yield
+        finally:
+            _current.watch = None
+            with self._lock:
+                self._watches.remove(watch)
+
+    def cut_all(self) -> None:
+        with self._lock:
+            for watch in self._watches:
+                watch.cut()
+
+    def _patrol(self) -> None:
+        while True:
+            time.sleep(self._interval)
+            with self._lock:
+                if not self._watches:
+                    self._running = False
+                    return
+                for watch in self._watches:
+                    if time.monotonic() > watch.due:
+                        watch.cut()
+
+
+def _watched_pool(pool_class: Any) -> type:
+    """A pool whose connections show their socket to the current thread's Watch."""
+    base = pool_class.ConnectionCls
+
+    def expose(connection: Any) -> None:
+        if getattr(_current, "watch", None):
+            _current.watch.socket = connection.sock
+
+    def send(connection: Any, data: bytes) -> None:
+        expose(connection)
+        base.send(connection, data)
+        expose(connection)  # The first send is what opens the socket.
+
+    connection_class = type(base.__name__, (base,), {"send": send})
+    return type(pool_class.__name__, (pool_class,), {"ConnectionCls": connection_class})
+
+
+_POOLS = {
+    "http": _watched_pool(urllib3.HTTPConnectionPool),
+    "https": _watched_pool(urllib3.HTTPSConnectionPool),
+}
+
+
+class WatchedAdapter(requests.adapters.HTTPAdapter):
+    def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
+        super().init_poolmanager(*args, **kwargs)
+        self.poolmanager.pool_classes_by_scheme = _POOLS
+
+    def proxy_manager_for(self, proxy: str, **kwargs: Any) -> Any:
+        manager = super().proxy_manager_for(proxy, **kwargs)
+        if isinstance(manager, urllib3.ProxyManager):  # A SOCKS manager needs its own pools.
+            manager.pool_classes_by_scheme = _POOLS
+        return manager

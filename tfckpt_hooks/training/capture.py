@@ -1,0 +1,81 @@
+"""One snapshot's life, from its taking until it is staged."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import threading
+import time
+from typing import Any, Iterator
+
+from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.training.snapshot import Measure, Shard
+
+
+class SnapshotLost(Exception):
+    """The session or a worker went away, and took the snapshot along."""
+
+
+class Capture:
+    def __init__(self, session: Any, step: int) -> None:
+        self.session = session
+        self.step = step
+        self.phase = "snapshot"
+        self.measures: list[list[Measure]] = []
+        self.last_progress = time.monotonic()
+        self.awaited = False  # Training is paused for it.
+        self.idle_limit: float | None = None  # Set once its session is about to end.
+        self._abandoned: str | None = None
+        self._lock = threading.Lock()
+        self._busy_with: list[str] = []
+
+    def size_of(self, shard: Shard) -> int:
+        return sum(measure.size for measure in self.measures[shard.number])
+
+    def note_progress(self) -> None:
+        self.last_progress = time.monotonic()
+
+    def abandon(self, reason: str) -> None:
+        self._abandoned = self._abandoned or reason
+
+    def check(self) -> None:
+        if self._abandoned:
+            raise SnapshotLost(self._abandoned)
+
+    @contextlib.contextmanager
+    def working_on(self, shard: Shard, file: object) -> Iterator[None]:
+        """Makes the shard show in reports of a slow save."""
+        self.check()
+        description = f"{shard}, to {file}"
+        with self._lock:
+            self._busy_with.append(description)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._busy_with.remove(description)
+
+    def unfinished(self) -> list[str]:
+        with self._lock:
+            return list(self._busy_with)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.session.run(*args, **kwargs)
+        except RuntimeError as error:
+            raise SnapshotLost("its session was closed") from error
+
+
+class Route(abc.ABC):
+    """Made while the graph is open. Each has few fetch signatures, as each costs a graph pass."""
+
+    @abc.abstractmethod
+    def fill(self, draft: Draft, capture: Capture) -> None:
+        """Reserves room in `draft`, and adds every shard to it."""
+
+
+def brief(error: Any) -> str:
+    """A TensorFlow error without its Python stack."""
+    text = getattr(error, "message", None) or str(error)
+    text = text.partition("Original stack trace")[0].rpartition("Node: '")[2].partition("\n\n\n")[0]
+    return f"{type(error).__name__}: {' '.join(text.split())[:600]}"

@@ -1,0 +1,207 @@
+"""Route "direct": each worker writes its shard to the bucket, when the client says so.
+
+The writing is done by TensorFlow's own client, which has no checksum and cannot be stopped. So
+every attempt gets a folder of its own, and counts only once the client has checked it. An attempt
+that was given up on may go on writing, even from a later snapshot; nothing ever reads its folder.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import itertools
+import time
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.index import Index
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.publish.ownership import new_id
+from tfckpt_hooks.publish.survey import find_shard_damage, read_index
+from tfckpt_hooks.publish.workers import in_background, is_done
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.storage.pacing import Pacer
+from tfckpt_hooks.storage.retrying import Retrier
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, StoreError, TransientError
+from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
+from tfckpt_hooks.training.gather_route import GatherRoute
+from tfckpt_hooks.training.local_route import save_op
+from tfckpt_hooks.training.snapshot import Shard
+
+_IDLE_LIMIT = 120.0
+_PROBE_INTERVAL = 2.0
+_PROBE_LIMIT = 5.0
+_PROBE_ATTEMPTS = 5
+_REFUSALS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnimplementedError,
+)
+
+
+class _Written(NamedTuple):
+    contents: Index
+    data: ObjectInfo
+
+
+class _Refused(CheckpointError):
+    """The workers cannot write to the bucket at all."""
+
+
+class _Round:
+    """One save's attempts."""
+
+    def __init__(self, draft: Draft, capture: Capture) -> None:
+        self.draft = draft
+        self.capture = capture
+        self.over = False
+        self.being_paced: set[int] = set()
+
+
+class DirectRoute(Route):
+    def __init__(self, shards: list[Shard], writer: Writer) -> None:
+        self._shards = shards
+        self._writer = writer
+        self._fallback = GatherRoute(shards)
+        self._prefixes = []
+        for shard in shards:
+            with tf.device(shard.host):
+                self._prefixes.append(tf.placeholder(tf.string, [], "prefix"))
+        # A signature for each host, so that one frozen host holds up no other.
+        self._saves = list(map(save_op, shards, self._prefixes))
+        run = writer.publisher.run
+        self._pacer = Pacer(writer.settings.rate, writer.clock)
+        self._retrier = Retrier(writer.settings.retry, run.clock, run.rng, run.journal.note_retry)
+        self._tasks: dict[int, Future[_Written]] = {}
+        self._refused = False
+        self._fell_back = False
+
+    def fill(self, draft: Draft, capture: Capture) -> None:
+        missing = list(self._shards)
+        if not self._refused:
+            this_round = _Round(draft, capture)
+            try:
+                reason = self._direct(this_round, missing)
+            finally:
+                this_round.over = True
+            self._fell_back = bool(missing)
+            if missing:
+                listed = "; ".join(map(str, missing))
+                logger.warning(
+                    "step %d: %s. Gathering to the stage: %s.", capture.step, reason, listed
+                )
+                capture.note_progress()
+        if missing:
+            self._fallback.gather(draft, capture, missing)
+
+    def _direct(self, this_round: _Round, missing: list[Shard]) -> str:
+        """Takes shards off `missing` as they arrive. Returns why any are left."""
+        capture = this_round.capture
+        reason = "an earlier write has not returned"
+        running = {self._start(this_round, s): s for s in missing if not self._is_busy(s)}
+        next_probe = 0.0
+        while running:
+            done, _ = concurrent.futures.wait(running, 0.1, concurrent.futures.FIRST_COMPLETED)
+            capture.check()
+            for task in done:
+                shard = running.pop(task)
+                try:
+                    this_round.draft.add_remote_shard(shard.number, *task.result())
+                    missing.remove(shard)
+                    capture.note_progress()
+                except _Refused as error:
+                    self._refused = True
+                    return (
+                        f'{error}. Route "gather" takes over, but RESTORES WILL FAIL TOO until the '
+                        "workers' service account has roles/storage.objectUser on the bucket"
+                    )
+                except StoreError as error:
+                    reason = str(error)
+            if this_round.being_paced:
+                capture.note_progress()
+            idle = time.monotonic() - capture.last_progress
+            if running and idle >= min(_IDLE_LIMIT, self._idle_limit(capture)):
+                return f"no shard has arrived for {format_seconds(idle)}"
+            if running and (capture.awaited or self._fell_back) and time.monotonic() >= next_probe:
+                probe = in_background("probe", functools.partial(self._probe, this_round.draft))
+                if not (is_done(probe, _PROBE_LIMIT) and probe.result()):
+                    return "the bucket is failing"
+                next_probe = time.monotonic() + _PROBE_INTERVAL
+        return reason
+
+    def _idle_limit(self, capture: Capture) -> float:
+        """Leaves time to gather before whoever waits gives up."""
+        return min(self._writer.settings.retry.deadline, capture.idle_limit or float("inf")) / 2
+
+    def _is_busy(self, shard: Shard) -> bool:
+        """A second write would take another of the threads that the host trains on."""
+        return shard.number in self._tasks and not self._tasks[shard.number].done()
+
+    def _start(self, this_round: _Round, shard: Shard) -> Future[_Written]:
+        attempts = itertools.count(1)
+
+        def write() -> _Written:
+            return self._retrier.call(lambda: self._attempt(this_round, shard, next(attempts)))
+
+        self._tasks[shard.number] = in_background("direct", write)
+        return self._tasks[shard.number]
+
+    def _attempt(self, this_round: _Round, shard: Shard, attempt: int) -> _Written:
+        capture, store = this_round.capture, self._writer.publisher.run.store
+        prefix = f"{this_round.draft.save.parts}shard{shard.number}-try{attempt}/bundle"
+        with self._pacer.turn():
+            self._wait_for_bytes(this_round, shard, attempt)
+            with capture.working_on(shard, store.url(prefix)):
+                self._write(capture, shard, store.url(prefix))
+        if this_round.over:
+            raise StoreError(f"{shard} came too late")
+        files = {info.name[len(prefix) + 1 :]: info for info in store.list(f"{prefix}.")}
+        try:
+            index, data = read_index(store, files[names.INDEX]), files[names.data_suffix(0, 1)]
+            problem = find_shard_damage(store, data, index.by_shard()[0])
+        except KeyError:
+            problem = "is not in the bucket"
+        except FormatError as error:
+            problem = f"has a damaged index: {error}"
+        if problem:
+            raise TransientError(f"step {capture.step}: {shard} {problem}")
+        return _Written(index, data._replace(crc=store.crc_of(data)))
+
+    def _wait_for_bytes(self, this_round: _Round, shard: Shard, attempt: int) -> None:
+        if not this_round.over:
+            if attempt == 1:  # Our own limit is no lack of progress, but retries must not count.
+                this_round.being_paced.add(shard.number)
+            self._pacer.spend_bytes(this_round.capture.size_of(shard))
+            this_round.being_paced.discard(shard.number)
+        if this_round.over:
+            raise StoreError(f"{shard} is no longer wanted")
+
+    def _write(self, capture: Capture, shard: Shard, url: str) -> None:
+        try:
+            capture.run(self._saves[shard.number], {self._prefixes[shard.number]: url})
+        except tf.errors.CancelledError as error:
+            raise SnapshotLost("its session was closed") from error
+        except _REFUSALS as error:
+            raise _Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
+        except tf.errors.OpError as error:
+            status = 503 if "HTTP response code" in error.message else None
+            raise TransientError(f"step {capture.step}: {shard}: {brief(error)}", status) from error
+
+    def _probe(self, draft: Draft) -> bool:
+        """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
+        for _ in range(_PROBE_ATTEMPTS):
+            name = f"{draft.save.parts}probe-{new_id(self._writer.publisher.run.rng)}"
+            try:
+                self._writer.store.write(name, Body.of_bytes(b""), ABSENT)
+                return True
+            except CheckpointError:
+                time.sleep(0.1)
+        return False

@@ -1,0 +1,154 @@
+"""One `train()` call under the listener: from recovery to the last commit."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import time
+from typing import Any, Callable
+
+from tfckpt_hooks import log
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.publish.publisher import Resume
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.records import CheckpointStatus
+from tfckpt_hooks.storage.clock import Cancelled
+from tfckpt_hooks.storage.location import Location, require_restorable
+from tfckpt_hooks.training.internals import TrainingLoop
+from tfckpt_hooks.training.options import Options
+from tfckpt_hooks.training.restore import PREEMPTION_ERRORS, wait_until_tensorflow_sees
+from tfckpt_hooks.training.takeover import Takeover
+from tfckpt_hooks.training.termination import Termination
+
+
+class Engagement:
+    def __init__(self, location: Location, options: Options) -> None:
+        log.make_visible()
+        require_restorable(location)
+        self.location = location
+        self.writer = Writer(location, options.writer)
+        self.takeover: Takeover | None = None
+        self.finished = False
+        self._options = options
+        self._fresh: Resume | None = None  # A recovery that no session has used yet.
+        self._termination = Termination(options.shutdown_grace, self.writer.clock)
+        atexit.register(self._finish_at_exit)
+
+    def recover(self) -> Resume:
+        """For `attach`, before there is a graph."""
+        self._fresh = self.writer.recover(basename=None)
+        if self._fresh.step is not None:
+            wait_until_tensorflow_sees(self.location, self._fresh.path)
+        return self._fresh
+
+    def open_session(self, loop: TrainingLoop, listener: object, create: Callable[[], Any]) -> Any:
+        try:
+            resume, self._fresh = self._fresh, None
+            if resume is None or self.writer.publisher.basename != loop.basename:
+                resume = self.writer.recover(loop.basename)
+            if self.takeover is None:
+                self.takeover = Takeover(loop, self.writer, self._options, self._termination)
+                self.takeover.install(listener, self._may_evaluate)
+            self.takeover.resume = resume
+            return create()
+        except PREEMPTION_ERRORS:
+            raise  # TensorFlow comes straight back for another session.
+        except BaseException:
+            if not (self.takeover and self.takeover.has_trained):
+                self.finish(
+                    failed=True
+                )  # MonitoredSession's constructor fails, so no close follows.
+            raise
+
+    def close_session(self, close: Callable[[], None], failed: bool) -> None:
+        assert self.takeover is not None
+        if failed:
+            self.takeover.note_unwinding()
+        try:
+            close()
+        except BaseException as error:
+            self.finish(failed=True)
+            if isinstance(error, PREEMPTION_ERRORS) and not failed:
+                # TPUEstimator would swallow it, and return as if the last step were saved.
+                raise CheckpointError(
+                    f"A worker went away as training ended. The newest committed step is "
+                    f"{self.writer.publisher.committed_step}; start the job again to go on from it."
+                ) from error
+            raise
+        self.finish(failed)
+
+    def wait(self, timeout: float = math.inf) -> bool:
+        give_up = time.monotonic() + timeout
+        if self.finished:
+            self.writer.check()
+            return not self.writer.backlog.steps
+        if self.takeover and not self.takeover.wait_until_staged(timeout):
+            return False
+        if not self.writer.drain(self.writer.settings.retry.deadline, give_up - time.monotonic()):
+            return False
+        wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
+        return True
+
+    def status(self) -> CheckpointStatus:
+        return self.takeover.status() if self.takeover else self.writer.status()
+
+    def finish(self, failed: bool) -> None:
+        """Drains and lets go of everything. After a failure it keeps that failure's error."""
+        if self.finished:
+            return
+        atexit.unregister(self._finish_at_exit)
+        try:
+            with contextlib.ExitStack() as last:
+                last.callback(self._let_go, failed)
+                if failed:
+                    self._salvage()
+                else:
+                    self._complete()
+        finally:
+            self._termination.conclude()
+        if self.takeover and self.takeover.broke_session:
+            self.writer.check()  # The error in flight is only the echo of this one.
+
+    def _complete(self) -> None:
+        deadline = self.writer.settings.retry.deadline
+        self.wait()
+        self.writer.clock.hurry()
+        self._send_last_side_files(deadline)
+        self.writer.tidy_up()
+
+    def _salvage(self) -> None:
+        grace = self._options.shutdown_grace
+        self.writer.clock.hurry()
+        try:
+            self.writer.drain(grace)
+            self._send_last_side_files(grace)
+            wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
+        except CheckpointError as error:
+            if error is not self.writer.failure and not isinstance(error, Cancelled):
+                log.logger.warning("%s", error)
+
+    def _send_last_side_files(self, limit: float) -> None:
+        if self.takeover:
+            self.takeover.record_status()
+        self.writer.send_side_files(limit)
+
+    def _let_go(self, failed: bool) -> None:
+        self.finished = True
+        try:
+            if self.takeover:
+                self.takeover.uninstall()
+        finally:
+            self.writer.close()
+        hurried = failed or self._termination.requested
+        self.writer.finish_callbacks(1 if hurried else self.writer.settings.retry.deadline)
+
+    def _may_evaluate(self) -> bool:
+        return not self._termination.requested and self.wait()
+
+    def _finish_at_exit(self) -> None:
+        """For a MonitoredSession that was never closed."""
+        try:
+            self.finish(failed=False)
+        except CheckpointError as error:
+            log.logger.error("%s", error)

@@ -1,0 +1,224 @@
+"""Every reach into the private parts of TensorFlow, Estimator and gin.
+
+A saving listener is told of a save and cannot replace it. But its `begin` is called, with no
+arguments, from inside the saver hook's, from inside MonitoredSession's constructor. The call
+stack therefore leads to both, and methods are then overridden on those instances alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from typing import Any, Callable, Iterator
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.summary.writer import event_file_writer, writer
+from tensorflow.python.training import monitored_session
+
+from tfckpt_hooks.errors import CheckpointError
+
+StockEventWriter = event_file_writer.EventFileWriter
+_MISSING = object()
+
+
+@contextlib.contextmanager
+def overriding(target: object, name: str, value: object) -> Iterator[None]:
+    previous = vars(target).get(name, _MISSING)
+    setattr(target, name, value)
+    try:
+        yield
+    finally:
+        if previous is _MISSING:
+            delattr(target, name)
+        else:
+            setattr(target, name, previous)
+
+
+class TrainingLoop:
+    """The MonitoredSession that is being built, and the saver hook that calls `listener`."""
+
+    def __init__(self, listener: object) -> None:
+        self.saver_hook, self._monitored, self._creator = _find_callers(listener)
+        self.is_chief = not isinstance(self._creator, tf.train.WorkerSessionCreator)
+        if self.is_chief and not isinstance(self._creator, tf.train.ChiefSessionCreator):
+            raise CheckpointError(
+                f"StagedCheckpointListener cannot work with a {type(self._creator).__name__}. "
+                "Train through Estimator or MonitoredTrainingSession."
+            )
+        self.target: str = self._creator._master or ""
+        self.save_dir: str = os.fspath(self.saver_hook._checkpoint_dir)
+        self.basename: str = os.path.basename(self.saver_hook._save_path)
+        self.saves_graph: bool = getattr(self.saver_hook, "_save_graph_def", True)
+        self.restore_dir: str | None = getattr(self._creator, "_checkpoint_dir", None)
+
+    @property
+    def hooks(self) -> list[Any]:
+        return list(self._monitored._hooks)
+
+    @property
+    def listeners(self) -> list[Any]:
+        return list(self.saver_hook._listeners)
+
+    @property
+    def global_step(self) -> Any:
+        return self.saver_hook._global_step_tensor
+
+    def intercept(
+        self,
+        open_session: Callable[[Callable[[], Any]], Any],
+        close: Callable[[Callable[[], None], bool], None],
+    ) -> None:
+        """Has each session opened by `open_session(stock)`, and the loop left by `close(stock,
+        failed)`. The first opening comes after every hook's `begin`, with the graph complete."""
+        monitored = self._monitored
+        stock_factory, stock_close = monitored._CoordinatedSessionCreator, monitored._close_internal
+
+        def make_creator(*args: Any, **kwargs: Any) -> Any:
+            creator = stock_factory(*args, **kwargs)
+            stock_create = creator.create_session
+            creator.create_session = lambda: open_session(stock_create)
+            return creator
+
+        def close_internal(exception_type: type | None = None) -> None:
+            del monitored._CoordinatedSessionCreator, monitored._close_internal
+            close(lambda: stock_close(exception_type), exception_type is not None)
+
+        monitored._CoordinatedSessionCreator = make_creator
+        monitored._close_internal = close_internal
+
+    def add_hook(self, hook: object) -> None:
+        self._monitored._hooks.append(hook)
+
+    def build_saver(self) -> Any:
+        """Returns the hook's Saver, built, and leaves the graph open for our ops."""
+        self._creator._scaffold.finalize()
+        tf.get_default_graph()._unsafe_unfinalize()
+        saver = self.saver_hook._get_saver()
+        saver.build()
+        return saver
+
+    def wrapping_restore(
+        self, restore: Callable[[Callable[[str | None], Any]], Any]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Has each raw session made by `restore(stock)`, where `stock(path)` restores just `path`.
+
+        TensorFlow thus never consults the state file, which it takes for absent on any error.
+        """
+        creator, stock_create = self._creator, self._creator.create_session
+        given = creator._checkpoint_filename_with_path
+
+        def create_from(path: str | None) -> Any:
+            with overriding(creator, "_checkpoint_dir", None):  # noqa: SIM117
+                with overriding(creator, "_checkpoint_filename_with_path", path or given):
+                    return stock_create()
+
+        return overriding(creator, "create_session", lambda: restore(create_from))
+
+    @contextlib.contextmanager
+    def without_graph_files(self) -> Iterator[None]:
+        """Stops the hook from serialising the graph, four times over, for each new session."""
+        hook = self.saver_hook
+
+        def save_first_step(session: Any, coord: object) -> None:
+            step = session.run(self.global_step)
+            hook._save(session, step)
+            hook._timer.update_last_triggered_step(step)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(overriding(hook, "_save_graph_def", False))
+            if type(hook).after_create_session is tf.train.CheckpointSaverHook.after_create_session:
+                stack.enter_context(overriding(hook, "after_create_session", save_first_step))
+            yield
+
+    def with_summary_writer(self, file_writer: Any) -> contextlib.AbstractContextManager[None]:
+        return overriding(self.saver_hook, "_summary_writer", file_writer)
+
+    def with_first_listener(self, first: object) -> contextlib.AbstractContextManager[None]:
+        others = [listener for listener in self.listeners if listener is not first]
+        return overriding(self.saver_hook, "_listeners", [first, *others])
+
+    @contextlib.contextmanager
+    def gating_evaluation(self, may_evaluate: Callable[[], bool]) -> Iterator[None]:
+        """`train_and_evaluate` evaluates right after a save, and fails if the step is not there."""
+
+        def gated(evaluate: Callable[[int], None]) -> Callable[[int], None]:
+            return lambda step: evaluate(step) if may_evaluate() else None
+
+        with contextlib.ExitStack() as stack:
+            for listener in named(self.listeners, "_NewCheckpointListenerForEvaluate"):
+                stack.enter_context(overriding(listener, "_evaluate", gated(listener._evaluate)))
+            yield
+
+    def save_now(self, session: Any, step: int) -> None:
+        """As if the hook's timer had fired, so with every listener."""
+        self.saver_hook._save(session, step)
+
+    def file_writers(self) -> list[Any]:
+        held = (getattr(hook, "_summary_writer", None) for hook in self.hooks)
+        every = [*tf.summary.FileWriterCache._cache.values(), *held]
+        return list({id(w): w for w in every if isinstance(w, tf.summary.FileWriter)}.values())
+
+
+def named(objects: list[Any], class_name: str) -> list[Any]:
+    """Like isinstance, for classes of packages that may not be installed."""
+    return [o for o in objects if any(c.__name__ == class_name for c in type(o).__mro__)]
+
+
+def pads_step_number(saver: Any) -> bool:
+    return bool(saver._pad_step_number)
+
+
+def bare_file_writer(event_writer: object) -> Any:
+    """A FileWriter whose making touches no file."""
+    file_writer = tf.summary.FileWriter.__new__(tf.summary.FileWriter)
+    writer.SummaryToEventTransformer.__init__(file_writer, event_writer)
+    file_writer._closed = False
+    return file_writer
+
+
+def seed_file_writer_cache(logdir: str, event_writer: object) -> None:
+    with tf.summary.FileWriterCache._lock:
+        tf.summary.FileWriterCache._cache.setdefault(logdir, bare_file_writer(event_writer))
+
+
+def gin_hook_folder(hook: Any) -> str:
+    return str(os.fspath(hook._output_dir))
+
+
+@contextlib.contextmanager
+def gin_hook_writing_to(hook: Any, folder: str) -> Iterator[None]:
+    summary_writer = hook._summary_writer or tf.summary.FileWriterCache.get(hook._output_dir)
+    with overriding(hook, "_output_dir", folder), overriding(
+        hook, "_summary_writer", summary_writer
+    ):
+        yield
+
+
+def set_model_dir(estimator: Any, model_dir: str) -> None:
+    estimator._model_dir = model_dir
+    estimator._config._model_dir = model_dir
+
+
+@contextlib.contextmanager
+def free_of_context() -> Iterator[None]:
+    """Ops made inside ignore the device function, colocation and dependencies of the caller."""
+    graph = tf.get_default_graph()
+    no_colocation = graph._colocate_with_for_gradient(None, None, ignore_existing=True)
+    with no_colocation, graph.device(None), graph.control_dependencies(None):
+        yield
+
+
+def _find_callers(listener: object) -> tuple[Any, Any, Any]:
+    hook, frame = None, inspect.currentframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self") if frame.f_code.co_argcount else None
+        if hook is None and isinstance(caller, tf.train.CheckpointSaverHook):
+            hook = caller if any(other is listener for other in caller._listeners) else None
+        elif hook is not None and isinstance(caller, monitored_session._MonitoredSession):
+            return hook, caller, frame.f_locals.get("session_creator")
+        frame = frame.f_back
+    raise CheckpointError(
+        "StagedCheckpointListener must be begun by a CheckpointSaverHook in a MonitoredSession. "
+        "Pass it to Estimator.train in saving_listeners, or use attach(estimator)."
+    )

@@ -1,0 +1,178 @@
+"""The saving listener. Importing this does not load TensorFlow; making a listener does."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from typing import TYPE_CHECKING, Any, Callable
+
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.policy import units
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.publish.settings import WriterSettings
+from tfckpt_hooks.publish.stage import parse_staging_dir
+from tfckpt_hooks.records import CheckpointEvent, CheckpointStatus
+from tfckpt_hooks.storage.location import Location, parse_location
+from tfckpt_hooks.training.options import Options
+from tfckpt_hooks.training.route_choice import ROUTES
+from tfckpt_hooks.training.versions import listener_base
+
+if TYPE_CHECKING:
+    from tfckpt_hooks.training.engagement import Engagement
+    from tfckpt_hooks.training.internals import TrainingLoop
+
+
+class StagedCheckpointListener:
+    """Takes over the save: snapshots, stages on local disk, uploads, and commits.
+
+    Pass it to `train(saving_listeners=[...])`, or better, to `attach`. Sizes and times are numbers
+    (bytes, seconds) or text such as "200MiB" and "15m".
+
+    Args:
+        staging_dir: Where checkpoints wait for the bucket; by default ~/.local/state/tfckpt-hooks.
+        route: "auto", "local", "gather" or "direct": how bytes leave the snapshot.
+        snapshot: False saves the memory of a copy, and pauses training for the staging.
+        max_staged_bytes: The most that the stage may hold; by default a tenth of the disk is left.
+        when_full: "wait" pauses training; "drop_oldest" gives up unsent middle steps.
+        shutdown_grace: The time from SIGTERM to exit, and how long a failed `train()` waits for
+            an upload that makes no progress.
+        retire_grace: How long a step stays readable after it has left the state file.
+        user_project: The project that pays for a requester-pays bucket.
+        save_graph: False leaves out `.meta`, `graph.pbtxt` and TensorBoard's graph.
+        on_event: Called with each CheckpointEvent, in order, on a thread of its own.
+        retry: A RetryPolicy.
+        rate: A RateLimit.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        plain: type = cls
+        return object.__new__(_as_tensorflow_listener(plain))
+
+    def __init__(
+        self,
+        *,
+        staging_dir: str | os.PathLike[str] | None = None,
+        route: str = "auto",
+        snapshot: bool = True,
+        max_staged_bytes: int | str | None = None,
+        when_full: str = "wait",
+        shutdown_grace: float | str = 25,
+        retire_grace: float | str = 600,
+        user_project: str | None = None,
+        save_graph: bool = True,
+        on_event: Callable[[CheckpointEvent], object] | None = None,
+        retry: RetryPolicy | None = None,
+        rate: RateLimit | None = None,
+    ) -> None:
+        _require(user_project, "user_project", isinstance(user_project, str), "a project id")
+        _require(on_event, "on_event", callable(on_event), "a function of one event")
+        _require(retry, "retry", isinstance(retry, RetryPolicy), "a RetryPolicy(...)")
+        _require(rate, "rate", isinstance(rate, RateLimit), "a RateLimit(...)")
+        if max_staged_bytes is not None:
+            max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
+        self._options = Options(
+            route=units.parse_choice(route, "route", ROUTES),
+            snapshot=units.parse_flag(snapshot, "snapshot"),
+            shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
+            save_graph=units.parse_flag(save_graph, "save_graph"),
+            writer=WriterSettings(
+                staging_dir=parse_staging_dir(staging_dir),
+                retry=retry or RetryPolicy(),
+                rate=rate or RateLimit(),
+                max_staged_bytes=max_staged_bytes,
+                when_full=units.parse_choice(when_full, "when_full", ("wait", "drop_oldest")),
+                retire_grace=units.parse_seconds(retire_grace, "retire_grace", zero=True),
+                user_project=user_project,
+                on_event=on_event,
+            ),
+        )
+        self._engagement: Engagement | None = None
+
+    def status(self) -> CheckpointStatus:
+        """How far the saves have come. Safe from any thread, during or after `train()`."""
+        return self._engagement.status() if self._engagement else CheckpointStatus()
+
+    def wait(self, timeout: float | str | None = None) -> bool:
+        """Blocks until every step saved so far is committed. False if that did not come in time.
+
+        Raises:
+            CheckpointError: The writer has given up.
+        """
+        limit = math.inf if timeout is None else units.parse_seconds(timeout, "timeout", zero=True)
+        return self._engagement.wait(limit) if self._engagement else True
+
+    # What follows is called by TensorFlow.
+
+    def begin(self) -> None:
+        from tfckpt_hooks.training import bypasses, internals
+
+        loop = internals.TrainingLoop(self)
+        _require_plain_loop(loop)
+        if loop.is_chief:
+            loop.intercept(functools.partial(self._open_session, loop), self._close_session)
+        else:
+            self._engagement = None
+            bypasses.silence(loop)
+
+    def before_save(self, session: Any, global_step_value: int) -> None:
+        if self._engagement and self._engagement.takeover:
+            self._engagement.takeover.before_save(session, global_step_value)
+
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        if self._engagement and self._engagement.takeover:
+            self._engagement.takeover.after_save()
+
+    def end(self, session: Any, global_step_value: int) -> None:
+        if self._engagement and self._engagement.takeover:
+            self._engagement.takeover.after_last_save(session, global_step_value)
+            self._engagement.wait()
+
+    def _engage(self, location: Location) -> Engagement:
+        from tfckpt_hooks.training.engagement import Engagement
+
+        if self._engagement is None or self._engagement.finished:
+            self._engagement = Engagement(location, self._options)
+        elif self._engagement.location != location:
+            raise CheckpointError(
+                f"This listener is saving to {self._engagement.location}, and the saver hook to "
+                f"{location}. Give each run a listener of its own, and the hook its model_dir."
+            )
+        return self._engagement
+
+    def _open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
+        return self._engage(parse_location(loop.save_dir)).open_session(loop, self, create)
+
+    def _close_session(self, close: Callable[[], None], failed: bool) -> None:
+        assert self._engagement is not None
+        self._engagement.close_session(close, failed)
+
+
+@functools.lru_cache(maxsize=None)
+def _as_tensorflow_listener(cls: type) -> type:
+    """Estimator checks a listener's type, but gin must know this class before TensorFlow loads."""
+    base = listener_base()
+    if issubclass(cls, base):
+        return cls
+    return type(cls.__name__, (cls, base), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+
+
+def _require(value: object, setting: str, valid: bool, wanted: str) -> None:
+    if value is not None and not valid:
+        raise SettingError(f"{setting} must be {wanted} or None, not {value!r}.")
+
+
+def _require_plain_loop(loop: TrainingLoop) -> None:
+    if sum(isinstance(other, StagedCheckpointListener) for other in loop.listeners) > 1:
+        raise SettingError("The saver hook has two StagedCheckpointListeners. Pass only one.")
+    if "Async" in type(loop.saver_hook).__name__:
+        raise SettingError(
+            f"{type(loop.saver_hook).__name__} saves while training changes the variables. Use a "
+            "plain CheckpointSaverHook: the listener does the work in the background."
+        )
+    if loop.restore_dir and parse_location(loop.restore_dir) != parse_location(loop.save_dir):
+        raise SettingError(
+            f"The saver hook saves to {loop.save_dir}, but training restores from "
+            f"{loop.restore_dir}. Give the first CheckpointSaverHook the model_dir."
+        )

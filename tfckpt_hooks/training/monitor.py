@@ -1,0 +1,102 @@
+"""The thread that keeps an eye on saves. It never touches the network, so it never falls silent."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Callable
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy.units import format_seconds, format_size
+from tfckpt_hooks.publish.patience import Stuck
+from tfckpt_hooks.publish.workers import join, start_thread
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.storage.clock import Cancelled
+from tfckpt_hooks.training.saving import Saving
+
+_TICK = 0.5
+_STATUS_INTERVAL = 10.0
+_PROGRESS_INTERVAL = 30.0
+_UNSTICK_LIMIT = 60.0
+
+
+class Monitor:
+    def __init__(
+        self,
+        writer: Writer,
+        saving: Saving,
+        record_status: Callable[[], None],
+        break_session: Callable[[], None],
+    ) -> None:
+        self._writer = writer
+        self._saving = saving
+        self._record_status = record_status
+        self._break_session = break_session
+        self._stopped = threading.Event()
+        self.unwinding = threading.Event()  # The training thread is on its way out.
+        self._thread = start_thread("monitor", self._run)
+
+    def stop(self) -> None:
+        self.unwinding.set()
+        self._stopped.set()
+        join(self._thread, 10)
+
+    def _run(self) -> None:
+        last_status = last_progress = time.monotonic()
+        committed = self._writer.publisher.committed_step
+        while not self._stopped.wait(_TICK):
+            now, previous = time.monotonic(), committed
+            committed = self._writer.publisher.committed_step
+            if committed != previous:
+                last_progress = now
+            if committed != previous or now - last_status >= _STATUS_INTERVAL:
+                self._record_status()
+            if now - last_status >= _STATUS_INTERVAL:
+                last_status = now
+                self._writer.side_files.spool()
+            if not self._writer.backlog.steps:
+                last_progress = now
+            elif now - last_progress >= _PROGRESS_INTERVAL:
+                last_progress = now
+                self._log_progress()
+            try:
+                self._saving.supervise()
+            except Stuck as error:
+                self._give_up(error)
+                return
+            except Cancelled:
+                return
+
+    def _log_progress(self) -> None:
+        steps, transfer = self._writer.backlog.steps, self._writer.publisher.uploader.current
+        if not steps or transfer is None:
+            return
+        total, idle = steps[0].local_size, time.monotonic() - transfer.last_progress
+        left = max(0, total - transfer.sent)
+        if transfer.speed and idle < _PROGRESS_INTERVAL:
+            pace = f"{format_size(transfer.speed)}/s, {format_seconds(left / transfer.speed)} left"
+        else:
+            pace = f"no part has arrived for {format_seconds(idle)}"
+        logger.info(
+            "step %d is uploading: %s of %s, %s; %d more waiting.",
+            steps[0].save.step,
+            format_size(total - left),
+            format_size(total),
+            pace,
+            len(steps) - 1,
+        )
+
+    def _give_up(self, error: Stuck) -> None:
+        """The worker that holds up the save most likely holds up the training step too."""
+        capture = self._saving.capture
+        if capture:
+            capture.abandon("it was stuck")
+        self._writer.fail(CheckpointError(f"{error} Check or replace that host, then restart."))
+        self._break_session()
+        if not self.unwinding.wait(_UNSTICK_LIMIT):
+            logger.critical(
+                "The session cannot be closed. Exiting; staged steps stay in the stage."
+            )
+            os._exit(1)

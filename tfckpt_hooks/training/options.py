@@ -1,0 +1,15 @@
+"""The listener's settings, checked and in plain units."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tfckpt_hooks.publish.settings import WriterSettings
+
+
+class Options(NamedTuple):
+    route: str
+    snapshot: bool
+    shutdown_grace: float
+    save_graph: bool
+    writer: WriterSettings

@@ -1,0 +1,88 @@
+"""What a Saver saves, and how that is divided into shards."""
+
+from __future__ import annotations
+
+import collections
+from typing import Any, NamedTuple
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.policy.units import MIB
+
+_MIN_LOCAL_SHARD_BYTES = 32 * MIB
+_MAX_LOCAL_SHARDS = 16
+
+
+class Saved(NamedTuple):
+    name: str
+    slice_spec: str
+    tensor: Any
+
+    @property
+    def dtype(self) -> Any:
+        return self.tensor.dtype.base_dtype
+
+    @property
+    def has_fixed_size(self) -> bool:
+        return self.tensor.shape.is_fully_defined() and self.dtype not in (tf.string, tf.variant)
+
+    @property
+    def fixed_size(self) -> int:
+        """0 if it is known only once there are values."""
+        return int(self.tensor.shape.num_elements() * self.dtype.size) if self.has_fixed_size else 0
+
+    @property
+    def host(self) -> str:
+        """The CPU of the task that holds it; without a task if the graph leaves that open."""
+        device = tf.DeviceSpec.from_string(self.tensor.device)
+        return str(device.replace(device_type="CPU", device_index=0).to_string())
+
+
+def saved_tensors(saver: Any) -> list[Saved]:
+    """Reads them off the Saver's own SaveV2 ops, so that every kind of saveable is covered."""
+    if not saver.saver_def or saver.saver_def.version != tf.train.SaverDef.V2:
+        raise CheckpointError(
+            "The Saver is empty or writes the V1 format. Give it variables, and write_version V2."
+        )
+    graph = tf.get_default_graph()
+    saved: list[Saved] = []
+    unvisited, seen = [graph.get_tensor_by_name(saver.saver_def.save_tensor_name).op], set()
+    while unvisited:
+        op = unvisited.pop()
+        if op in seen:
+            continue
+        seen.add(op)
+        if op.type == "SaveV2":
+            _, names, slice_specs, *tensors = op.inputs
+            saved += map(Saved, _strings(names), _strings(slice_specs), tensors)
+        else:
+            unvisited += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    if not saved:
+        raise CheckpointError("The Saver does not save through SaveV2. Use the default builder.")
+    return sorted(saved, key=lambda item: (item.name, item.slice_spec))
+
+
+def shards_by_host(saved: list[Saved]) -> list[list[Saved]]:
+    hosts = collections.defaultdict(list)
+    for item in saved:
+        hosts[item.host].append(item)
+    return [hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host))]
+
+
+def shards_by_size(saved: list[Saved]) -> list[list[Saved]]:
+    """Several shards from one host, so that the first is uploading while the next is written."""
+    target = max(_MIN_LOCAL_SHARD_BYTES, sum(item.fixed_size for item in saved) / _MAX_LOCAL_SHARDS)
+    shards: list[list[Saved]] = [[]]
+    size = 0
+    for item in saved:
+        if size >= target:
+            shards.append([])
+            size = 0
+        shards[-1].append(item)
+        size += item.fixed_size
+    return shards
+
+
+def _strings(tensor: Any) -> list[str]:
+    return [value.decode() for value in tf.get_static_value(tensor)]

@@ -1,0 +1,92 @@
+"""Starts a session at the step that recovery chose, or not at all."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import time
+from typing import Any, Callable
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.publisher import Resume
+from tfckpt_hooks.publish.workers import in_background, is_done
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
+from tfckpt_hooks.storage.store import TransientError
+from tfckpt_hooks.training.capture import brief
+
+PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
+
+# RestoreV2 meets a failed listing by trying the V1 format, so a 503 can come out as any error.
+_OUTAGE = re.compile(r"retry attempts failed|HTTP response code (408|429|5\d\d)|libcurl code")
+_DENIED = re.compile(r"HTTP response code 40[13]")
+_UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
+_UNSEEN_ATTEMPTS = 4
+_STAT_CACHE_SECONDS = 8.0
+
+
+def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any]) -> Any:
+    unseen = 0
+
+    def attempt() -> Any:
+        nonlocal unseen
+        writer.check()
+        try:
+            return create(resume.path)
+        except (tf.errors.OpError, ValueError) as error:
+            text = str(error)
+            problem = f"cannot start a session from {resume.path or 'scratch'}: {brief(error)}"
+            if _DENIED.search(text):
+                raise CheckpointError(
+                    f"{problem}. Workers restore with their own identity: give the TPU's service "
+                    "account roles/storage.objectViewer on the bucket."
+                ) from error
+            if _UNSEEN.search(text):
+                unseen += 1
+                if unseen == _UNSEEN_ATTEMPTS:
+                    raise CheckpointError(f"{problem}. Every worker must see that path.") from error
+            elif not (isinstance(error, PREEMPTION_ERRORS) or _OUTAGE.search(text)):
+                raise
+            raise TransientError(problem) from error
+
+    # `max_attempts` is for requests; a preempted pod may take any number to come back.
+    policy = dataclasses.replace(writer.settings.retry, max_attempts=None)
+    run = writer.publisher.run
+    try:
+        return Retrier(policy, run.clock, run.rng, run.journal.note_retry).call(attempt)
+    except RetriesExhausted as error:
+        raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
+
+
+def require_step(resume: Resume, actual: int, shared_workers: bool) -> None:
+    """Workers that train asynchronously may have moved the step on since the restore."""
+    if resume.step is None or actual == resume.step or (shared_workers and actual > resume.step):
+        return
+    raise CheckpointError(
+        f"The session starts at step {actual}, though {resume.path} was restored. Check that the "
+        "Saver's var_list has the global step, and that the checkpoint was not renamed."
+    )
+
+
+def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
+    """TensorFlow caches the state file's size, and misreads the file while that is stale."""
+    if location.bucket is None or path is None:
+        return
+    give_up = time.monotonic() + _STAT_CACHE_SECONDS
+
+    def poll() -> bool:
+        while time.monotonic() < give_up:
+            state = tf.train.get_checkpoint_state(str(location))
+            if state and state.model_checkpoint_path == path:
+                return True
+            time.sleep(0.5)
+        return False
+
+    # On another thread, since in an outage TensorFlow's read takes minutes.
+    seen = in_background("state-check", poll)
+    if not (is_done(seen, _STAT_CACHE_SECONDS + 1) and not seen.exception() and seen.result()):
+        logger.warning("%s is committed, but TensorFlow cannot read the state file just now.", path)

@@ -1,0 +1,121 @@
+"""Event files, written through the stage instead of by TensorFlow's blocking writer."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import struct
+import time
+import uuid
+from typing import Any, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.formats import crc
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.side_files import SideFiles
+from tfckpt_hooks.records import CheckpointStatus
+from tfckpt_hooks.training import internals
+
+
+class NullEventWriter:
+    """Has the methods that a FileWriter calls on its `event_writer`."""
+
+    def __init__(self, logdir: str) -> None:
+        self._logdir = logdir
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def add_event(self, event: Any) -> None:
+        """Drops it."""
+
+    def flush(self) -> None:
+        """Never waits for the bucket."""
+
+    def close(self) -> None:
+        self.flush()
+
+    def reopen(self) -> None:
+        """It never closes."""
+
+
+class IdleEventWriter(NullEventWriter):
+    """Stands in outside `train()`. It becomes TensorFlow's writer if anything is written."""
+
+    def __init__(self, logdir: str) -> None:
+        super().__init__(logdir)
+        self._stock: Any = None
+
+    def add_event(self, event: Any) -> None:
+        self._stock = self._stock or internals.StockEventWriter(self._logdir)
+        self._stock.add_event(event)
+
+    def flush(self) -> None:
+        if self._stock:
+            self._stock.flush()
+
+    def close(self) -> None:
+        stock, self._stock = self._stock, None
+        if stock:
+            stock.close()
+
+
+class StagedEventWriter(NullEventWriter):
+    def __init__(self, logdir: str, folder: str, side_files: SideFiles) -> None:
+        super().__init__(logdir)
+        self._side_files = side_files
+        # TensorBoard reads files in name order and never goes back, so this must sort after any
+        # file made in the same second: ours on this host by the nanoseconds, and TensorFlow's.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        unique = f"{socket.gethostname()}.{nanoseconds:09d}.{uuid.uuid4().hex[:6]}"
+        self._name = f"{folder}events.out.tfevents.{seconds}.{unique}"
+        self._header = _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def add_event(self, event: Any) -> None:
+        header, self._header = self._header, b""
+        self._side_files.append(self._name, header + _record(event))
+
+    def add_graph(self, meta_graph: Any, serialized: bytes) -> None:
+        graph_def = meta_graph.graph_def.SerializeToString()
+        self.add_event(tf.Event(wall_time=time.time(), graph_def=graph_def))
+        self.add_event(tf.Event(wall_time=time.time(), meta_graph_def=serialized))
+
+    def add_status(self, status: CheckpointStatus, step: int) -> None:
+        scalars = {
+            "pause_seconds": status.pause_seconds,
+            "upload_bytes_per_second": status.upload_bytes_per_second,
+            "retries": status.retries,
+            "queue_depth": len(status.pending_steps),
+            "staged_bytes": status.staged_bytes,
+            "committed_step": status.committed_step,
+            "steps_at_risk": status.steps_at_risk,
+        }
+        summary = tf.Summary()
+        for name, value in scalars.items():
+            if value is not None:
+                summary.value.add(tag=f"checkpoint/{name}", simple_value=value)
+        self.add_event(tf.Event(wall_time=time.time(), step=step, summary=summary))
+
+
+@contextlib.contextmanager
+def redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[None]:
+    """Swaps the inside of a FileWriter, since hooks that began earlier already hold the outside."""
+    previous, file_writer.event_writer = file_writer.event_writer, event_writer
+    try:
+        previous.close()
+    except (tf.errors.OpError, RuntimeError) as error:
+        logger.warning("The event file that TensorFlow had begun was not closed: %s", error)
+    try:
+        yield
+    finally:
+        file_writer.event_writer = IdleEventWriter(os.fspath(previous.get_logdir()))
+
+
+def _record(event: Any) -> bytes:
+    def checked(data: bytes) -> bytes:
+        return data + struct.pack("<I", crc.mask(crc.crc32c(data)))
+
+    data = event.SerializeToString()
+    return checked(struct.pack("<Q", len(data))) + checked(data)
