@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import math
 import numbers
@@ -31,7 +32,7 @@ _BITS = re.compile(r"[KMGT]i?b\b")
 
 def parse_size(value: object, setting: str) -> int:
     size = _parse(value, _SIZES, setting, 'a size in bytes, such as 1000000 or "200MiB"')
-    return math.ceil(size)
+    return max(1, round(size))  # Not ceil: 8.3 * 10**6 is a hair over 8,300,000.
 
 
 def parse_byte_rate(value: object, setting: str) -> float:
@@ -94,7 +95,8 @@ def _parse(
 ) -> float:
     amount = math.nan
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        amount = float(value)
+        with contextlib.suppress(OverflowError):
+            amount = float(value)
     elif isinstance(value, str):
         if units is _SIZES and _BITS.search(value):
             raise SettingError(f"{setting}={value!r} may mean bits. Give bytes, with a capital B.")
