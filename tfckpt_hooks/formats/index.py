@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import Iterator, List, NamedTuple, Sequence, Tuple
 
@@ -14,9 +15,10 @@ from tfckpt_hooks.formats.wire import (
     read_fields,
 )
 
-MAX_INDEX_BYTES = 64 * 2**20
-MAX_ENTRIES = 1_000_000
+MAX_INDEX_BYTES = 16 * 2**20
+MAX_ENTRIES = 250_000
 _MAX_SHARDS = 99_999
+_MAX_FIELDS = 16  # In one record, besides its slices. TensorFlow writes six at most.
 _MAX_KEY_BYTES = 4 * MAX_INDEX_BYTES
 DT_STRING, DT_VARIANT = 7, 21
 
@@ -60,18 +62,22 @@ def parse_index(data: bytes) -> Index:
     check_index_size(len(data))
     items = table.read_table(data)
     key, header = next(items, (None, b""))
-    shard_count = {tag: number for tag, number, _ in read_fields(header)}.get(1, 0)
+    header_fields = itertools.islice(read_fields(header), _MAX_FIELDS)
+    shard_count = {tag: number for tag, number, _ in header_fields}.get(1, 0)
     if key != b"" or not 0 < shard_count <= _MAX_SHARDS:
         raise FormatError("it has no valid header")
     entries = {}
-    key_bytes = 0
+    key_bytes = slice_count = 0
     for key, value in items:
         entries[key] = _parse_entry(value)
         key_bytes += len(key)
+        slice_count += len(entries[key].slices)
         if entries[key].shard >= shard_count:
             raise FormatError(f"{tensor_name(key)} lies in a shard that does not exist")
-        if len(entries) > MAX_ENTRIES or key_bytes > _MAX_KEY_BYTES:
-            raise FormatError(f"it is over the limit of {MAX_ENTRIES:,} tensors, 256 MiB of names")
+        if max(len(entries), slice_count) > MAX_ENTRIES:
+            raise FormatError(f"it is over the limit of {MAX_ENTRIES:,} tensors and slices")
+        if key_bytes > _MAX_KEY_BYTES:
+            raise FormatError(f"its names are over the limit of {_MAX_KEY_BYTES >> 20} MiB")
     return Index(shard_count, entries)
 
 
@@ -137,8 +143,11 @@ def _ordered_signed(number: int) -> bytes:
 
 
 def _parse_entry(data: bytes) -> Entry:
-    numbers, shape, slices = {}, b"", []
-    for tag, number, value in read_fields(data):
+    numbers, shape = {}, b""
+    slices: list[bytes] = []
+    for position, (tag, number, value) in enumerate(read_fields(data)):
+        if position - len(slices) > _MAX_FIELDS or len(slices) > MAX_ENTRIES:
+            raise FormatError("a tensor's record is over the limit of fields")
         if tag == 2:
             shape = value
         elif tag == 7:
@@ -146,7 +155,9 @@ def _parse_entry(data: bytes) -> Entry:
         elif tag < 7:
             numbers[tag] = number
     dtype, shard, offset, size, masked = (numbers.get(tag, 0) for tag in (1, 3, 4, 5, 6))
-    return Entry(dtype, shape, shard, offset, size, crc.unmask(masked), tuple(slices))
+    if slices:
+        return Entry(dtype, shape, slices=tuple(slices))
+    return Entry(dtype, shape, shard, offset, size, crc.unmask(masked))
 
 
 def _serialize_entry(entry: Entry) -> bytes:

@@ -16,17 +16,28 @@ from typing import Iterator, NamedTuple
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.wire import FormatError
 
-MAX_STATE_BYTES = 16 * 2**20
+MAX_STATE_BYTES = 8 * 2**20
+_MAX_FIELDS = 250_000  # Comments count. A listed step takes two.
+_MAX_LEDGER_SIZE = 2 * 2**20
 _LEDGER_FORMAT = 1
 _LEDGER = "# tfckpt: "
 _MIN_PADDED_SIZE = 4096
 
 _FIELD = re.compile(
-    r"""(\w+)\s*:\s*(?:"((?:[^"\\\n]|\\.){0,4096})"|'((?:[^'\\\n]|\\.){0,4096})'|([\w.+-]+))"""
-    r"[ \t]*[,;]?|(#[^\n]*)|\s+"
+    r"(\w{1,64})\s*:\s*"
+    r"""(?:"((?:[^"\\\n]|\\.){0,4096})"|'((?:[^'\\\n]|\\.){0,4096})'|([\w.+-]{1,64}))"""
+    r"[ \t]*[,;]?\s*|(#[^\n]*)\s*|\s+"
 )
 _ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))")
-_LETTER_ESCAPES = {b"n": b"\n", b"r": b"\r", b"t": b"\t"}
+_LETTER_ESCAPES = {
+    b"a": b"\a",
+    b"b": b"\b",
+    b"f": b"\f",
+    b"n": b"\n",
+    b"r": b"\r",
+    b"t": b"\t",
+    b"v": b"\v",
+}
 
 
 class State(NamedTuple):
@@ -75,7 +86,7 @@ def serialize_state(state: State) -> bytes:
 
 def _parse(text: str) -> State:
     state = State("")
-    paths, timestamps = [], []
+    paths, timestamps, ledger = [], [], ""
     for name, value, quoted in _fields(text):
         if name == "model_checkpoint_path" and quoted:
             state = state._replace(latest=value)
@@ -86,9 +97,10 @@ def _parse(text: str) -> State:
         elif name == "last_preserved_timestamp" and not quoted:
             state = state._replace(last_preserved=_time(value))
         elif name == _LEDGER:
-            state = _with_ledger(state, value)
+            ledger = value.rstrip()
         else:
             raise FormatError(f"it has an unknown or malformed field, {name[:40]!r}")
+    state = _with_ledger(state, ledger)
     if not state.latest:
         raise FormatError("it names no checkpoint")
     matched = len(timestamps) == len(paths)
@@ -97,8 +109,11 @@ def _parse(text: str) -> State:
 
 def _fields(text: str) -> Iterator[tuple[str, str, bool]]:
     """Yields (name, value, whether it was quoted)."""
-    at = 0
+    at = count = 0
     while at < len(text):
+        count += 1
+        if count > _MAX_FIELDS:
+            raise FormatError(f"it is over the limit of {_MAX_FIELDS:,} lines")
         match = _FIELD.match(text, at)
         if not match:
             line = text.count("\n", 0, at) + 1
@@ -114,8 +129,10 @@ def _fields(text: str) -> Iterator[tuple[str, str, bool]]:
 
 
 def _with_ledger(state: State, text: str) -> State:
+    if len(text) > _MAX_LEDGER_SIZE:  # Parsed JSON can take thirty times its size.
+        return state
     try:
-        ledger = json.loads(text)
+        ledger = json.loads(text, parse_int=_whole_number)
         if ledger["format"] > _LEDGER_FORMAT:
             raise CheckpointError(
                 "The state file was written by a newer tfckpt-hooks. Upgrade the package."
@@ -123,10 +140,16 @@ def _with_ledger(state: State, text: str) -> State:
         return state._replace(
             retiring=tuple((str(prefix), _time(since)) for prefix, since in ledger["retiring"]),
             discarding=tuple(map(str, ledger["discarding"])),
-            keep_through=int(ledger["keep_through"]),
+            keep_through=_whole_number(str(ledger["keep_through"])),
         )
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return state  # A damaged ledger orders nothing, which is the safe reading.
+
+
+def _whole_number(text: str) -> int:
+    if len(text) > 20:  # int() takes quadratic time.
+        raise ValueError(text)
+    return int(text)
 
 
 def _time(value: str) -> float:

@@ -33,11 +33,14 @@ def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
         if offset < read_up_to:
             raise FormatError("its blocks overlap")
         read_up_to = offset + size + _TRAILER_SIZE
+        key_before = last_key
         for key, value in _read_block(data, offset, size):
             if last_key is not None and key <= last_key:
                 raise FormatError("its keys are out of order")
             last_key = key
             yield key, value
+        if last_key == key_before:  # Or a million of them would slip past any limit on entries.
+            raise FormatError("a block is empty")
 
 
 def write_table(items: Iterable[tuple[bytes, bytes]]) -> bytes:

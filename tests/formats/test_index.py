@@ -1,0 +1,121 @@
+"""Damaged and hostile indexes."""
+
+import contextlib
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.formats.seeded import seeded
+from tfckpt_hooks.formats import bundle, crc, index, table
+from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
+from tfckpt_hooks.formats.index import Entry, Index, merge_indexes, parse_index, serialize_index
+from tfckpt_hooks.formats.wire import FormatError, varint
+
+HEADER = (b"", b"\x08\x01")
+
+
+def sample():
+    data = bytearray()
+    writer = ShardWriter(data.extend)
+    writer.add_numbers(TensorSpec("weights", 1, (2,)), [b"abcd", b"efgh"])
+    writer.add_strings(TensorSpec("words", index.DT_STRING, (3,)), [b"one", b"", b"three"])
+    writer.add_numbers(TensorSpec("split", 1, (1,), "2 1,1"), [b"ijkl"])
+    return writer.index, bytes(data)
+
+
+def flips(data):
+    for bit in range(8 * len(data)):
+        damaged = bytearray(data)
+        damaged[bit // 8] ^= 1 << bit % 8
+        yield bytes(damaged)
+
+
+def table_of_blocks(blocks, order):
+    """A table with sound checksums, that points at `blocks` in any order."""
+    out = bytearray()
+    handles = [table._append_block(out, block, 1) for block in blocks]
+    top = table._append_block(out, [(b"k", handles[number]) for number in order], 1)
+    return bytes(out) + (top + top).ljust(40, b"\0") + table._MAGIC
+
+
+def test_every_truncation_is_refused():
+    data = serialize_index(sample()[0])
+    for size in range(len(data)):
+        with pytest.raises(FormatError):
+            parse_index(data[:size])
+
+
+def test_every_bit_flip_is_refused_or_harmless():
+    sound = sample()[0]
+    assert parse_index(serialize_index(sound)) == sound
+    for damaged in flips(serialize_index(sound)):
+        with contextlib.suppress(FormatError):
+            assert parse_index(damaged) == sound
+
+
+def test_every_bit_flip_of_a_shard_is_noticed():
+    sound, data = sample()
+    (contents,) = sound.by_shard()
+    for damaged in flips(data):
+
+        def read(start, end, damaged=damaged):
+            return [damaged[start:end]]
+
+        with pytest.raises(FormatError, match=r"tensor (weights|words|split) fails"):
+            bundle.shard_crc(contents, read, deep=True)
+        with contextlib.suppress(FormatError):
+            assert bundle.shard_crc(contents, read) != crc.crc32c(damaged)
+
+
+@seeded(100)
+@given(st.binary(max_size=40))
+def test_checksummed_garbage_is_refused_or_usable(record):
+    with contextlib.suppress(FormatError):
+        assert len(parse_index(table.write_table([HEADER, (b"a", record)])).by_shard()) == 1
+
+
+@pytest.mark.parametrize(
+    ("items", "complaint"),
+    [
+        ([], "header"),
+        ([(b"", b"\x08" + varint(2**40))], "header"),
+        ([HEADER, (b"a", b"\x18\x01")], "shard that does not exist"),
+        ([HEADER, (b"a", b"\x12" + varint(2**60))], "cut short"),
+        ([HEADER, (b"a" * 5000, b"")], "longer than"),
+        ([HEADER, (b"a", b"\x08\x00" * 100)], "limit of fields"),
+        ([HEADER, (b"a", b"\x3a\x00" * 100)], "limit of fields"),
+        ([HEADER, (b"a", b"\x3a\x00" * 6), (b"b", b"\x3a\x00" * 6)], "limit of 10 tensors"),
+        ([HEADER, *((b"%d" % n, b"") for n in range(11))], "limit of 10 tensors"),
+        ([HEADER, *((b"a" * 900 + b"%d" % n, b"") for n in range(3))], "names are over"),
+    ],
+)
+def test_hostile_records_are_refused(items, complaint, monkeypatch):
+    monkeypatch.setattr(index, "MAX_ENTRIES", 10)
+    monkeypatch.setattr(index, "_MAX_KEY_BYTES", 2000)
+    with pytest.raises(FormatError, match=complaint):
+        parse_index(table.write_table(items))
+
+
+@pytest.mark.parametrize(
+    ("blocks", "order", "complaint"),
+    [
+        ([[HEADER]], [0, 0], "overlap"),
+        ([[HEADER], []], [0, 1], "empty"),
+        ([[HEADER, (b"b", b"")], [(b"a", b"")]], [0, 1], "out of order"),
+    ],
+)
+def test_hostile_blocks_are_refused(blocks, order, complaint):
+    with pytest.raises(FormatError, match=complaint):
+        parse_index(table_of_blocks(blocks, order))
+
+
+def test_an_oversized_index_is_refused_with_the_limit():
+    with pytest.raises(FormatError, match="limit of 16 MiB"):
+        parse_index(bytes(index.MAX_INDEX_BYTES + 1))
+
+
+def test_a_tensor_in_two_shards_is_refused_by_name():
+    shard = Index(1, {b"weights": Entry(1, b"")})
+    with pytest.raises(FormatError, match="weights is stored twice"):
+        merge_indexes([shard, shard])
