@@ -28,6 +28,7 @@ from tfckpt_hooks.storage.store import (
 
 _LOCK = names.OURS + "lock"
 _LOCK_WAIT = 5.0
+_NOT_THERE = (FileNotFoundError, NotADirectoryError)
 _PERMANENT = {
     errno.EACCES,
     errno.EEXIST,
@@ -66,7 +67,7 @@ class FolderStore(Store):
             with contextlib.suppress(FileNotFoundError), open(self._root / info.name, "rb") as file:
                 if _generation(os.fstat(file.fileno())) == info.generation:
                     file.seek(start)
-                    return file.read(end - start)
+                    return file.read(max(0, min(end, info.size) - start))
             raise self._gone(info)
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
@@ -108,7 +109,7 @@ class FolderStore(Store):
         folder, slash, start = prefix.rpartition("/")
         try:
             children = os.listdir(self._root / folder)
-        except FileNotFoundError:
+        except _NOT_THERE:
             return
         for name in (folder + slash + child for child in children if child.startswith(start)):
             info = self._describe(name)
@@ -123,7 +124,7 @@ class FolderStore(Store):
     def _describe(self, name: str) -> ObjectInfo | None:
         try:
             status = os.stat(self.url(name))
-        except FileNotFoundError:
+        except _NOT_THERE:
             return None
         if not stat.S_ISREG(status.st_mode):
             return None

@@ -56,6 +56,7 @@ class GcsStore(Store):
         )
 
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        end = min(end, info.size)
         if start >= end:
             return b""
         data: bytes = self._request(

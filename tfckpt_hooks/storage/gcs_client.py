@@ -12,9 +12,10 @@ from typing import Any, Mapping
 import google.auth
 import google.auth.credentials
 import google.auth.exceptions
+import requests
 import urllib3
 from google.api_core.exceptions import GoogleAPICallError
-from google.auth.transport.requests import AuthorizedSession
+from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import storage
 
 from tfckpt_hooks.storage.store import NotFound, PreconditionFailed, StoreError, TransientError
@@ -49,10 +50,14 @@ class GcsClient:
         self._billing = {"userProject": user_project} if user_project else {}
         self._refreshes = 0
         self._watchdog = Watchdog(stall_timeout)
+        self._token_session = requests.Session()  # A token server can stall too.
         # Its own repeat after a 401 would resend a body that is already used up.
-        self._session = AuthorizedSession(self._credentials, refresh_status_codes=())
-        for scheme in ("http://", "https://"):
-            self._session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
+        self._session = AuthorizedSession(
+            self._credentials, refresh_status_codes=(), auth_request=Request(self._token_session)
+        )
+        for session in (self._session, self._token_session):
+            for scheme in ("http://", "https://"):
+                session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
         client = storage.Client(
             project=None,
             credentials=self._credentials,
@@ -76,7 +81,6 @@ class GcsClient:
     ) -> Any:
         """Makes one attempt. `action` and `url` say what it is for, in errors."""
         watch = watch or Watch(self.stall_timeout)
-        token = self._credentials.token
         if upload:
             options["api_base_url"] = f"{self._connection.API_BASE_URL}/upload"
         try:
@@ -89,7 +93,7 @@ class GcsClient:
                     **options,
                 )
         except GoogleAPICallError as error:
-            raise self._refusal(action, url, error.response, token) from None
+            raise self._refusal(action, url, error.response) from None
         except google.auth.exceptions.GoogleAuthError as error:
             kind = TransientError if _auth_may_recover(error) else StoreError
             raise kind(f"cannot {action} {url}: no access token ({_redact(error)})") from None
@@ -105,10 +109,12 @@ class GcsClient:
     def close(self) -> None:
         self._watchdog.cut_all()
         self._session.close()
+        self._token_session.close()
 
-    def _refusal(self, action: str, url: str, response: Any, token: str | None) -> StoreError:
+    def _refusal(self, action: str, url: str, response: Any) -> StoreError:
+        token = response.request.headers.get("Authorization", "").partition(" ")[2]
         status: int = response.status_code
-        reason, detail = _explanation(response)
+        reason, detail = _explanation(response, token)
         message = f"cannot {action} {url}: HTTP {status} ({detail})"
         corrupted = status == 400 and re.search("crc32c|checksum", detail, re.IGNORECASE)
         if status in (408, 409, 429) or status >= 500 or corrupted or "ateLimitExceeded" in reason:
@@ -122,7 +128,9 @@ class GcsClient:
             return NotFound(message, status)
         if status == 412 and "orgPolicy" not in reason:
             return PreconditionFailed(message, status)
-        if status == 403:
+        if status == 403 and "serviceusage" in detail:
+            message += f". {self._identity()} needs serviceusage.services.use on user_project"
+        elif status == 403:
             message += (
                 f". {self._identity()} needs {_PERMISSIONS[action]}; "
                 "roles/storage.objectUser on the bucket grants it"
@@ -131,13 +139,15 @@ class GcsClient:
             message += ". Set user_project (--user-project) to the project that pays"
         return StoreError(message, status)
 
-    def _unauthorized(self, message: str, refused_token: str | None) -> StoreError:
+    def _unauthorized(self, message: str, refused_token: str) -> StoreError:
         anonymous = isinstance(self._credentials, google.auth.credentials.AnonymousCredentials)
-        if anonymous or self._refreshes >= _MAX_REFRESHES:
-            return StoreError(f"{message}. The credentials of {self._identity()} are refused", 401)
-        if refused_token in (None, self._credentials.token):
+        hopeless = anonymous or self._refreshes >= _MAX_REFRESHES
+        # Also when giving up, or a later request would never get past the refused token.
+        if not anonymous and refused_token == _as_text(self._credentials.token):
             self._refreshes += 1
             self._credentials.token = None  # The next request fetches a new one.
+        if hopeless:
+            return StoreError(f"{message}. The credentials of {self._identity()} are refused", 401)
         return TransientError(message, 401)
 
     def _identity(self) -> str:
@@ -168,15 +178,15 @@ def _auth_may_recover(error: BaseException) -> bool:
     )
 
 
-def _explanation(response: Any) -> tuple[str, str]:
+def _explanation(response: Any, token: str) -> tuple[str, str]:
     """The reason code and the message. Gateways answer in HTML, which is left out."""
     try:
         error = response.json()["error"]
         reasons = " ".join(item.get("reason", "") for item in error.get("errors", []))
-        return reasons, _redact(error["message"])
+        return reasons, _redact(error["message"], token)
     except (ValueError, LookupError, TypeError, AttributeError):
         plain = response.text if "<" not in response.text else ""
-        return "", _redact(plain or response.reason)
+        return "", _redact(plain or response.reason, token)
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
@@ -187,10 +197,15 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
 
 
+def _as_text(token: str | bytes | None) -> str | None:
+    return token.decode() if isinstance(token, bytes) else token  # A self-signed one is bytes.
+
+
 def _root_cause(error: BaseException) -> BaseException:
     cause = error.__cause__ or error.__context__
     return _root_cause(cause) if cause else error
 
 
-def _redact(text: object) -> str:
-    return _TOKEN.sub("<token>", " ".join(str(text).split()))[:400]
+def _redact(text: object, token: str = "") -> str:
+    line = " ".join(str(text).split())
+    return _TOKEN.sub("<token>", line.replace(token, "<token>") if token else line)[:400]

@@ -55,17 +55,21 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
         raise refuse("has a bad bucket name. Those hold only a-z, 0-9, '.', '-' and '_'.")
     if {".", ".."} & set(prefix.split("/")):
         raise refuse("has a '.' or '..' in it, which a bucket takes literally. Write it out.")
-    # Inner doubled slashes stay, since TensorFlow too takes them as part of the name.
+    # Inner doubled slashes stay, since TensorFlow too takes them as part of the name. Trailing
+    # ones go: given "run//", the stock Saver also puts its state file in "run/".
     return Location(bucket, prefix.rstrip("/") + "/" if prefix.strip("/") else "")
 
 
 def require_restorable(location: Location) -> None:
-    """TensorFlow finds a checkpoint's files by glob, and does not escape the folder."""
-    found = re.search(r"[\[*?\\]", location.path)
+    """TensorFlow finds a checkpoint's files by glob, and does not escape the folder.
+
+    `*`, `?` and a lone bracket do no harm, since as patterns they match themselves.
+    """
+    found = re.search(r"\[.*\]|\\", location.path)
     if found:
         raise SettingError(
             f"model_dir={str(location)!r} holds {found[0]!r}, which TensorFlow reads as a pattern, "
-            "so it could not restore from there. Choose a name without [ * ? or a backslash."
+            "so it could not restore from there. Choose a name without brackets or backslashes."
         )
 
 

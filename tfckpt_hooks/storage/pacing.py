@@ -83,7 +83,8 @@ class PacedStore(StoreWrapper):
         self._pacer = Pacer(limit, clock)
         self._clock = clock
         self._name_interval = name_interval
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
+        self._changing: set[str] = set()
         self._free_at: collections.OrderedDict[str, float] = collections.OrderedDict()
         # Small enough that every connection sends something each second, or servers hang up.
         per_connection = (limit.bytes_per_second or math.inf) / limit.max_concurrency
@@ -100,21 +101,33 @@ class PacedStore(StoreWrapper):
         return super().write(name, body._replace(chunks=paced_chunks), if_generation)
 
     def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
-        if changes is not None:
-            self._clock.sleep(self._free_at.get(changes, -math.inf) - self._clock.monotonic())
+        spacing = contextlib.nullcontext() if changes is None else self._spaced(changes)
+        with spacing, self._pacer.turn():
+            return request()
+
+    @contextlib.contextmanager
+    def _spaced(self, name: str) -> Iterator[None]:
+        """One change of `name` at a time, or two threads would wait out the same second."""
+        with self._lock:
+            while name in self._changing:
+                self._clock.check()
+                self._lock.wait(0.5)
+            self._changing.add(name)
         try:
-            with self._pacer.turn():
-                result = request()
+            self._clock.sleep(self._free_at.get(name, -math.inf) - self._clock.monotonic())
+            yield
         except TransientError as error:
             if error.status is None:  # No reply, so it may have landed.
-                self._note_change(changes)
+                self._note_change(name)
             raise
-        self._note_change(changes)
-        return result
+        else:
+            self._note_change(name)
+        finally:
+            with self._lock:
+                self._changing.remove(name)
+                self._lock.notify_all()
 
-    def _note_change(self, name: str | None) -> None:
-        if name is None:
-            return
+    def _note_change(self, name: str) -> None:
         now = self._clock.monotonic()
         with self._lock:
             self._free_at[name] = now + self._name_interval

@@ -96,7 +96,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
-        """Bytes `start` to `end` of that very generation. Raises NotFound if it is gone."""
+        """Bytes `start` to `end` of that very generation. Raises NotFound if it is gone.
+
+        As in a slice, a range that reaches past the object's end stops there.
+        """
 
     @abc.abstractmethod
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
@@ -133,7 +136,7 @@ class Store(abc.ABC):
                 return
 
     def read_chunks(self, info: ObjectInfo, start: int, end: int) -> Iterator[bytes]:
-        for at in range(start, end, _READ_BYTES):
+        for at in range(start, min(end, info.size), _READ_BYTES):
             yield self.read(info, at, min(at + _READ_BYTES, end))
 
     def read_all(self, info: ObjectInfo) -> bytes:

@@ -27,6 +27,7 @@ class Watch:
         self.due = time.monotonic() + limit
         self.socket: socket.socket | None = None
         self.was_cut = False
+        self.abandoned = False  # To be cut as soon as it has a socket.
 
     def feed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
         """Gives each chunk the full limit. Time spent producing it, as in pacing, is free."""
@@ -50,17 +51,18 @@ class Watchdog:
 
     def __init__(self, stall_timeout: float) -> None:
         self._interval = min(0.25, stall_timeout / 4)
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._watches: set[Watch] = set()
-        self._running = False
+        self._thread: threading.Thread | None = None
 
     @contextlib.contextmanager
     def watching(self, watch: Watch) -> Iterator[None]:
         with self._lock:
             self._watches.add(watch)
-            if not self._running:
-                self._running = True
-                threading.Thread(target=self._patrol, name="tfckpt-watchdog", daemon=True).start()
+            if self._thread is None:
+                thread = threading.Thread(target=self._patrol, name="tfckpt-watchdog", daemon=True)
+                thread.start()
+                self._thread = thread
         _current.watch = watch
         try:
             yield
@@ -70,20 +72,24 @@ class Watchdog:
                 self._watches.remove(watch)
 
     def cut_all(self) -> None:
+        """Also ends the thread, unless a request is slow to notice that it was cut."""
         with self._lock:
             for watch in self._watches:
+                watch.abandoned = True
                 watch.cut()
+            thread = self._thread
+            self._lock.notify_all()
+        if thread:
+            thread.join(4 * self._interval)
 
     def _patrol(self) -> None:
-        while True:
-            time.sleep(self._interval)
-            with self._lock:
-                if not self._watches:
-                    self._running = False
-                    return
+        with self._lock:
+            while self._watches:
                 for watch in self._watches:
-                    if time.monotonic() > watch.due:
+                    if watch.abandoned or time.monotonic() > watch.due:
                         watch.cut()
+                self._lock.wait(self._interval)
+            self._thread = None
 
 
 def _watched_pool(pool_class: Any) -> type:
@@ -92,7 +98,8 @@ def _watched_pool(pool_class: Any) -> type:
 
     def expose(connection: Any) -> None:
         if getattr(_current, "watch", None):
-            _current.watch.socket = connection.sock
+            # pyOpenSSL, and TLS through a TLS proxy, wrap the socket in an object of their own.
+            _current.watch.socket = getattr(connection.sock, "socket", connection.sock)
 
     def send(connection: Any, data: bytes) -> None:
         expose(connection)
@@ -119,3 +126,11 @@ class WatchedAdapter(requests.adapters.HTTPAdapter):
         if isinstance(manager, urllib3.ProxyManager):  # A SOCKS manager needs its own pools.
             manager.pool_classes_by_scheme = _POOLS
         return manager
+
+    def close(self) -> None:
+        # urllib3 2 leaves this to the garbage collector, which any kept error holds off.
+        for manager in (self.poolmanager, *self.proxy_manager.values()):
+            for key in manager.pools.keys():  # noqa: SIM118 (it refuses plain iteration)
+                with contextlib.suppress(KeyError):
+                    manager.pools[key].close()
+        super().close()

@@ -1,0 +1,82 @@
+import random
+import threading
+
+import google.auth.credentials
+
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
+from tfckpt_hooks.storage.store import ABSENT, Body
+
+TOKEN = "a-secret-token"
+
+
+def put(store, name, data=b"data", if_generation=ABSENT):
+    return store.write(name, Body.of_bytes(data), if_generation)
+
+
+class VirtualClock(Clock):
+    """Sleeping moves the time on at once. For one thread."""
+
+    def __init__(self):
+        super().__init__()
+        self.now = 0.0
+        self.backoffs = []
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += max(0, seconds)
+        self.check()
+
+    def back_off(self, seconds):
+        self.backoffs.append(seconds)
+        self.sleep(seconds)
+
+
+class FrozenClock(Clock):
+    """Time stands still, so each sleep says when its thread was told to go on."""
+
+    def __init__(self):
+        super().__init__()
+        self.sleeps = []
+
+    def monotonic(self):
+        return 0.0
+
+    def sleep(self, seconds):
+        if seconds > 0:
+            self.sleeps.append(seconds)
+
+
+class LongestWait(random.Random):
+    def random(self):
+        return 1.0
+
+
+def retrying(store, clock=None, errors=None, **policy):
+    """`store` with retries in virtual time. The failures that it gets over go to `errors`."""
+    policy = RetryPolicy(**{"max_attempts": 20, **policy})
+    on_retry = ([] if errors is None else errors).append
+    return RetryingStore(store, Retrier(policy, clock or VirtualClock(), LongestWait(), on_retry))
+
+
+class FakeCredentials(google.auth.credentials.Credentials):
+    """Each refresh gives the next of `tokens`, or raises it. The last one repeats."""
+
+    service_account_email = "trainer@example.test"
+
+    def __init__(self, *tokens):
+        super().__init__()
+        self.tokens = list(tokens)
+        self.refreshes = 0
+        self._lock = threading.Lock()
+
+    def refresh(self, request):
+        with self._lock:
+            self.refreshes += 1
+            token = self.tokens.pop(0) if len(self.tokens) > 1 else self.tokens[0]
+            if isinstance(token, Exception):
+                raise token
+            self.token = token
