@@ -1,0 +1,1 @@
+"""The `tfckpt` command. It never imports TensorFlow."""

@@ -1,0 +1,3 @@
+from tfckpt_hooks.cli.main import main
+
+main()

@@ -1,0 +1,59 @@
+"""An open `model_dir`, with the threads and retries that one command uses."""
+
+from __future__ import annotations
+
+import random
+
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.location import Location, open_store
+from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
+
+CONCURRENCY = 16
+_BUCKET_REQUESTS_PER_SECOND = 1000  # What a new bucket takes in writes; it takes more in reads.
+_JOIN_LIMIT = 2.0
+
+
+class Connection:
+    """Opening one sends nothing. Leaving the `with` block cuts whatever is in flight."""
+
+    def __init__(self, location: Location, deadline: float, user_project: str | None) -> None:
+        self.location = location
+        self.clock = Clock()
+        self.rng = random.Random()
+        self.journal = Journal(self.clock)
+        self.workers = Workers(CONCURRENCY, "command")
+        # Waits and stalls shrink with the deadline, so that a short one still holds several tries.
+        self.retry = RetryPolicy(
+            initial_delay=min(0.5, deadline / 5),
+            max_delay=min(30, deadline / 5),
+            deadline=deadline,
+            stall_timeout=min(60, max(2, deadline / 4)),
+        )
+        rate = RateLimit(
+            requests_per_second=_BUCKET_REQUESTS_PER_SECOND if location.bucket else None,
+            max_concurrency=CONCURRENCY,
+        )
+        self.single_attempts = open_store(location, self.retry, rate, self.clock, user_project)
+        retrier = Retrier(self.retry, self.clock, self.rng, self.journal.note_retry)
+        self.store = RetryingStore(self.single_attempts, retrier)
+
+    def __enter__(self) -> Connection:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.clock.cancel()
+        self.store.close()
+        self.workers.close(_JOIN_LIMIT)
+
+    def new_run(self, kind: type[Run] = Run) -> Run:
+        return kind(self.store, self.clock, self.rng, self.workers, self.journal)
+
+    def take_over(self, run: Run) -> None:
+        logger.warning("Taking over %s. A job that is still saving there will stop.", self.location)
+        run.ownership.take()

@@ -1,0 +1,53 @@
+"""`tfckpt emulator`."""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+
+import click
+
+from tfckpt_hooks.cli.output import Report, note, print_lines
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.storage.location import parse_location
+
+
+@click.command(short_help="Serve a folder as Cloud Storage, on loopback.")
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=0, metavar="PORT", help="Default: a free one."
+)
+@click.option("--faults", metavar="PLAN.json", help="A fault plan.")
+def emulator(folder: str, port: int, faults: str | None) -> Report:
+    """Emulate Cloud Storage until Ctrl-C, keeping its objects in the local folder DIR.
+
+    It prints the clients' environment as lines for a shell to source. gs://bucket always exists.
+    """
+    from tfckpt_hooks.testing._faults import load_plan
+
+    location = parse_location(folder, "DIR")
+    if location.bucket:
+        raise SettingError(f"DIR is where the emulator keeps objects. Give a folder, not {folder}.")
+    try:
+        plan = None if faults is None else load_plan(faults)
+    except (OSError, ValueError) as error:
+        raise SettingError(f"--faults needs a JSON fault plan: {error}.") from error
+    try:
+        from tfckpt_hooks.testing._serve import serve
+
+        with contextlib.suppress(KeyboardInterrupt):  # The usual way to end it.
+            serve(location.path, port, plan, _announce)
+    except ImportError as error:
+        raise CheckpointError(f'{error}. Run: pip install "tfckpt-hooks[testing]"') from error
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise CheckpointError(
+            f"The emulator cannot start: {str(error).rstrip('.')}. Check DIR and --port."
+        ) from error
+    return Report(True, [], {})
+
+
+def _announce(environment: dict[str, str]) -> None:
+    print_lines(f"export {name}={shlex.quote(value)}" for name, value in environment.items())
+    note(f"Serving gs://bucket at {environment['STORAGE_EMULATOR_HOST']}. Ctrl-C stops it.")

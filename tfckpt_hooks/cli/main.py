@@ -1,0 +1,110 @@
+"""The entry point: finds the command, and turns however it ends into an exit status."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import NoReturn, Sequence
+
+import click
+
+from tfckpt_hooks.cli import output
+from tfckpt_hooks.cli.doctor import doctor
+from tfckpt_hooks.cli.emulator import emulator
+from tfckpt_hooks.cli.gc import gc
+from tfckpt_hooks.cli.installation import gin_path, print_version
+from tfckpt_hooks.cli.ls import ls
+from tfckpt_hooks.cli.pins import pin, unpin
+from tfckpt_hooks.cli.push import push
+from tfckpt_hooks.cli.repair import repair
+from tfckpt_hooks.cli.verify import verify
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.storage.retrying import RetriesExhausted
+
+SOUND, FAULT, WRONG_CALL = 0, 1, 2
+INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+_ERROR_KINDS = {FAULT: "fault", WRONG_CALL: "usage", INTERRUPTED: "interrupted"}
+
+
+@click.group(
+    commands={
+        str(command.name): command
+        for command in (ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path)
+    },
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+@click.option(
+    "--version",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=print_version,
+    help="Show the version and exit.",
+)
+def tfckpt() -> None:
+    """See and mend a TensorFlow run. DIR is its model_dir: gs://BUCKET/FOLDER or a folder.
+
+    Exits with 0 when all is sound, 1 when a fault was found, and 2 for a wrong call.
+    """
+
+
+def main() -> NoReturn:
+    status = run(sys.argv[1:])
+    if status == PIPE_CLOSED:  # Or Python complains when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        with output.showing_log():
+            return _run_and_explain(list(arguments))
+    except BrokenPipeError:
+        return PIPE_CLOSED
+    except KeyboardInterrupt:  # A second Ctrl-C, while the first was being explained.
+        return INTERRUPTED
+
+
+def _run_and_explain(arguments: list[str]) -> int:
+    as_json = "--json" in arguments
+    try:
+        return _invoke(arguments, as_json)
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.UsageError as error:
+        command = error.ctx.command_path if error.ctx else "tfckpt"
+        status, message = WRONG_CALL, f"{_sentence(error.format_message())} See `{command} --help`."
+    except SettingError as error:
+        status, message = WRONG_CALL, str(error)
+    except RetriesExhausted as error:
+        status, message = FAULT, f"{error}. Try again, or wait longer with --deadline."
+    except BrokenPipeError:
+        raise
+    except (CheckpointError, OSError) as error:
+        status, message = FAULT, _sentence(str(error))
+    except KeyboardInterrupt:
+        status, message = INTERRUPTED, "Interrupted. It is safe to run the command again."
+    output.note(message if status == INTERRUPTED else f"error: {message}")
+    if as_json:
+        output.print_json(
+            {"ok": False, "error": {"kind": _ERROR_KINDS[status], "message": message}}
+        )
+    return status
+
+
+def _invoke(arguments: list[str], as_json: bool) -> int:
+    if not arguments:
+        click.echo(tfckpt.get_help(click.Context(tfckpt, info_name="tfckpt")), err=True)
+        return WRONG_CALL
+    # Not through click's own main, which ends Ctrl-C and a closed pipe with the status of a fault.
+    with tfckpt.make_context("tfckpt", arguments) as context:
+        report: output.Report = tfckpt.invoke(context)
+    if as_json:
+        output.print_json({"ok": report.ok, **report.data})
+    else:
+        output.print_lines(report.lines)
+    return SOUND if report.ok else FAULT
+
+
+def _sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "?)")) else f"{text}."

@@ -1,0 +1,55 @@
+"""The arguments and flags that commands share. Their names are public and frozen."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, TypeVar
+
+import click
+
+from tfckpt_hooks.policy.units import parse_seconds
+from tfckpt_hooks.publish.stage import parse_staging_dir
+from tfckpt_hooks.storage.location import parse_location
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+STEP = click.IntRange(min=0)
+
+directory = click.argument(
+    "location", metavar="DIR", callback=lambda _, __, value: parse_location(value, "DIR")
+)
+yes = click.option("--yes", is_flag=True, help="Carry the plan out. Without it nothing changes.")
+staging_dir = click.option(
+    "--staging-dir",
+    metavar="FOLDER",
+    callback=lambda _, __, value: parse_staging_dir(value),
+    help="The job's staging_dir, if it set one.",
+)
+
+
+def step(purpose: str) -> Callable[[Command], Command]:
+    return click.option("--step", type=STEP, metavar="N", help=purpose)
+
+
+def duration(flag: str, default: str, purpose: str, zero: bool) -> Callable[[Command], Command]:
+    return click.option(
+        flag,
+        default=default,
+        metavar="TIME",
+        show_default=True,
+        callback=lambda _, __, value: parse_seconds(value, flag, zero=zero),
+        help=purpose,
+    )
+
+
+def common(deadline: str) -> Callable[[Command], Command]:
+    """The flags of every command that opens a run. `main` acts on `--json`."""
+
+    def decorate(command: Command) -> Command:
+        command = duration("--deadline", deadline, "How long to retry a request.", False)(command)
+        command = click.option(
+            "--user-project", metavar="PROJECT", help="Who pays, for a requester-pays bucket."
+        )(command)
+        return click.option(
+            "--json", is_flag=True, expose_value=False, help="Print one JSON object."
+        )(command)
+
+    return decorate

@@ -1,0 +1,86 @@
+"""All that the command prints. Results go to stdout, the rest to stderr, and both are escaped."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import sys
+import threading
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence, TextIO
+
+from tfckpt_hooks.log import logger
+
+_ERASE_LINE = "\r\x1b[K"
+_stderr_lock = threading.Lock()
+bar_is_showing = threading.Event()
+
+
+class Report(NamedTuple):
+    """What a command found or did, for people and for `--json`."""
+
+    ok: bool
+    lines: list[str]
+    data: dict[str, Any]
+
+
+def escape(text: str) -> str:
+    """Anyone who can write to a bucket chooses its names, and those must not steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def print_lines(lines: Iterable[str]) -> None:
+    _write(sys.stdout, (f"{escape(line)}\n" for line in lines))
+
+
+def print_json(data: dict[str, Any]) -> None:
+    _write(sys.stdout, f"{json.dumps(data, indent=2)}\n".splitlines(keepends=True))
+
+
+def note(line: str) -> None:
+    """A line on stderr. Work goes on even if nobody reads that any more."""
+    with _stderr_lock, contextlib.suppress(OSError):
+        _write(sys.stderr, [f"{_ERASE_LINE if bar_is_showing.is_set() else ''}{escape(line)}\n"])
+
+
+def table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Right-aligns every column but the last."""
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(items: Sequence[object], limit: int = 8) -> str:
+    shown = ", ".join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+
+
+@contextlib.contextmanager
+def showing_log() -> Iterator[None]:
+    handler, level, propagate = _NoteHandler(), logger.level, logger.propagate
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False  # A library's root handler would print each line again, unescaped.
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+        logger.propagate = propagate
+
+
+class _NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+def _write(stream: TextIO, pieces: Iterable[str]) -> None:
+    encoding = stream.encoding or "utf-8"
+    for piece in pieces:
+        stream.write(piece.encode(encoding, "backslashreplace").decode(encoding))
+    stream.flush()
