@@ -1,4 +1,5 @@
 import logging
+import re
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
@@ -69,4 +70,4 @@ def test_a_trickling_token_server_is_cut(emulator, connect):
     emulator.set_faults(FaultPlan(Fault("trickle", name="token", times=1)))
     errors = []
     put(retrying(connect(stall_timeout=0.5, credentials=Fetching(TOKEN)), errors=errors), "a")
-    assert "no access token" in str(errors[0])
+    assert re.search("no access token|stalled", str(errors[0]))

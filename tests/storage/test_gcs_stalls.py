@@ -70,7 +70,7 @@ def test_closing_cuts_requests_and_leaves_no_socket_or_thread(emulator, transpor
     emulator.set_faults(FaultPlan(Fault("stall", name="stuck")))
     with ThreadPoolExecutor(1) as pool:
         stuck = pool.submit(put, store, "stuck")
-        while not emulator.requests():
+        while not any(request.fault == "stall" for request in emulator.requests()):
             time.sleep(0.01)
         put(store, "leaves an idle connection")
         store.close()

@@ -56,7 +56,7 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
     if {".", ".."} & set(prefix.split("/")):
         raise refuse("has a '.' or '..' in it, which a bucket takes literally. Write it out.")
     # Inner doubled slashes stay, since TensorFlow too takes them as part of the name. Trailing
-    # ones go: given "run//", the stock Saver also puts its state file in "run/".
+    # ones go: given "run//", stock TensorFlow cannot find even the checkpoints it saved itself.
     return Location(bucket, prefix.rstrip("/") + "/" if prefix.strip("/") else "")
 
 
