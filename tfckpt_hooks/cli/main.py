@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import warnings
 from typing import NoReturn, Sequence
 
 import click
@@ -49,6 +50,8 @@ def tfckpt() -> None:
 
 
 def main() -> NoReturn:
+    if not sys.warnoptions:  # Google's libraries warn of the age of Python at every start.
+        warnings.simplefilter("ignore")
     status = run(sys.argv[1:])
     if status == PIPE_CLOSED:  # Or Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

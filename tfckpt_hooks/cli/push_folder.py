@@ -32,6 +32,7 @@ class _Plan(NamedTuple):
     old_config: ObjectInfo | None
     state_lags: bool
     named_step: int  # What the state file names in this run, or -1.
+    newest_step: int  # The newest whole one there, or -1.
 
 
 class _PlacingRun(Run):
@@ -55,6 +56,8 @@ def push_folder(connection: Connection, source: Source) -> Outcome:
             _send_config(run, source.operative_config, plan.old_config)
         _send_steps(connection, placing, plan.missing)
         latest = despite_races(lambda: _advance_state(connection, run, source, plan))
+    elif plan.newest_step < plan.named_step:
+        raise _state_is_ahead(plan.named_step)
     published = [staged.save.step for staged in plan.missing]
     present = sorted({staged.save.step for staged in source.steps} - set(published))
     return Outcome(published, present, latest if latest >= 0 else None, [])
@@ -69,14 +72,15 @@ def _plan(connection: Connection, source: Source) -> _Plan:
         )
     newest = diagnose_destination(connection, inventory).newest
     missing = _find_missing(connection, inventory, source)
+    newest_step = newest.step if newest else -1
     named_step, last = _named_step(inventory), source.steps[-1].save.step
     old_config, config = connection.store.stat(OPERATIVE_CONFIG), source.operative_config
     sends_config = config is not None
     if config is not None and old_config:
         # The config that is there stays, unless it is SOURCE that brings the newest step.
-        leads = source.steps[-1] in missing and (newest is None or last > newest.step)
+        leads = source.steps[-1] in missing and last > newest_step
         sends_config = leads and connection.store.crc_of(old_config) != Body.of_bytes(config).crc
-    return _Plan(missing, sends_config, old_config, named_step < last, named_step)
+    return _Plan(missing, sends_config, old_config, named_step < last, named_step, newest_step)
 
 
 def _find_missing(connection: Connection, inventory: Inventory, source: Source) -> list[StagedStep]:
@@ -132,10 +136,7 @@ def _advance_state(connection: Connection, run: Run, source: Source, plan: _Plan
     diagnosis = diagnose_destination(connection, inventory)
     newest = diagnosis.newest
     if newest is None or newest.step < _named_step(inventory):
-        raise CheckpointError(
-            f"The steps were pushed, but the state file names {inventory.latest_prefix}, which is "
-            "not whole, and push does not move it backwards. Run `tfckpt repair`."
-        )
+        raise _state_is_ahead(_named_step(inventory))
     if stored.state:
         pushed = (staged.save.prefix for staged in source.steps)
         listing = stored.state._replace(paths=(*stored.state.paths, *pushed))
@@ -145,3 +146,10 @@ def _advance_state(connection: Connection, run: Run, source: Source, plan: _Plan
         run.fence(newest)
     run.write_state(mend.sound_state(diagnosis, connection.clock.time()))
     return newest.step
+
+
+def _state_is_ahead(step: int) -> CheckpointError:
+    return CheckpointError(
+        f"The steps are in DIR, but its state file names step {step}, which is not whole, and push "
+        "does not move that backwards. Run `tfckpt repair`."
+    )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfckpt_hooks.cli.connection import Connection
-from tfckpt_hooks.cli.inventory import take_inventory
+from tfckpt_hooks.cli.inventory import read_run_id, take_inventory
 from tfckpt_hooks.cli.progress import BYTES, progress
 from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destination
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats import names
 from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.manifest import Parent
 from tfckpt_hooks.publish.publisher import Publisher
@@ -21,9 +19,6 @@ from tfckpt_hooks.publish.stage import Stage
 from tfckpt_hooks.publish.stage_lock import StageLock
 from tfckpt_hooks.publish.survey import list_steps
 from tfckpt_hooks.records import CheckpointEvent
-from tfckpt_hooks.storage.store import Store
-
-_MAX_OWNER_BYTES = 65536
 
 
 class _Rehearsal(NamedTuple):
@@ -45,6 +40,7 @@ def push_stage(connection: Connection, stage: Stage) -> Outcome:
                 f"{stage.folder}, and commits its steps itself. Wait for it, or stop it first."
             ) from error
         try:
+            stage.create()  # A copy of it may lack the empty folders.
             rehearsal = _rehearse(connection, stage)
             waiting, placed = rehearsal.vetted
             if waiting or placed or (rehearsal.has_side_files and not stage.sealed_steps()):
@@ -69,7 +65,7 @@ def _rehearse(connection: Connection, stage: Stage) -> _Rehearsal:
     diagnosis = diagnose_destination(connection, inventory)
     run, untouched = connection.new_run(), _UntouchedStage(stage)
     run.journal = journal = _SilentJournal(connection)
-    run.ownership.run_id = _read_run_id(connection.store)
+    run.ownership.run_id = read_run_id(connection.store)
     vetted = vet_stage(run, untouched, diagnosis)
     has_side_files = any(path not in untouched.refused for path in stage.side.iterdir())
     newest_step = diagnosis.newest.step if diagnosis.newest else None
@@ -108,16 +104,6 @@ def _recover(connection: Connection, stage: Stage, rehearsal: _Rehearsal) -> Out
         side_files.send()
     present = [placed.save.step] if placed and placed.save.step not in published else []
     return Outcome(published, present, publisher.committed_step, problems)
-
-
-def _read_run_id(store: Store) -> str:
-    """Ownership tells this only to the one who takes over. Empty if there is none."""
-    info = store.stat(names.OWNER)
-    record = store.read(info, 0, min(info.size, _MAX_OWNER_BYTES)) if info else b""
-    try:
-        return str(json.loads(record)["run_id"])
-    except (ValueError, LookupError, TypeError):
-        return ""
 
 
 class _UntouchedStage(Stage):

@@ -10,17 +10,19 @@ import click
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.cli.damage import check_steps
-from tfckpt_hooks.cli.inventory import Inventory, take_inventory
+from tfckpt_hooks.cli.inventory import Inventory, read_run_id, take_inventory
 from tfckpt_hooks.cli.local_stage import find_stage
 from tfckpt_hooks.cli.output import Report, some_of
 from tfckpt_hooks.cli.state_check import find_seed, find_state_problem
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish import mend
 from tfckpt_hooks.publish.ownership import despite_races
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.survey import StoredStep, list_pins
 from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.store import NotFound
 
 
 class Plan(NamedTuple):
@@ -54,16 +56,24 @@ def repair(
     Steps that are damaged or rolled back move under .tfckpt/aside/. Nothing is deleted. With
     --yes this takes the run over, which stops a job that is still saving to it.
     """
-    stage = find_stage(staging_dir, location) if step is not None else None
-    staged = [sealed.save.step for sealed in stage.sealed_steps()] if stage else []
     with Connection(location, deadline, user_project) as connection:
         inventory = take_inventory(connection).require_run()
         seed = find_seed(connection, inventory) if step is None else None
         if seed:
             raise CheckpointError(f"{location} has no step of its own yet. It starts from {seed}.")
-        planner = _Planner(connection, step, staged)
-        plan = despite_races(lambda: planner.plan(take_inventory(connection)))
+        staged = _staged_steps(connection, staging_dir)
+        planner = _Planner(connection, step, [] if step is None else staged)
+        try:
+            plan = planner.plan(inventory)
+        except NotFound:  # A running job replaced or deleted a step since the listing.
+            plan = despite_races(lambda: planner.plan(take_inventory(connection)))
         pins = list_pins(connection.store)
+        if staged and not (yes or plan.disowned) and plan.changes_anything:
+            logger.warning(
+                "Still staged here: step %s. Run `tfckpt push` first: once the step before is "
+                "moved aside, the stage no longer fits the run.",
+                some_of(staged),
+            )
         applied = yes and plan.changes_anything
         if applied:
             run = connection.new_run()
@@ -129,6 +139,14 @@ class _Planner:
         known.update((f.step.prefix, f) for f in check_steps(self._connection, changed))
         findings = (known[step.prefix] for step in steps)
         return [(step, problems[0]) for step, problems in findings if problems]
+
+
+def _staged_steps(connection: Connection, staging_dir: Path) -> list[int]:
+    stage = find_stage(staging_dir, connection.location)
+    if stage is None:
+        return []
+    run_id = read_run_id(connection.store)
+    return [staged.save.step for staged in stage.sealed_steps() if staged.run_id == run_id]
 
 
 def _find_dead_entries(inventory: Inventory, whole: set[str]) -> str | None:
