@@ -8,8 +8,10 @@ from typing import Callable, Collection, Iterable
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.ownership import despite_races
 from tfckpt_hooks.publish.run import Run, index_first, step_of
 from tfckpt_hooks.publish.survey import list_files, list_pins
+from tfckpt_hooks.storage.retrying import RetriesExhausted
 from tfckpt_hooks.storage.store import ObjectInfo, Store, StoreError
 
 _AFTER_FAILURE = 60.0
@@ -42,14 +44,29 @@ class Cleaner:
         """Deletes what is under `prefix` but outside the folders that `in_use` then names."""
         assert prefix in (names.PARTS, names.TEMP)
         try:
-            found = list(self._store.list(prefix))
-            keep = tuple(in_use())  # After the listing, so that a save begun meanwhile is in it.
-            garbage = [info for info in found if not info.name.startswith(keep)]
-            if garbage:
-                self._run.ownership.confirm(self._store)
-                self._delete(garbage)
+            self._collect(self._store, prefix, in_use)
         except StoreError as error:
             logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
+
+    def fence_parts(self, in_use: Callable[[], Collection[str]]) -> None:
+        """Deletes other jobs' parts, so that no late request can give them a final name.
+
+        Unlike `collect`, this waits out an outage.
+        """
+        try:
+            despite_races(lambda: self._collect(self._run.store, names.PARTS, in_use))
+        except RetriesExhausted:
+            raise
+        except StoreError as error:
+            logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
+
+    def _collect(self, store: Store, prefix: str, in_use: Callable[[], Collection[str]]) -> None:
+        found = list(store.list(prefix))
+        keep = tuple(in_use())  # After the listing, so that a save begun meanwhile is in it.
+        garbage = [info for info in found if not info.name.startswith(keep)]
+        if garbage:
+            self._run.ownership.confirm(store)
+            self._delete(store, garbage)
 
     def _retire(self, prefix: str) -> None:
         files = list(list_files(self._store, prefix).values())
@@ -58,7 +75,7 @@ class Cleaner:
             return
         self._run.ownership.confirm(self._store)
         for batch in index_first(files):
-            self._delete(batch)
+            self._delete(self._store, batch)
         # The next commit takes it off the ledger; until then, a second delete finds nothing.
         state = self._run.state
         assert state is not None
@@ -69,7 +86,7 @@ class Cleaner:
             message = f"step {step_of(prefix)} deleted, as keep_checkpoint_max asks."
             self._run.journal.tell("retired", message, step=step_of(prefix))
 
-    def _delete(self, objects: Iterable[ObjectInfo]) -> None:
+    def _delete(self, store: Store, objects: Iterable[ObjectInfo]) -> None:
         self._run.workers.run_all(
-            functools.partial(self._store.delete, info.name, info.generation) for info in objects
+            functools.partial(store.delete, info.name, info.generation) for info in objects
         )

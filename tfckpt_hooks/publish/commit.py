@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import Retention, apply_retention
@@ -18,9 +19,16 @@ _MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
 
 
 def commit(run: Run, uploader: Uploader, staged: StagedStep, retention: Retention) -> None:
+    if run.state and staged.save.step <= step_of(run.state.latest):
+        raise CheckpointError(f"the run is at step {step_of(run.state.latest)} already")
     despite_races(lambda: _place_files(run, uploader, staged))
     pinned = list_pins(run.store) if retention.max_to_keep else set()
-    run.write_state(_advance(run.state, staged.save, retention, pinned, run.clock.time()))
+    earlier = run.state.retiring if run.state else ()
+    state = _advance(run.state, staged.save, retention, pinned, run.clock.time())
+    run.write_state(state)
+    # The grace runs from when readers could see the change, and the write may have taken hours.
+    unlisted = [(prefix, run.clock.time()) for prefix, _ in state.retiring[len(earlier) :]]
+    run.state = state._replace(retiring=(*earlier, *unlisted))
 
 
 def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:
@@ -29,6 +37,7 @@ def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:
 
 def _place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
     store, save = run.store, staged.save
+    run.ownership.confirm()  # A job that takes over deletes our parts, so do not send them again.
     existing = list_files(store, save.prefix)
     # Files that an interrupted commit placed are composed onto themselves, which fences them.
     placed = {

@@ -99,9 +99,11 @@ def read_manifest(folder: Path) -> StagedStep:
         staged = StagedStep(record["run_id"], save, tuple(StagedFile(**f) for f in record["files"]))
         parsed = [names.parse_file_name(f"{save.prefix}.{file.suffix}") for file in staged.files]
         sound = all(name and name.step == step for name in parsed) and part_size > 0
-        if sound and staged.index_file.crc == record["index_crc"]:
+        # A commit consumes a remote shard, so it must be one of this save's own.
+        own = all(f.remote is None or str(f.remote).startswith(save.parts) for f in staged.files)
+        if sound and own and staged.index_file.crc == record["index_crc"]:
             return staged
-    except (ValueError, LookupError, TypeError, StopIteration):
+    except (ValueError, LookupError, TypeError, OverflowError, StopIteration):
         pass
     raise FormatError("its manifest is damaged")
 

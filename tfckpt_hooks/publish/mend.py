@@ -48,17 +48,20 @@ def diagnose(
 
 
 def mend_state(run: Run, diagnosis: Diagnosis) -> None:
-    """Points the state file at the newest whole step, and carries out any rollback."""
+    """Points the state file at the newest whole step, and carries out any rollback.
+
+    Raises PreconditionFailed if a late request has put the diagnosis out of date.
+    """
     stored, newest = diagnosis.stored, diagnosis.newest
     if newest is None:
         run.state = None
         return
     state = sound_state(diagnosis, run.clock.time())
-    if not diagnosis.state_names_newest:
+    if diagnosis.rolled_back or not diagnosis.state_names_newest:
         run.fence(newest)
     if diagnosis.rolled_back:
         # Recorded first, so that a restart finishes the rollback instead of adopting those steps.
-        run.write_state(state._replace(discarding=tuple(s.prefix for s in diagnosis.rolled_back)))
+        run.swap_state(state._replace(discarding=tuple(s.prefix for s in diagnosis.rolled_back)))
         files = [info for step in diagnosis.rolled_back for info in step.files.values()]
         where = run.set_aside(files, f"rolled-back-to-{newest.step}")
         message = f"The run was rolled back to step {newest.step}. Later steps are in {where}."
@@ -73,10 +76,11 @@ def mend_state(run: Run, diagnosis: Diagnosis) -> None:
         )
     old = stored.state
     sound = old and (old.latest, old.paths, old.discarding) == (state.latest, state.paths, ())
-    if sound and not stored.has_byte_order_mark and not diagnosis.rolled_back:
+    # An old job's late write may name a step that is about to be set aside. Ours makes it miss.
+    if sound and not (stored.has_byte_order_mark or diagnosis.rolled_back or diagnosis.unsound):
         run.state = state
     else:
-        run.write_state(state)
+        run.swap_state(state)
 
 
 def set_aside_unsound(run: Run, diagnosis: Diagnosis, keep: set[str]) -> None:
@@ -102,21 +106,28 @@ def sound_state(diagnosis: Diagnosis, now: float) -> State:
     wanted = {prefix_of(path) for path in (*old.paths, old.latest)}
     listed = [step for step in older.values() if step.prefix in wanted and step.has_all_files]
     listed.append(newest)
+    retiring = [r for r in old.retiring if r[0] in older and r[0] not in wanted]
+    if retiring and diagnosis.stored.info:
+        # The latest entries were dated before their write, which may have taken hours to land.
+        last, landed = max(since for _, since in retiring), diagnosis.stored.info.updated
+        retiring = [(p, max(since, landed) if since == last else since) for p, since in retiring]
     return State(
         latest=newest.prefix,
         paths=tuple(step.prefix for step in listed),
         timestamps=tuple(times.get(s.prefix, s.files[names.INDEX].updated) for s in listed),
         last_preserved=now if old.last_preserved is None else old.last_preserved,
-        retiring=tuple(r for r in old.retiring if r[0] in older and r[0] not in wanted),
+        retiring=tuple(retiring),
         keep_through=min(old.keep_through, newest.step - 1),
     )
 
 
 def starting_point_without_steps(run: Run, diagnosis: Diagnosis) -> str | None:
     """For a run with no whole step: the checkpoint to start from, or None to start afresh."""
-    state = diagnosis.stored.state
-    lost = [problem for step, problem in diagnosis.unsound if step.index_file is not None]
-    if state and not diagnosis.steps:
+    stored, state = diagnosis.stored, diagnosis.stored.state
+    named = set(map(prefix_of, (state.latest, *state.paths))) if state else set()
+    # Any other files are what a job left that died in its first commit.
+    had_steps = any(step.index_file or step.prefix in named for step in diagnosis.steps)
+    if state and not had_steps:
         # People seed a fine-tuning run with a state file that names a pretrained checkpoint.
         if "://" in state.latest or state.latest.startswith("/"):
             if not state.latest.startswith(run.store.url("")):
@@ -125,11 +136,15 @@ def starting_point_without_steps(run: Run, diagnosis: Diagnosis) -> str | None:
             return run.store.url(state.latest)
         if run.store.stat(f"{prefix_of(state.latest)}.{names.INDEX}"):
             return run.store.url(prefix_of(state.latest))
-    if state or lost or diagnosis.rolled_back:
-        detail = next((problem for _, problem in diagnosis.unsound), None)
+    if stored.info or had_steps:
+        if diagnosis.unsound:
+            detail = diagnosis.unsound[0][1]
+        elif state:
+            detail = f"the state file names {state.latest}, which is gone"
+        else:
+            detail = f"the state file is unusable: {stored.problem}"
         raise CheckpointError(
-            f"{run.store.url('')} held a run, but has no whole checkpoint now "
-            f"({detail or f'the state file names {state and state.latest}, which is gone'}). "
+            f"{run.store.url('')} held a run, but has no whole checkpoint now ({detail}). "
             "Put the files back, or use an empty model_dir to start afresh."
         )
     return None

@@ -89,7 +89,7 @@ class Ownership:
         try:
             record = dict(json.loads(self._store.read(info, 0, min(info.size, _MAX_RECORD_BYTES))))
             newer = record["format"] > _FORMAT
-        except (ValueError, TypeError, LookupError):
+        except (ValueError, TypeError, LookupError, RecursionError):
             return {}
         if newer:
             raise CheckpointError(

@@ -16,7 +16,7 @@ from tfckpt_hooks.publish import mend
 from tfckpt_hooks.publish.cleanup import Cleaner
 from tfckpt_hooks.publish.commit import commit
 from tfckpt_hooks.publish.journal import Journal
-from tfckpt_hooks.publish.manifest import Save, StagedStep
+from tfckpt_hooks.publish.manifest import MANIFEST, Save, StagedStep
 from tfckpt_hooks.publish.ownership import despite_races, new_id
 from tfckpt_hooks.publish.recovery import vet_stage
 from tfckpt_hooks.publish.run import Run, step_of
@@ -97,11 +97,21 @@ class Publisher:
         self._seed = None
         if diagnosis.newest is None and not waiting:
             self._seed = mend.starting_point_without_steps(run, diagnosis)
+
+        def set_aside_unsound() -> None:
+            keep = {staged.save.prefix for staged in waiting}
+            despite_races(lambda: mend.set_aside_unsound(run, diagnosis, keep))
+
+        # First, since no later recovery looks behind a newer step; unless that would leave no
+        # sign of the run, and a restart without this stage would begin afresh.
+        leaves_sign = diagnosis.newest or diagnosis.stored.info
+        if leaves_sign:
+            set_aside_unsound()
         for staged in waiting:
             logger.info("Finishing step %d, which was left in the stage.", staged.save.step)
             self.publish(staged)
-        published = {staged.save.prefix for staged in waiting}
-        despite_races(lambda: mend.set_aside_unsound(run, diagnosis, keep=published))
+        if not leaves_sign:
+            set_aside_unsound()
         self.cleaner.collect(names.TEMP)
         self.collect_parts()
         return Resume(self.latest_path, self.committed_step)
@@ -126,19 +136,23 @@ class Publisher:
         self.stage.release(staged)
 
     def collect_parts(self) -> None:
-        def in_use() -> list[str]:
-            return [f"{names.PARTS}{folder.name}/" for folder in self.stage.step_folders()]
+        self.cleaner.collect(names.PARTS, self._parts_in_use)
 
-        self.cleaner.collect(names.PARTS, in_use)
+    def _parts_in_use(self) -> list[str]:
+        return [f"{names.PARTS}{folder.name}/" for folder in self.stage.step_folders()]
 
     def _mend(self, basename: str | None) -> tuple[mend.Diagnosis, list[StagedStep]]:
         run = self.run
         stored = run.load_state()
         self.basename = basename or self.stage.basename() or basename_of(stored.state)
+        self.cleaner.fence_parts(self._parts_in_use)
         diagnosis = mend.diagnose(run.store, stored, list_steps(run.store, self.basename))
         if diagnosis.rolled_back:
             run.ownership.begin_new_run()
+        sealed = [f for f in self.stage.step_folders() if (f / MANIFEST).exists()]
         waiting, placed = vet_stage(run, self.stage, diagnosis)
+        if not all(folder.exists() for folder in sealed):
+            return self._mend(self.basename)  # The parts of what was set aside are not fenced yet.
         mend.mend_state(run, diagnosis)
         if placed:
             if not diagnosis.state_names_newest:

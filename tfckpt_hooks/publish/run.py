@@ -43,16 +43,21 @@ class Run:
         return self._state_file
 
     def write_state(self, state: State) -> None:
+        def swap() -> None:
+            self.require_not_overtaken(state.latest)
+            self.swap_state(state)
+
+        despite_races(swap)
+
+    def swap_state(self, state: State) -> None:
+        """Raises PreconditionFailed if the state file has changed since it was last read."""
+        known = self._state_file
+        self.ownership.confirm()
+        if known.info and known.state is None:
+            self._copy_aside(known.info, self._aside_folder("garbled"), consume=False)
         body = Body.of_bytes(serialize_state(state))
-
-        def swap() -> ObjectInfo:
-            current = self.require_not_overtaken(state.latest)
-            self.ownership.confirm()
-            if current.info and current.state is None:
-                self._copy_aside(current.info, self._aside_folder("garbled"), consume=False)
-            return self.store.write(names.STATE, body, generation_of(current.info))
-
-        self._state_file = StoredState(despite_races(swap), state, None)
+        info = self.store.write(names.STATE, body, generation_of(known.info))
+        self._state_file = StoredState(info, state, None)
         self.state = state
 
     def require_not_overtaken(self, prefix: str) -> StoredState:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import os
 import re
 from pathlib import Path
@@ -39,6 +40,9 @@ class Stage:
     def create(self) -> None:
         self.disk.make_folder(self.steps)
         self.disk.make_folder(self.side)
+        # A job that was killed may have made them without syncing.
+        self.disk.sync(self.folder)
+        self.disk.sync(self.folder.parent)
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -54,7 +58,7 @@ class Stage:
         """Oldest first, sealed or not."""
         found = self.steps.iterdir() if self.steps.is_dir() else ()
         ours = [path for path in found if re.fullmatch("[0-9]+-[0-9a-f]+", path.name)]
-        return sorted(ours, key=step_in)
+        return sorted(ours, key=lambda path: (step_in(path), path.name))
 
     def sealed_steps(self) -> list[StagedStep]:
         """Those whose manifests can be read, without a look at their bytes."""
@@ -73,6 +77,8 @@ class Stage:
     def set_parent(self, parent: Parent) -> None:
         if parent != self.parent():
             self.disk.replace_durably(self.folder / PARENT, manifest.serialize_parent(parent))
+        else:
+            self.disk.sync(self.folder)  # Its writer may have been killed before it synced.
 
     def release(self, staged: StagedStep) -> None:
         """Removes a committed step. Its manifest becomes the parent: a full disk allows that."""
@@ -85,8 +91,11 @@ class Stage:
         self.disk.remove(folder)
 
     def set_aside(self, path: Path) -> Path:
-        target = self.folder / "aside" / path.name
-        self.disk.make_folder(target.parent)
+        aside = self.folder / "aside"
+        copies = (aside / f"{path.name}.{number}" for number in itertools.count(2))
+        target = next(t for t in itertools.chain([aside / path.name], copies) if not t.exists())
+        self.disk.make_folder(aside)
+        self.disk.sync(self.folder)
         self.disk.rename(path, target)
         return target
 

@@ -10,7 +10,8 @@ from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.state import State, check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
+from tfckpt_hooks.publish.ownership import despite_races
+from tfckpt_hooks.storage.store import ObjectInfo, Store
 
 
 class StoredStep(NamedTuple):
@@ -77,7 +78,7 @@ def list_pins(store: Store) -> set[int]:
 
 
 def read_state(store: Store) -> StoredState:
-    while True:
+    def read() -> StoredState:
         info = store.stat(names.STATE)
         if info is None:
             return StoredState(None, None, "it is missing")
@@ -87,8 +88,8 @@ def read_state(store: Store) -> StoredState:
             return StoredState(info, parse_state(data), None, not data[:1].isascii())
         except FormatError as error:
             return StoredState(info, None, str(error))
-        except NotFound:
-            continue  # A commit replaced it in between.
+
+    return despite_races(read)  # A commit may replace it between the two requests.
 
 
 def read_index(store: Store, info: ObjectInfo) -> Index:

@@ -19,7 +19,7 @@ from tfckpt_hooks.publish.manifest import Save, StagedFile
 from tfckpt_hooks.publish.ownership import generation_of
 from tfckpt_hooks.publish.workers import Workers, results
 from tfckpt_hooks.storage.clock import Clock
-from tfckpt_hooks.storage.store import MAX_COMPOSE_SOURCES, Body, ObjectInfo, Store
+from tfckpt_hooks.storage.store import MAX_COMPOSE_SOURCES, Body, NotFound, ObjectInfo, Store
 
 _PART = re.compile(r"(.+)\.([0-9]+)-([0-9]+)")
 
@@ -49,7 +49,8 @@ class Uploader:
 
     def start(self, save: Save, file: StagedFile) -> None:
         """Begins on a file of a step that is not sealed yet."""
-        self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
+        if file.remote is None:
+            self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
 
     def finish(self, save: Save, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
         """Returns, for each file, at most 32 objects that make it up, checked against its CRC."""
@@ -98,7 +99,7 @@ class Uploader:
     def _find(self, name: str) -> ObjectInfo:
         info = self._store.stat(name)
         if info is None:
-            raise CheckpointError(f"{self._store.url(name)} was deleted before its commit")
+            raise NotFound(f"{self._store.url(name)} was deleted before its commit")
         return info
 
     def _send(
