@@ -1,0 +1,44 @@
+"""Tiny real checkpoints. No two versions of a step share a file."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from typing import NamedTuple
+
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
+from tfckpt_hooks.formats.index import merge_indexes, serialize_index
+
+_DT_UINT8 = 4
+
+
+class Version(NamedTuple):
+    step: int
+    label: int
+    shards: list  # Of (bytes, Index).
+    files: dict  # Bytes by suffix.
+
+    @property
+    def prefix(self):
+        return prefix(self.step)
+
+    def __repr__(self):
+        return f"step {self.step} (version {self.label})"
+
+
+def prefix(step):
+    return f"{names.DEFAULT_BASENAME}-{step}"
+
+
+@functools.lru_cache(maxsize=4096)
+def make_version(step, label=0, shard_count=2, shard_size=24):
+    shards, files = [], {names.META: f"graph {step} {label}".encode()}
+    for number in range(shard_count):
+        data = hashlib.shake_128(f"{step} {label} {number}".encode()).digest(shard_size)
+        writer = ShardWriter(lambda piece: None)
+        writer.add_numbers(TensorSpec(f"w{number}", _DT_UINT8, (shard_size,)), [data])
+        shards.append((data, writer.index))
+        files[names.data_suffix(number, shard_count)] = data
+    files[names.INDEX] = serialize_index(merge_indexes([index for _, index in shards]))
+    return Version(step, label, shards, files)

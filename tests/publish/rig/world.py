@@ -1,0 +1,248 @@
+"""A run, the hosts that train it, and the jobs that drive the real Publisher as the writer does."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+
+from tests.publish.rig.memory_store import MemoryStore, Wire
+from tests.publish.rig.oracle import Oracle, require
+from tests.publish.rig.versions import make_version, prefix
+from tests.publish.rig.volatile_disk import VolatileDisk
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.policy.retention import Retention
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.store import Body
+
+EPOCH = 1_600_000_000.0
+_RETRY = RetryPolicy()
+
+
+class Killed(BaseException):
+    """Unwinds a job that is dead. Its gate lets nothing through on the way."""
+
+
+class VirtualClock(Clock):
+    def __init__(self):
+        super().__init__()
+        self.now = EPOCH
+
+    def monotonic(self):
+        return self.now
+
+    def time(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += max(0, seconds)
+
+    def back_off(self, seconds):
+        self.sleep(seconds)
+
+
+class Host:
+    def __init__(self, folder):
+        self.name = folder.name
+        self.disk = VolatileDisk(folder)
+        self.stage = Stage(folder / "stage", self.disk)
+        self.staged = []  # Each (version, StagedStep) that a job here was told is safe.
+
+    def aside(self):
+        return sorted(path.name for path in self.stage.folder.glob("aside/*"))
+
+
+class World:
+    def __init__(self, folder, clock=None):
+        self.clock = clock or VirtualClock()
+        self.bucket = MemoryStore(self.clock.time)
+        self.oracle = Oracle(self.bucket, self.clock.time)
+        self.events = []
+        self.numbers = itertools.count(1)
+        self._folder = folder
+        self.host = self.new_host()
+
+    def new_host(self):
+        return Host(self._folder / f"host{next(self.numbers)}")
+
+    def new_version(self, step, **shape):
+        version = make_version(step, len(self.oracle.versions[step]), **shape)
+        self.oracle.versions[step].append(version)
+        return version
+
+    def start(self, **options):
+        job = Job(self, **options)
+        job.open()
+        return job
+
+    def train(self, *steps, **options):
+        job = self.start(**options)
+        for step in steps:
+            job.save(step)
+        return job
+
+    def told(self, kind):
+        return [event.step for event in self.events if event.kind == kind]
+
+    def uncommitted(self, host=None):
+        staged = (host or self.host).staged
+        return [(v, s) for v, s in staged if (v.step, v.label) not in self.oracle.ever_committed]
+
+    # What others do to a run.
+
+    def write_as_stock(self, *steps):
+        for version in map(self.new_version, steps):
+            for suffix, data in version.files.items():
+                self.bucket.put(f"{version.prefix}.{suffix}", data)
+            self.oracle.note_commit(version)
+
+    def damage(self, step, suffix="data-00000-of-00002", how="flip"):
+        name = f"{prefix(step)}.{suffix}"
+        self.oracle.note_damage(step, suffix)
+        data = self.bucket.remove(name)
+        if how != "delete":
+            self.bucket.put(name, data[:-1] if how == "cut" else bytes([data[0] ^ 1]) + data[1:])
+
+    def delete_step(self, step):
+        for suffix in self.oracle.files(step):
+            self.damage(step, suffix, "delete")
+
+    def spoil_state(self, data):
+        """None deletes it."""
+        self.oracle.ledger_was_lost = True
+        self.bucket.put(names.STATE, data or b"")
+        if data is None:
+            self.bucket.remove(names.STATE)
+
+    def roll_back_by_hand(self, step):
+        rest = self.bucket.data[names.STATE].partition(b"\n")[2]
+        self.bucket.put(names.STATE, f'model_checkpoint_path: "{prefix(step)}"\n'.encode() + rest)
+        self.oracle.rolled_back.update(later for later in self.oracle.steps() if later > step)
+
+    def wipe(self, but=()):
+        for name in self.bucket.names():
+            if not name.startswith(but):
+                self.bucket.remove(name)
+        self.oracle.committed.clear()
+
+
+class Job:
+    """One process. Every request and disk change of its passes through `gate`."""
+
+    def __init__(
+        self, world, host=None, keep=0, grace=0, gate=None, retry=_RETRY, wrap=lambda store: store
+    ):
+        self.world = world
+        self.host = host or world.host
+        self.gate = gate or (lambda operation: operation.apply())
+        self.queue = []
+        self.resume = None
+        self.host.disk.gate = self._pass
+        self.publisher = Publisher(
+            wrap(Wire(world.bucket, self._pass)),
+            self.host.stage,
+            retry,
+            grace,
+            world.clock,
+            random.Random(next(world.numbers)),
+            Workers(0, "inline"),
+            Journal(world.clock, world.events.append),
+        )
+        self.publisher.retention = Retention(keep)
+
+    def open(self):
+        self.host.stage.create()
+        self.publisher.check_access()
+        self.recover()
+
+    def recover(self):
+        safe = self.world.oracle.safe_steps()
+        self.resume = self.publisher.recover(names.DEFAULT_BASENAME)
+        still_safe = set(safe) & set(self.world.oracle.safe_steps())
+        reached = -1 if self.resume.step is None else self.resume.step
+        require(reached >= max(still_safe, default=-1), f"resumed at {reached}, behind {safe}")
+
+    def stage(self, step, remote=(), early=False, part_size=128, **shape):
+        """Workers write the shards in `remote`. With `early`, uploads begin before the seal."""
+        publisher = self.publisher
+        version = self.world.new_version(step, **shape)
+        save = publisher.new_save(version.prefix, step, self.world.clock.time(), part_size)
+        on_file = publisher.uploader.start if early else lambda save, file: None
+        try:
+            draft = Draft(save, len(version.shards), self.host.disk, lambda size: None, on_file)
+            for number, (data, index) in enumerate(version.shards):
+                if number in remote:
+                    name = f"{save.parts}shard{number}-try0/bundle.data-00000-of-00001"
+                    info = publisher.run.store.write(name, Body.of_bytes(data), 0)
+                    draft.add_remote_shard(number, index, info)
+                else:
+                    draft.disk.write(draft.shard_path(number), [data])
+                    draft.add_shard(number, index)
+            staged = draft.seal(publisher.run.ownership.run_id, version.files[names.META])
+        except Exception:
+            publisher.uploader.forget(save)
+            with contextlib.suppress(OSError):
+                self.host.stage.discard(save.folder)
+            raise
+        self.host.staged.append((version, staged))
+        self.queue.append(staged)
+        return staged
+
+    def commit_next(self):
+        staged = self.queue[0]
+        self.publisher.publish(staged)
+        done = staged.save.step in self.world.oracle.committed.keys() | self.world.oracle.damaged
+        require(done or self.world.oracle.ledger_was_lost or self.replaced, "it is not committed")
+        self.queue.pop(0)
+        self.publisher.collect_parts()
+        self.publisher.cleaner.retire()
+
+    def save(self, step, **options):
+        self.stage(step, **options)
+        while self.queue:
+            self.commit_next()
+
+    @property
+    def replaced(self):
+        record = self.publisher.run.ownership._record
+        return self.world.bucket.data.get(names.OWNER) != b"".join(record.chunks())
+
+    def _pass(self, operation):
+        return self.gate(operation)
+
+
+class Trap:
+    """A gate that notes what passes, and springs at the first operation that `matches`.
+
+    By default it kills the job before that operation; otherwise `action` stands in for it.
+    """
+
+    def __init__(self, matches=lambda operation: False, action=None):
+        self.seen = []
+        self.sprung = None
+        self.dead = False
+        self._matches = matches
+        self._action = action or self.kill
+
+    def __call__(self, operation):
+        if self.dead:
+            raise Killed
+        if self.sprung is None and self._matches(operation):
+            self.sprung = operation
+            return self._action(operation)
+        self.seen.append(operation)
+        return operation.apply()
+
+    def kill(self, operation):
+        self.dead = True
+        raise Killed
+
+
+def at(kind, ending=""):
+    return lambda operation: operation.kind == kind and operation.name.endswith(ending)
