@@ -9,6 +9,7 @@ import tempfile
 import zlib
 from pathlib import Path
 
+import gin
 import sentencepiece
 import t5.data
 import t5.evaluation.metrics
@@ -41,6 +42,11 @@ def vocabulary_file():
     return str(model)
 
 
+@gin.configurable
+def tiny_vocabulary():
+    return t5.data.SentencePieceVocabulary(vocabulary_file())
+
+
 def dataset(split, shuffle_files):
     del shuffle_files  # There are no files.
     return tf.data.Dataset.from_tensor_slices(
@@ -57,5 +63,5 @@ t5.data.TaskRegistry.add(
     splits=list(SPLITS),
     text_preprocessor=None,
     metric_fns=[t5.evaluation.metrics.sequence_accuracy],
-    output_features=t5.data.Feature(t5.data.SentencePieceVocabulary(vocabulary_file())),
+    output_features=t5.data.Feature(tiny_vocabulary()),
 )
