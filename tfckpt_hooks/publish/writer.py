@@ -107,7 +107,8 @@ class Writer:
         give_up = self.clock.monotonic() + min(limit, _LAST_SIDE_FILES_LIMIT)
         self._side_files_due.set()
         while self.side_files.has_unsent and not self.failure and self.clock.monotonic() < give_up:
-            self.clock.sleep(0.02)
+            self._side_files_due.set()
+            self.clock.sleep(0.05)
 
     def check(self) -> None:
         if self.failure:
@@ -197,6 +198,7 @@ class Writer:
                 raise
             except (CheckpointError, OSError) as error:
                 logger.warning("Summaries are not sent yet: %s. Will try again.", error)
+                self.clock.sleep(_OWNER_CHECK_INTERVAL)
 
     def _start(self, name: str, loop: Callable[[], None]) -> None:
         def run() -> None:

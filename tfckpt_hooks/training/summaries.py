@@ -49,7 +49,10 @@ class IdleEventWriter(NullEventWriter):
         self._stock: Any = None
 
     def add_event(self, event: Any) -> None:
-        self._stock = self._stock or internals.StockEventWriter(self._logdir)
+        if self._stock is None:
+            self._stock = internals.StockEventWriter(
+                self._logdir, filename_suffix=_ordered_suffix()
+            )
         self._stock.add_event(event)
 
     def flush(self) -> None:
@@ -66,11 +69,8 @@ class StagedEventWriter(NullEventWriter):
     def __init__(self, logdir: str, folder: str, side_files: SideFiles) -> None:
         super().__init__(logdir)
         self._side_files = side_files
-        # TensorBoard reads files in name order and never goes back, so this must sort after any
-        # file made in the same second: ours on this host by the nanoseconds, and TensorFlow's.
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        unique = f"{socket.gethostname()}.{nanoseconds:09d}.{uuid.uuid4().hex[:6]}"
-        self._name = f"{folder}events.out.tfevents.{seconds}.{unique}"
+        host = socket.gethostname()
+        self._name = f"{folder}events.out.tfevents.{int(time.time())}.{host}{_ordered_suffix()}"
         self._header = _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def add_event(self, event: Any) -> None:
@@ -111,6 +111,11 @@ def redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[Non
         yield
     finally:
         file_writer.event_writer = IdleEventWriter(os.fspath(previous.get_logdir()))
+
+
+def _ordered_suffix() -> str:
+    """TensorBoard reads files in name order and never goes back, even within one second."""
+    return f".{time.time_ns()}.{uuid.uuid4().hex[:6]}"
 
 
 def _record(event: Any) -> bytes:

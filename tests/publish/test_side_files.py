@@ -1,0 +1,72 @@
+"""Event files and the like, from memory through the stage to the bucket."""
+
+import random
+
+import pytest
+
+from tfckpt_hooks import RetryPolicy
+from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.side_files import SideFiles
+from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.folder import FolderStore
+
+
+@pytest.fixture
+def start(tmp_path):
+    def start_job(*charge):
+        stage, clock = Stage(tmp_path / "stage", Disk()), Clock()
+        stage.create()
+        store, workers = FolderStore(tmp_path / "run"), Workers(0, "inline")
+        publisher = Publisher(
+            store, stage, RetryPolicy(), 0, clock, random.Random(), workers, Journal(clock)
+        )
+        publisher.check_access()
+        side_files = SideFiles(publisher.run, stage, *charge)
+        side_files.load()
+        return side_files
+
+    return start_job
+
+
+def test_a_restart_sends_what_was_spooled_and_nothing_twice(start, tmp_path):
+    job = start()
+    job.append("eval/events", b"one ")
+    job.spool()
+    (first,) = (tmp_path / "stage/side").iterdir()
+    job.send()
+    first.write_bytes(b"one ")  # As if the job had died between sending and tidying up.
+    job.append("eval/events", b"two")
+    job.put("graph.pbtxt", b"graph")
+    job.spool()
+
+    start().send()
+    assert (tmp_path / "run/eval/events").read_bytes() == b"one two"
+    assert (tmp_path / "run/graph.pbtxt").read_bytes() == b"graph"
+    assert not list((tmp_path / "stage/side").iterdir())
+
+
+def test_with_a_full_stage_bytes_wait_in_memory(start, tmp_path):
+    job = start(lambda size, force: force)
+    job.append("events", b"one")
+    job.put("config", b"old")
+    job.put("config", b"new")
+    job.spool()
+    assert not list((tmp_path / "stage/side").iterdir())
+    job.send()
+    assert (tmp_path / "run/events").read_bytes() == b"one"
+    assert (tmp_path / "run/config").read_bytes() == b"new"
+    assert not job.has_unsent
+
+
+def test_events_go_on_in_a_new_file_if_theirs_is_deleted(start, tmp_path):
+    job = start()
+    job.append("events", b"one")
+    job.send()
+    (tmp_path / "run/events").unlink()
+    job.append("events", b"two")
+    job.send()
+    assert [path.read_bytes() for path in (tmp_path / "run").glob("events*")] == [b"two"]

@@ -1,0 +1,65 @@
+import importlib.util
+import logging
+import os
+import uuid
+
+import pytest
+
+from tests import trust
+from tfckpt_hooks.testing import Emulator
+
+# TensorFlow's own client would spend 197 s on each failing request.
+os.environ["GCS_RETRY_CONFIG_INIT_DELAY_TIME_US"] = "10000"
+os.environ["GCS_RETRY_CONFIG_MAX_DELAY_TIME_US"] = "100000"
+os.environ["GCS_RETRY_CONFIG_MAX_RETRIES"] = "3"
+
+if importlib.util.find_spec("tensorflow_estimator") is None:
+    collect_ignore_glob = ["test_*.py"]
+
+
+@pytest.fixture(scope="session")
+def shared_emulator(tmp_path_factory):
+    """Without the per-name limit, which TensorFlow's own writes keep running into."""
+    with Emulator(tmp_path_factory.mktemp("gcs"), name_interval=0) as emulator:
+        yield emulator
+
+
+@pytest.fixture
+def emulator(shared_emulator, monkeypatch):
+    for variable, value in shared_emulator.environment().items():
+        monkeypatch.setenv(variable, value)
+    shared_emulator.requests(clear=True)
+    with trust.trusting(shared_emulator):
+        yield shared_emulator
+        shared_emulator.set_faults(None)
+
+
+@pytest.fixture
+def bucket_dir(emulator):
+    """A new name each time, since TensorFlow caches what it saw under the last."""
+    return f"gs://bucket/{uuid.uuid4().hex[:8]}"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return str(tmp_path / "run")
+
+
+@pytest.fixture
+def log(caplog):
+    caplog.set_level(logging.INFO, "tfckpt_hooks")
+    return caplog
+
+
+@pytest.fixture(scope="session")
+def hidden_stage(tmp_path_factory):
+    """A staging folder that the workers of a `Cluster` cannot see."""
+    return tmp_path_factory.mktemp("hidden")
+
+
+@pytest.fixture(scope="session")
+def cluster(shared_emulator, hidden_stage):
+    from tests.training.cluster import Cluster
+
+    with Cluster(shared_emulator, hidden_stage, tasks=3) as running:
+        yield running

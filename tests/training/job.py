@@ -1,0 +1,52 @@
+"""A training process for tests to signal: job.py MODEL_DIR MAX_STEPS SETTINGS_AS_JSON."""
+
+import json
+import multiprocessing
+import signal
+import sys
+import time
+
+import tensorflow.compat.v1 as tf
+
+from tests.training.support import Listener, counter_model, estimator, input_fn
+from tfckpt_hooks import attach
+
+
+class Pace(tf.train.SessionRunHook):
+    def __init__(self, hang_at, fork):
+        self._hang_at, self._fork = hang_at, fork
+
+    def begin(self):
+        self._forever = tf.FIFOQueue(1, tf.int32).dequeue()
+
+    def after_create_session(self, session, coord):
+        if self._fork:
+            doomed, orphan = (
+                multiprocessing.get_context("fork").Process(
+                    target=time.sleep, args=[45], daemon=True
+                )
+                for _ in range(2)
+            )
+            doomed.start()
+            orphan.start()
+            time.sleep(0.2)
+            doomed.terminate()
+            doomed.join()
+
+    def after_run(self, run_context, run_values):
+        step = run_context.session.run(tf.train.get_global_step())
+        print("trained", step, flush=True)
+        if step == self._hang_at:
+            run_context.session.run(self._forever)
+        time.sleep(0.03)
+
+
+def main(model_dir, max_steps, every=5, size=1000, hang_at=None, fork=False, **settings):
+    signal.signal(signal.SIGTERM, lambda *_: print("earlier handler ran", flush=True))
+    model = estimator(model_dir, counter_model(size), every=every)
+    attach(model, Listener(**settings))
+    model.train(input_fn, [Pace(hang_at, fork)], max_steps=max_steps)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), **json.loads(sys.argv[3]))

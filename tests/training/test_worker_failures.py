@@ -1,0 +1,91 @@
+"""Workers that die or freeze in the middle of a save."""
+
+import threading
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+from tests.training.support import (
+    Listener,
+    assert_exact,
+    counter_model,
+    eventually,
+    quick_retry,
+    train,
+)
+from tfckpt_hooks import CheckpointError
+from tfckpt_hooks.publish import patience
+from tfckpt_hooks.training import takeover
+from tfckpt_hooks.training.direct_route import DirectRoute
+from tfckpt_hooks.training.gather_route import GatherRoute
+
+pytestmark = pytest.mark.tensorflow
+
+ROUTES = {"gather": GatherRoute, "direct": DirectRoute}
+
+
+@pytest.fixture
+def pod(cluster, bucket_dir, monkeypatch):
+    monkeypatch.setattr(takeover, "_SESSION_CLOSE_LIMIT", 2)
+    yield cluster.estimator(bucket_dir, counter_model(devices=cluster.devices))
+    cluster.thaw(2)
+
+
+def before_staging(monkeypatch, route, step, action):
+    fill, actions = ROUTES[route].fill, {step: action}
+
+    def interrupted(self, draft, capture):
+        actions.pop(capture.step, lambda: None)()
+        fill(self, draft, capture)
+
+    monkeypatch.setattr(ROUTES[route], "fill", interrupted)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_preempted_worker_costs_only_the_unstaged_snapshot(
+    pod, cluster, bucket_dir, monkeypatch, route
+):
+    listener, restarted = Listener(route=route, shutdown_grace=4), threading.Event()
+
+    def preempt():
+        cluster.kill(2)
+        cluster.start(2)
+        restarted.set()
+
+    before_staging(monkeypatch, route, 4, preempt)
+    trained = train(pod, listener, 6, {5: restarted.wait})
+    assert trained == [1, 2, 3, 4, 3, 4, 5, 6]
+    assert listener.steps("lost") == [4]
+    assert listener.steps("committed") == [0, 2, 4, 6]
+    assert_exact(bucket_dir, [0, 2, 4, 6])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_worker_frozen_in_staging_is_named_and_cannot_hang_the_job(
+    pod, cluster, bucket_dir, monkeypatch, log, route
+):
+    monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
+    listener, frozen = Listener(route=route, retry=quick_retry(deadline=8)), threading.Event()
+    before_staging(monkeypatch, route, 2, lambda: (cluster.freeze(2), frozen.set()))
+    where = r"step 2 is in its staging phase, at shard 3 on /job:worker/task:2, to .*data-00003"
+    with pytest.raises(CheckpointError, match=where):
+        train(pod, listener, 6, {3: frozen.wait})
+    reports = [line for line in log.messages if line.startswith("Still waiting")]
+    assert len([line for line in reports if "shard 3 on /job:worker/task:2" in line]) >= 2
+    assert_exact(bucket_dir, [0])
+
+
+def test_a_worker_frozen_in_the_snapshot_is_named(pod, cluster, bucket_dir):
+    listener = Listener(retry=quick_retry(deadline=6))
+
+    class Freezer(tf.train.CheckpointSaverListener):
+        def before_save(self, session, step):
+            if step == 2:
+                eventually(lambda: listener.status().committed_step == 0)
+                cluster.freeze(2)
+
+    with pytest.raises(
+        CheckpointError, match=r"snapshot phase; no answer from shard 3 on .*task:2"
+    ):
+        pod.train(lambda params: (0.0, 0.0), max_steps=4, saving_listeners=[listener, Freezer()])
+    assert_exact(bucket_dir, [0])
