@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from tests.publish.rig.situations import die_in_commit
-from tests.publish.rig.world import Trap, at
+from tests.publish.rig.world import Killed, Trap, at
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 
@@ -187,6 +187,28 @@ def test_a_step_whose_workers_shard_is_gone_is_not_published(world, replacement)
         world.bucket.put(shard, replacement)
     assert world.start().resume.step == 10
     assert world.told("set_aside") == [20]
+
+
+def test_a_shard_deleted_during_recovery_costs_only_its_step(world):
+    def delete_shard(operation):
+        world.bucket.remove(shard)
+        return operation.apply()
+
+    world.train(10).stage(20, remote=[1])
+    (shard,) = world.bucket.names(names.PARTS)
+    assert world.start(gate=Trap(at("list", "model.ckpt-20."), delete_shard)).resume.step == 10
+    assert world.told("set_aside") == [20]
+
+
+def test_a_step_that_recovery_has_begun_to_commit_outlasts_a_power_cut(world):
+    def syncs_manifest(operation):
+        return operation.kind == "disk-sync" and any(world.host.stage.steps.glob("*/manifest.json"))
+
+    die_in_commit(world, 10, syncs_manifest)
+    with pytest.raises(Killed):
+        world.start(gate=Trap(at("compose", ".index")))
+    world.host.disk.cut_power()
+    assert world.start().resume.step == 10
 
 
 def test_a_deleted_stage_costs_only_what_it_held(world):

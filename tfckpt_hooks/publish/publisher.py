@@ -18,7 +18,7 @@ from tfckpt_hooks.publish.commit import commit
 from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.manifest import MANIFEST, Save, StagedStep
 from tfckpt_hooks.publish.ownership import despite_races, new_id
-from tfckpt_hooks.publish.recovery import vet_stage
+from tfckpt_hooks.publish.recovery import find_missing_shard, vet_stage
 from tfckpt_hooks.publish.run import Run, step_of
 from tfckpt_hooks.publish.stage import Stage
 from tfckpt_hooks.publish.survey import basename_of, list_steps
@@ -26,7 +26,7 @@ from tfckpt_hooks.publish.upload import Uploader
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
-from tfckpt_hooks.storage.store import Store
+from tfckpt_hooks.storage.store import NotFound, Store
 
 _CLEANUP_ATTEMPTS = 8
 
@@ -109,7 +109,12 @@ class Publisher:
             set_aside_unsound()
         for staged in waiting:
             logger.info("Finishing step %d, which was left in the stage.", staged.save.step)
-            self.publish(staged)
+            try:
+                self.publish(staged)
+            except CheckpointError as error:
+                if isinstance(error.__cause__, NotFound) and find_missing_shard(run, staged):
+                    return self.recover(self.basename)  # An old job's late delete took it.
+                raise
         if not leaves_sign:
             set_aside_unsound()
         self.cleaner.collect(names.TEMP)

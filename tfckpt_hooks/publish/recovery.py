@@ -36,10 +36,12 @@ def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Vetted:
         problem = disagreement
         if not problem and last_step is not None and staged.save.step <= last_step:
             problem = f"the run is at step {last_step} already"
-        problem = problem or find_local_damage(staged) or _find_missing_shard(run, staged)
+        problem = problem or find_local_damage(staged) or find_missing_shard(run, staged)
         if problem:
             _set_aside(run, stage, staged.save.folder, problem)
         else:
+            # Its job may have died before this sync, and a step must not vanish in mid-commit.
+            stage.disk.sync(staged.save.folder)
             accepted.append(staged)
     if disagreement:
         for path in stage.side.iterdir():
@@ -80,7 +82,7 @@ def _disagreement(parent: Parent | None, in_bucket: Parent, diagnosis: Diagnosis
     return f"it follows step {parent.step}, and the run in the bucket has moved on or been wiped"
 
 
-def _find_missing_shard(run: Run, staged: StagedStep) -> str | None:
+def find_missing_shard(run: Run, staged: StagedStep) -> str | None:
     for file in staged.files:
         if file.remote is not None:
             places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
