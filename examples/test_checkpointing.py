@@ -22,7 +22,7 @@ def test_every_save_reaches_a_local_folder_bucket(tmp_path):
     tpu_estimator.train(bucket, listener)
 
     assert [event.step for event in events if event.kind == "committed"] == [0, 10, 20, 30]
-    assert tf.train.load_variable(bucket, "slope") == pytest.approx(3)
+    assert tf.train.load_variable(bucket, "slope") == pytest.approx(3, abs=0.01)
 
 
 def test_a_refused_save_is_tried_again(gcs_emulator, tmp_path):

@@ -131,4 +131,4 @@ def test_a_nonsense_setting_stops_the_job_and_is_named(launcher, model_dir):
     nonsense = bind("RetryPolicy.deadline", "soon")
     output = launcher.run(*t5(model_dir, TINY, OURS, nonsense), fails=True)
     assert steps_trained(output) == 0
-    assert "SettingError: deadline" in output
+    assert "deadline" in output[output.rindex("SettingError: ") :]

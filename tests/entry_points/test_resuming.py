@@ -74,7 +74,7 @@ def test_the_input_pipeline_is_saved_and_restored(launcher, model_dir):
     command = t5(model_dir, TINY, OURS, bind("utils.run.checkpoint_input_pipeline", True))
     launcher.run(*command, until(10))
     output = launcher.run(*command, until(20))
-    assert f"Restoring parameters from {model_dir}/input_" in output
+    assert f"Restoring parameters from {model_dir}/input.ckpt-10" in output
     assert "(checkpoint_input_pipeline) writes straight to its folder" in output
     assert steps_trained(output) == 10
     assert launcher.stock_view(model_dir).steps == [0, 10, 20]

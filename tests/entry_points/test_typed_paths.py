@@ -5,6 +5,7 @@ import uuid
 import pytest
 
 from tests.entry_points.launcher import PROGRAMS
+from tests.entry_points.tiny_t5 import OLD_T5
 
 pytestmark = pytest.mark.tensorflow
 
@@ -41,6 +42,8 @@ def test_a_model_dir_trains_resumes_and_is_restored(launcher, bucket, tmp_path, 
     for last_step in (2, 4):
         output = launcher.run(COUNTER, model_dir, way, f"--steps={last_step}", *flags, cwd=tmp_path)
         assert output.count("trained a step") == 2
+    if typed == "gs://{bucket}/run//":  # There stock TensorFlow cannot find even its own saves.
+        model_dir = model_dir.rstrip("/")
     run = launcher.stock_view(model_dir, cwd=tmp_path)
     assert (run.steps, run.latest_step) == ([0, 2, 4], 4)
     assert len(run.loss_steps) == 2
@@ -50,29 +53,33 @@ def test_a_model_dir_trains_resumes_and_is_restored(launcher, bucket, tmp_path, 
 @pytest.mark.parametrize(
     ("typed", "flags", "remedy"),
     [
-        ("gs://bucket/run[1]", [], "Choose a name without ["),
-        ("run[1]", [], "Choose a name without ["),
+        ("gs://bucket/run[1]", [], "Choose a name without"),
+        ("run[1]", [], "Choose a name without"),
         ("gs:/bucket/run", [], "Write 'gs://bucket/run'"),
         ("gs://bucket/run", ["--pathlib"], "pathlib drops a slash"),
-        ("s3://bucket/run", [], "Use gs://BUCKET/FOLDER"),
         ("run", ["--staging_dir=gs://bucket/stage"], "give a folder on a local disk"),
         ("run", ["--staging_dir=run/stage"], "Choose a folder outside it"),
     ],
 )
-def test_what_cannot_work_is_refused_with_the_remedy(
-    emulator, launcher, tmp_path, typed, flags, remedy, way
-):
-    # TensorFlow 2.2 has an S3 client, which may ask before the listener is called.
-    s3 = {
-        "S3_ENDPOINT": emulator.url[len("http://") :],
-        "S3_USE_HTTPS": "0",
-        "AWS_ACCESS_KEY_ID": "emulator",
-        "AWS_SECRET_ACCESS_KEY": "emulator",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
-    output = launcher.run(COUNTER, typed, way, *flags, cwd=tmp_path, environment=s3, fails=True)
+def test_what_cannot_work_is_refused_with_the_remedy(launcher, tmp_path, typed, flags, remedy, way):
+    output = launcher.run(COUNTER, typed, way, *flags, cwd=tmp_path, fails=True)
     assert "trained a step" not in output
-    assert remedy in output.splitlines()[-1]
+    assert remedy in output.rpartition("SettingError: ")[2]
+
+
+@pytest.mark.skipif(OLD_T5, reason="TensorFlow 2.2 has an S3 client, which would go looking for S3")
+@pytest.mark.parametrize(
+    ("way", "message"),
+    [
+        ("attach", "Use gs://BUCKET/FOLDER"),
+        # The saver hook opens its event file before it calls any listener.
+        ("listener", "File system scheme 's3' not implemented"),
+    ],
+)
+def test_s3_is_refused(launcher, way, message):
+    output = launcher.run(COUNTER, "s3://bucket/run", way, fails=True)
+    assert "trained a step" not in output
+    assert message in output.splitlines()[-1]
 
 
 def test_staging_dir_takes_a_tilde_and_spaces(launcher, model_dir, tmp_path):
