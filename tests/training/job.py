@@ -41,8 +41,14 @@ class Pace(tf.train.SessionRunHook):
         time.sleep(0.03)
 
 
+def earlier_handler(number, frame):
+    if multiprocessing.parent_process():
+        sys.exit()
+    print("earlier handler ran", flush=True)
+
+
 def main(model_dir, max_steps, every=5, size=1000, hang_at=None, fork=False, **settings):
-    signal.signal(signal.SIGTERM, lambda *_: print("earlier handler ran", flush=True))
+    signal.signal(signal.SIGTERM, earlier_handler)
     model = estimator(model_dir, counter_model(size), every=every)
     attach(model, Listener(**settings))
     model.train(input_fn, [Pace(hang_at, fork)], max_steps=max_steps)

@@ -48,7 +48,7 @@ def test_wait_pauses_training_says_why_and_never_exceeds_the_limit(
     def watch_then_heal():
         def paused():
             sizes.append(bytes_under(tmp_path))
-            return "The stage is full" in log.text and script.trained[-1:] == [10]
+            return "The stage is full" in log.text and script.trained[-1:] == [9]
 
         eventually(paused)
         retries = listener.status().retries
@@ -64,7 +64,7 @@ def test_wait_pauses_training_says_why_and_never_exceeds_the_limit(
         {1: failing(emulator, listener)},
         [script],
     )
-    assert paused_at == [10]
+    assert paused_at == [9]
     assert 3_000_000 < max(sizes) <= ROOM_FOR_THREE
     assert "max_staged_bytes is 3.3 MiB" in log.text
     assert_exact(bucket_dir, [0, 2, 4, 6, 8, 10, 12])

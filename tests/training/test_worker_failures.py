@@ -15,7 +15,7 @@ from tests.training.support import (
 )
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.publish import patience
-from tfckpt_hooks.training import takeover
+from tfckpt_hooks.training import session_guard
 from tfckpt_hooks.training.direct_route import DirectRoute
 from tfckpt_hooks.training.gather_route import GatherRoute
 
@@ -26,7 +26,7 @@ ROUTES = {"gather": GatherRoute, "direct": DirectRoute}
 
 @pytest.fixture
 def pod(cluster, bucket_dir, monkeypatch):
-    monkeypatch.setattr(takeover, "_SESSION_CLOSE_LIMIT", 2)
+    monkeypatch.setattr(session_guard, "_CLOSE_LIMIT", 2)
     yield cluster.estimator(bucket_dir, counter_model(devices=cluster.devices))
     cluster.thaw(2)
 

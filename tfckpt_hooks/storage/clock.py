@@ -20,6 +20,10 @@ class Clock:
         self._hurried = False
         self._cancelled = False
 
+    @property
+    def cancelled(self) -> bool:
+        return self._cancelled
+
     def monotonic(self) -> float:
         return time.monotonic()
 

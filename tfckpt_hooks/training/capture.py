@@ -32,6 +32,12 @@ class Capture:
     def size_of(self, shard: Shard) -> int:
         return sum(measure.size for measure in self.measures[shard.number])
 
+    def enter(self, phase: str) -> None:
+        """Phase "snapshot" is followed by "staging", then "syncing"."""
+        self.check()
+        self.phase = phase
+        self.note_progress()
+
     def note_progress(self) -> None:
         self.last_progress = time.monotonic()
 

@@ -38,33 +38,29 @@ class Engagement:
     def recover(self) -> Resume:
         """For `attach`, before there is a graph."""
         self._fresh = self.writer.recover(basename=None)
-        if self._fresh.step is not None:
-            wait_until_tensorflow_sees(self.location, self._fresh.path)
+        self._wait_for_tensorflow()
         return self._fresh
 
-    def open_session(self, loop: TrainingLoop, listener: object, create: Callable[[], Any]) -> Any:
+    def open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         try:
             resume, self._fresh = self._fresh, None
             if resume is None or self.writer.publisher.basename != loop.basename:
                 resume = self.writer.recover(loop.basename)
             if self.takeover is None:
-                self.takeover = Takeover(loop, self.writer, self._options, self._termination)
-                self.takeover.install(listener, self._may_evaluate)
+                self.takeover = Takeover(
+                    loop, self.writer, self._options, self._termination, self._may_evaluate
+                )
             self.takeover.resume = resume
             return create()
         except PREEMPTION_ERRORS:
             raise  # TensorFlow comes straight back for another session.
         except BaseException:
+            # If it is MonitoredSession's constructor that fails, no close follows.
             if not (self.takeover and self.takeover.has_trained):
-                self.finish(
-                    failed=True
-                )  # MonitoredSession's constructor fails, so no close follows.
+                self.finish(failed=True)
             raise
 
     def close_session(self, close: Callable[[], None], failed: bool) -> None:
-        assert self.takeover is not None
-        if failed:
-            self.takeover.note_unwinding()
         try:
             close()
         except BaseException as error:
@@ -83,12 +79,11 @@ class Engagement:
         if self.finished:
             self.writer.check()
             return not self.writer.backlog.steps
-        if self.takeover and not self.takeover.wait_until_staged(timeout):
-            return False
+        staged = self.takeover is None or self.takeover.wait_until_staged(timeout)
         if not self.writer.drain(self.writer.settings.retry.deadline, give_up - time.monotonic()):
             return False
-        wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
-        return True
+        self._wait_for_tensorflow()
+        return staged
 
     def status(self) -> CheckpointStatus:
         return self.takeover.status() if self.takeover else self.writer.status()
@@ -107,8 +102,6 @@ class Engagement:
                     self._complete()
         finally:
             self._termination.conclude()
-        if self.takeover and self.takeover.broke_session:
-            self.writer.check()  # The error in flight is only the echo of this one.
 
     def _complete(self) -> None:
         deadline = self.writer.settings.retry.deadline
@@ -123,10 +116,14 @@ class Engagement:
         try:
             self.writer.drain(grace)
             self._send_last_side_files(grace)
-            wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
+            self._wait_for_tensorflow()
         except CheckpointError as error:
             if error is not self.writer.failure and not isinstance(error, Cancelled):
                 log.logger.warning("%s", error)
+
+    def _wait_for_tensorflow(self) -> None:
+        if not self._termination.requested:
+            wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
 
     def _send_last_side_files(self, limit: float) -> None:
         if self.takeover:

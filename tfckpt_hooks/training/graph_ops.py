@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.training import internals, plan
 from tfckpt_hooks.training.capture import Route
@@ -39,6 +40,9 @@ class GraphOps:
         with internals.free_of_context(), tf.name_scope("tfckpt/"):
             self.snapshot = Snapshot(groups, options.snapshot, remote)
             self.route = self._make_route(writer)
+
+    def __str__(self) -> str:
+        return f'{format_size(self.tensor_bytes)} by route "{self.route_name}" ({self.reason})'
 
     def _make_route(self, writer: Writer) -> Route:
         if self.route_name == "local":

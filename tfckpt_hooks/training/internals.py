@@ -40,6 +40,7 @@ class TrainingLoop:
 
     def __init__(self, listener: object) -> None:
         self.saver_hook, self._monitored, self._creator = _find_callers(listener)
+        self._listener = listener
         self.is_chief = not isinstance(self._creator, tf.train.WorkerSessionCreator)
         if self.is_chief and not isinstance(self._creator, tf.train.ChiefSessionCreator):
             raise CheckpointError(
@@ -59,6 +60,11 @@ class TrainingLoop:
     @property
     def listeners(self) -> list[Any]:
         return list(self.saver_hook._listeners)
+
+    @property
+    def mesh_listeners(self) -> list[Any]:
+        """They copy the slices to the masters, which are what is saved."""
+        return named(self.listeners, "MtfCheckpointSaverListener")
 
     @property
     def global_step(self) -> Any:
@@ -134,9 +140,9 @@ class TrainingLoop:
     def with_summary_writer(self, file_writer: Any) -> contextlib.AbstractContextManager[None]:
         return overriding(self.saver_hook, "_summary_writer", file_writer)
 
-    def with_first_listener(self, first: object) -> contextlib.AbstractContextManager[None]:
-        others = [listener for listener in self.listeners if listener is not first]
-        return overriding(self.saver_hook, "_listeners", [first, *others])
+    def with_our_listener_first(self) -> contextlib.AbstractContextManager[None]:
+        others = [listener for listener in self.listeners if listener is not self._listener]
+        return overriding(self.saver_hook, "_listeners", [self._listener, *others])
 
     @contextlib.contextmanager
     def gating_evaluation(self, may_evaluate: Callable[[], bool]) -> Iterator[None]:

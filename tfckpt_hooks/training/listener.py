@@ -95,7 +95,10 @@ class StagedCheckpointListener:
         return self._engagement.status() if self._engagement else CheckpointStatus()
 
     def wait(self, timeout: float | str | None = None) -> bool:
-        """Blocks until every step saved so far is committed. False if that did not come in time.
+        """Blocks until every step saved so far is committed.
+
+        Returns:
+            False if the time ran out, or if the last snapshot was lost before it was staged.
 
         Raises:
             CheckpointError: The writer has given up.
@@ -142,7 +145,7 @@ class StagedCheckpointListener:
         return self._engagement
 
     def _open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
-        return self._engage(parse_location(loop.save_dir)).open_session(loop, self, create)
+        return self._engage(parse_location(loop.save_dir)).open_session(loop, create)
 
     def _close_session(self, close: Callable[[], None], failed: bool) -> None:
         assert self._engagement is not None

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from typing import Callable
 
-from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish.patience import Stuck
 from tfckpt_hooks.publish.workers import join, start_thread
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.clock import Cancelled
@@ -19,27 +16,17 @@ from tfckpt_hooks.training.saving import Saving
 _TICK = 0.5
 _STATUS_INTERVAL = 10.0
 _PROGRESS_INTERVAL = 30.0
-_UNSTICK_LIMIT = 60.0
 
 
 class Monitor:
-    def __init__(
-        self,
-        writer: Writer,
-        saving: Saving,
-        record_status: Callable[[], None],
-        break_session: Callable[[], None],
-    ) -> None:
+    def __init__(self, writer: Writer, saving: Saving, record_status: Callable[[], None]) -> None:
         self._writer = writer
         self._saving = saving
         self._record_status = record_status
-        self._break_session = break_session
         self._stopped = threading.Event()
-        self.unwinding = threading.Event()  # The training thread is on its way out.
         self._thread = start_thread("monitor", self._run)
 
     def stop(self) -> None:
-        self.unwinding.set()
         self._stopped.set()
         join(self._thread, 10)
 
@@ -63,9 +50,6 @@ class Monitor:
                 self._log_progress()
             try:
                 self._saving.supervise()
-            except Stuck as error:
-                self._give_up(error)
-                return
             except Cancelled:
                 return
 
@@ -87,16 +71,3 @@ class Monitor:
             pace,
             len(steps) - 1,
         )
-
-    def _give_up(self, error: Stuck) -> None:
-        """The worker that holds up the save most likely holds up the training step too."""
-        capture = self._saving.capture
-        if capture:
-            capture.abandon("it was stuck")
-        self._writer.fail(CheckpointError(f"{error} Check or replace that host, then restart."))
-        self._break_session()
-        if not self.unwinding.wait(_UNSTICK_LIMIT):
-            logger.critical(
-                "The session cannot be closed. Exiting; staged steps stay in the stage."
-            )
-            os._exit(1)

@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.publisher import Resume
+from tfckpt_hooks.publish.run import step_of
 from tfckpt_hooks.publish.workers import in_background, is_done
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.location import Location
@@ -81,7 +82,7 @@ def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
     def poll() -> bool:
         while time.monotonic() < give_up:
             state = tf.train.get_checkpoint_state(str(location))
-            if state and state.model_checkpoint_path == path:
+            if state and step_of(state.model_checkpoint_path) >= step_of(path):
                 return True
             time.sleep(0.5)
         return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import functools
 import math
 import time
@@ -11,16 +10,18 @@ from typing import Any
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.publish.patience import Patience
+from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.publish.patience import Stuck
 from tfckpt_hooks.publish.stager import Job, Stager
 from tfckpt_hooks.publish.workers import in_background, is_done
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.training.capture import Capture, SnapshotLost
 from tfckpt_hooks.training.graph_ops import GraphOps
+from tfckpt_hooks.training.save_watch import SaveWatch
 
 _POLL = 0.1
-_PING_WAIT = 5.0
 _ABANDON_WAIT = 10.0
+_SESSION_ENDED = "its session ended first"
 
 
 class Saving:
@@ -31,62 +32,58 @@ class Saving:
         self._ops = ops
         self._stager = Stager(writer)
         self._staging: Future[None] | None = None
-        self._pings: dict[int, Future[Any]] = {}
-        self._watched: tuple[Capture, Patience] | None = None
-        self.capture: Capture | None = None
-        self.last_step: int | None = None  # Saved or restored, and not lost.
-        self.pause = 0.0
+        self._watch: SaveWatch | None = None
         self._paused_at = math.nan
+        self.capture: Capture | None = None
+        self.last_step: int | None = None  # Restored, or saved and not lost.
+        self.last_was_lost = False
+        self.stuck: CheckpointError | None = None
+        self.pause = 0.0
 
-    def warm_up(self, session: Any) -> None:
-        """Moves the first snapshot's allocations and graph pass out of training."""
-        self._ops.snapshot.take(session)
+    def start_session(self, session: Any, restored_step: int | None) -> None:
+        self.last_step, self.last_was_lost = restored_step, False
+        if restored_step is not None:
+            # No first save follows, and this keeps the allocations and graph pass out of training.
+            self._ops.snapshot.take(session)
 
-    def begin_pause(self, session: Any, step: int) -> None:
+    def begin_pause(self, session: Any, step: int) -> Capture | None:
         """Call before other listeners prepare the variables, so that a hang there is seen too."""
-        if self.capture and (self.capture.step, self.capture.phase) == (step, "snapshot"):
-            return
         if step == self.last_step:
-            return
-        self._paused_at = time.monotonic()
-        self.wait_until_staged(for_training=True)
-        self._writer.check()
-        self.capture = Capture(session, step)
-
-    def save(self, session: Any, prefix: str, step: int) -> None:
+            return None
         if self.last_step is not None and step < self.last_step:
             raise CheckpointError(
                 f"The global step went back from {self.last_step} to {step}, and a committed step "
                 "is never rewritten. To go back, use `tfckpt repair --step` or a new model_dir."
             )
-        if step == self.last_step:
-            return
-        self.begin_pause(session, step)
         capture = self.capture
-        assert capture is not None
-        try:
-            capture.measures = self._ops.snapshot.take(session)
-        except BaseException:
-            self.capture = None
-            raise
-        capture.phase = "staging"
-        capture.note_progress()
-        self.last_step = step
-        taken = self._writer.clock.time()
-        self._staging = in_background("stage", lambda: self._stage(capture, prefix, taken))
+        if capture is None or (capture.step, capture.phase) != (step, "snapshot"):
+            self._paused_at = time.monotonic()
+            self.wait_until_staged()
+            self._writer.check()
+            capture = self.capture = Capture(session, step)
+        return capture
+
+    def save(self, session: Any, prefix: str, step: int) -> None:
+        capture = self.begin_pause(session, step)
+        if capture is None:
+            return
+        capture.measures = self._ops.snapshot.take(session)
+        capture.enter("staging")
+        self.last_step, self.last_was_lost = step, False
+        stage = functools.partial(self._stage, capture, prefix, self._writer.clock.time())
+        self._staging = in_background("stage", stage)
         if not self._ops.copies:
-            self.wait_until_staged(for_training=True)
+            self.wait_until_staged()
         self.pause = time.monotonic() - self._paused_at
-        message = f"step {step} saved to memory; training paused for {format_seconds(self.pause)}."
-        if not self._ops.copies:
-            message = f"step {step}: training paused for {format_seconds(self.pause)}."
+        kept = " saved to memory;" if self._ops.copies else ":"
+        message = f"step {step}{kept} training paused for {format_seconds(self.pause)}."
         self._writer.journal.tell("snapshot", message, step=step, seconds=self.pause)
 
-    def wait_until_staged(self, timeout: float = math.inf, for_training: bool = False) -> bool:
+    def wait_until_staged(self, timeout: float = math.inf) -> bool:
         """`supervise` bounds this wait."""
         give_up = time.monotonic() + timeout
         staging, capture = self._staging, self.capture
-        if capture and for_training:
+        if capture:
             capture.awaited = True
         while staging and not is_done(staging, _POLL):
             self._writer.check()
@@ -97,77 +94,65 @@ class Saving:
 
     def session_ending(self, idle_limit: float) -> None:
         """Gives the staging its last chance, for as long as it makes progress."""
-        staging, capture = self._staging, self.capture
-        if staging and capture and capture.phase == "staging":
-            capture.awaited, capture.idle_limit = True, idle_limit
-            patience = Patience(self._writer.clock, idle_limit, self.describe, self._last_progress)
-            try:
-                while not is_done(staging, _POLL):
-                    capture.check()
-                    patience.check()
-            except (CheckpointError, SnapshotLost):
-                capture.abandon("its session ended before it was staged")
+        capture = self.capture
+        if capture is None:
+            return
+        capture.awaited, capture.idle_limit = True, idle_limit
+        began = time.monotonic()
+        while self.capture is capture and capture.phase != "snapshot":
+            progress = capture.last_progress
+            if self._stager.waiting_for_room:
+                progress = self._writer.last_progress()
+            elif capture.phase == "syncing":  # It shows no progress; `supervise` bounds it.
+                progress = time.monotonic()
+            if self._must_stop() or time.monotonic() - max(began, progress) > idle_limit:
+                capture.abandon(_SESSION_ENDED)
+                return
+            time.sleep(0.02)
 
     def session_ended(self) -> None:
         staging, capture = self._staging, self.capture
-        if capture and staging and not is_done(staging, _ABANDON_WAIT):
-            self._report_lost(capture, "its session ended before it was staged")
+        wait = _POLL if self._must_stop() else _ABANDON_WAIT
+        if capture and staging and not is_done(staging, wait):
+            self._report_lost(capture, _SESSION_ENDED)
         self.capture = self._staging = None
-        self._pings.clear()
 
     def supervise(self) -> None:
-        """Call every second or so. Reports a slow save, and raises Stuck at the deadline."""
+        """Call every second or so. Reports a slow save, and gives it up at the deadline."""
         capture = self.capture
-        if capture is None:
-            self._watched = None
-            return
-        if self._stager.waiting_for_room:  # That wait has its own reports and limit.
+        if capture and self._stager.waiting_for_room:  # That wait has its own reports and limit.
             capture.note_progress()
-            self._watched = None
+        if capture is None or self.stuck or self._stager.waiting_for_room:
+            self._watch = None
             return
-        if self._watched is None or self._watched[0] is not capture:
-            limit = self._writer.settings.retry.deadline
-            patience = Patience(
-                self._writer.clock, limit, self.describe, lambda: capture.last_progress
-            )
-            self._watched = capture, patience
-        self._watched[1].check()
+        if self._watch is None or self._watch.capture is not capture:
+            self._watch = SaveWatch(capture, self._ops.snapshot, self._writer)
+        try:
+            self._watch.patience.check()
+        except Stuck as error:
+            self._writer.fail(CheckpointError(f"{error} Check that host, then restart the job."))
+            capture.abandon("it was stuck")
+            self.stuck = self._writer.failure
 
-    def describe(self) -> str:
-        capture = self.capture
-        if capture is None:
-            return "the save has just finished"
-        where = f"step {capture.step} is in its {capture.phase} phase"
-        if capture.phase == "snapshot":
-            silent = self._silent_shards(capture)
-            return f"{where}; no answer from {'; '.join(silent)}" if silent else where
-        return f"{where}, at {'; '.join(capture.unfinished()) or self._writer.stage.steps}"
-
-    def _last_progress(self) -> float:
-        capture = self.capture
-        if capture is None or self._stager.waiting_for_room:
-            return self._writer.last_progress()
-        return capture.last_progress
-
-    def _silent_shards(self, capture: Capture) -> list[str]:
-        snapshot = self._ops.snapshot
-        for number, ping in enumerate(snapshot.pings):
-            if number not in self._pings or self._pings[number].done():
-                self._pings[number] = in_background("ping", functools.partial(capture.run, ping))
-        pings = dict(self._pings)
-        concurrent.futures.wait(pings.values(), _PING_WAIT)
-        return [str(snapshot.shards[n]) for n, p in pings.items() if not p.done() or p.exception()]
+    def _must_stop(self) -> bool:
+        return self.stuck is not None or self._writer.clock.cancelled
 
     def _stage(self, capture: Capture, prefix: str, taken: float) -> None:
+        def fill(draft: Draft) -> None:
+            capture.enter("staging")
+            self._ops.route.fill(draft, capture)
+            capture.enter("syncing")
+
+        shards = self._ops.snapshot.shards
         job = Job(
             prefix=prefix,
             step=capture.step,
             time=taken,
-            shard_count=len(self._ops.snapshot.shards),
-            tensor_bytes=sum(map(capture.size_of, self._ops.snapshot.shards)),
+            shard_count=len(shards),
+            tensor_bytes=sum(map(capture.size_of, shards)),
             other_bytes=self._ops.other_bytes,
             meta_graph=self._ops.meta_graph,
-            fill=lambda draft: self._ops.route.fill(draft, capture),
+            fill=fill,
             check=capture.check,
         )
         try:
@@ -185,6 +170,6 @@ class Saving:
         if capture.phase != "lost":
             capture.phase = "lost"
             if self.capture is capture:
-                self.last_step = None
+                self.last_step, self.last_was_lost = None, True
             message = f"step {capture.step} was lost before it was staged: {reason}."
             self._writer.journal.tell("lost", message, step=capture.step)

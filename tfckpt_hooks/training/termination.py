@@ -50,7 +50,8 @@ class Termination:
         self._watcher = None
         if self.requested:
             if callable(self._previous):
-                self._previous(signal.SIGTERM, None)
+                with contextlib.suppress(SystemExit):  # It may say 0, and the job is not done.
+                    self._previous(signal.SIGTERM, None)
             raise SystemExit(EXIT_STATUS)
 
     def _install(self) -> None:

@@ -1,0 +1,70 @@
+"""The package's layers import only those before them, and only one imports TensorFlow."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tfckpt_hooks
+import tfckpt_hooks.testing
+
+PACKAGE = Path(tfckpt_hooks.__file__).parent
+SHARED = ["errors", "log", "records"]
+LAYERS = ["policy", "formats", "storage", "publish", "training", "testing", "cli"]
+MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
+
+
+def layer_of(path):
+    return Path(path.relative_to(PACKAGE).parts[0]).stem
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers_of(*prefixes):
+    return {
+        path
+        for path in MODULES
+        for name in imports_of(path)
+        if any(f"{name}.".startswith(f"{prefix}.") for prefix in prefixes)
+    }
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_layer_is_imported_only_by_itself_and_later_ones(layer):
+    allowed = LAYERS[LAYERS.index(layer) :]
+    assert {layer_of(path) for path in importers_of(f"tfckpt_hooks.{layer}")} <= set(allowed)
+
+
+def test_every_module_is_in_a_known_layer():
+    assert {layer_of(path) for path in MODULES} == {*SHARED, *LAYERS}
+
+
+def test_only_training_imports_tensorflow_and_only_one_module_its_private_parts():
+    frameworks = importers_of("tensorflow", "mesh_tensorflow", "gin")
+    assert {layer_of(path) for path in frameworks} == {"training"}
+    assert importers_of("tensorflow.python") == {PACKAGE / "training" / "internals.py"}
+
+
+def test_policy_has_no_clock_threads_or_files():
+    doers = importers_of("time", "threading", "os", "pathlib", "socket")
+    assert "policy" not in {layer_of(path) for path in doers}
+
+
+def test_importing_the_package_does_not_load_tensorflow():
+    program = (
+        "import sys, tfckpt_hooks, tfckpt_hooks.testing; sys.exit('tensorflow' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_folder_of_gin_files_does_not_hide_the_gin_package():
+    assert not (Path(__file__).parents[1] / "gin" / "__init__.py").exists()
