@@ -1,0 +1,53 @@
+"""Measures the process from within."""
+
+from __future__ import annotations
+
+import functools
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Row
+
+
+def reset_peak_memory() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def peak_memory() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def time_calls(owner: type, method: str) -> list[float]:
+    """The list gains the seconds of each call from now on."""
+    stock, calls = getattr(owner, method), []
+
+    @functools.wraps(stock)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        started = time.monotonic()
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            calls.append(time.monotonic() - started)
+
+    setattr(owner, method, timed)
+    return calls
+
+
+class SetUpTimer:
+    """The listener's work before the first session."""
+
+    def __init__(self) -> None:
+        from tfckpt_hooks.publish.writer import Writer
+        from tfckpt_hooks.training.graph_ops import GraphOps
+
+        self._recover = time_calls(Writer, "recover")
+        self._ops = time_calls(GraphOps, "__init__")
+
+    def read(self) -> Row:
+        return {
+            "setup": sum(self._recover) + sum(self._ops),
+            "recovery_seconds": sum(self._recover),
+            "adding_ops_seconds": sum(self._ops),
+        }

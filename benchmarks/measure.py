@@ -1,0 +1,58 @@
+"""One training measurement, from its processes to its row of figures."""
+
+from __future__ import annotations
+
+import dataclasses
+import statistics
+
+from benchmarks.harness import Bench, Row
+from benchmarks.job import Job
+from benchmarks.report import ratio
+from tfckpt_hooks.policy.units import MIB
+
+
+def baseline(bench: Bench, job: Job) -> Row:
+    """The same training without saves."""
+    job = dataclasses.replace(_with_options(bench, job), contender="none", faults=None)
+    row = bench.child("training.run", job=job)
+    bench.free()
+    return row
+
+
+def measure(
+    bench: Bench, job: Job, base: Row | None = None, env: dict[str, str] | None = None
+) -> Row:
+    job = _with_options(bench, job)
+    row = bench.child("training.run", bench.pick(600, 150), env, job=job)
+    if "saves" in row:
+        steps = [save["step"] for save in row["saves"]]
+        row = {**bench.child("restore.check", job=job, steps=steps), **row}
+        row.update(_figures(row["saves"][-1], row.get("stored_bytes")))
+        if base and "peak_bytes" in base:
+            row["extra_mib"] = (row["peak_bytes"] - base["peak_bytes"]) / MIB
+            row["beyond_snapshot_mib"] = row["extra_mib"] - (0 if job.workers else job.size / MIB)
+    bench.free()
+    return {"contender": job.contender, "mib": job.size / MIB, "variables": job.variables, **row}
+
+
+def _with_options(bench: Bench, job: Job) -> Job:
+    return dataclasses.replace(
+        job,
+        idle=bench.options.idle / bench.pick(1, 10),
+        resource=not bench.options.ref_variables,
+    )
+
+
+def _figures(save: Row, stored_bytes: int | None) -> Row:
+    ordinary = statistics.median(save["steps_before"])
+    excess = [seconds - ordinary for seconds in save["steps_after"]]
+    return {
+        "step_seconds": ordinary,
+        "step_spread": statistics.pstdev(save["steps_before"]),
+        "pause": sum(excess[:2]),
+        "lost": sum(excess),
+        "blocked": save["spans"]["paused"][1] - save["spans"]["paused"][0],
+        "committed": save["committed"],
+        "requests": save["requests"],
+        "sent_over_stored": ratio(save["sent_bytes"], stored_bytes),
+    }

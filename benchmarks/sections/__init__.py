@@ -1,0 +1,1 @@
+"""What to measure and how to report it. Each module has `run(bench)`."""

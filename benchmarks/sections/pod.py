@@ -1,0 +1,102 @@
+"""Variables on real remote workers, set up as a TPU pod's are."""
+
+from __future__ import annotations
+
+from benchmarks.harness import Bench, Row
+from benchmarks.job import Job
+from benchmarks.measure import baseline, measure
+from benchmarks.report import Table, Targets, ratio
+from tfckpt_hooks.policy.units import GIB, MIB
+from tfckpt_hooks.testing import Fault, FaultPlan
+
+# Slow enough that eight workers' TLS does not fill two cores.
+_SPEED = 4e6
+
+
+def run(bench: Bench) -> Row:
+    return {name: PARTS[name](bench) for name in bench.options.parts or PARTS}
+
+
+def _storm(bench: Bench) -> Row:
+    tasks, saves = bench.pick((64, 3), (2, 1))
+    job = Job(
+        tasks * MIB,
+        tasks * 2,
+        route="direct",
+        large_pod=True,
+        workers=tasks,
+        saves=saves,
+        faults=FaultPlan(Fault("error", rate=0.2)),
+        faults_at_start=True,
+    )
+    table = Table(
+        "Route direct with large_pod.gin's limits, one change a second per name, and 20% 503s for "
+        "every client from the start. Fallbacks count the save of step 0 too.",
+        tasks="tasks",
+        wanted="saves",
+        exact_steps="committed and exact",
+        fallback_shards="shards that fell back to gather",
+        committed="last step to committed, s",
+        requests="its requests",
+        restores="restores",
+    )
+    with bench.with_name_limit():
+        row = table.add({"tasks": tasks, "wanted": saves, **measure(bench, job)})
+    targets = Targets()
+    targets.check("steps committed and exact", row.get("exact_steps", 0), ">=", saves)
+    return {"rows": table.rows, "targets": targets.rows}
+
+
+def _bandwidth(bench: Bench) -> Row:
+    each, faults = bench.pick(32, 1) * MIB, FaultPlan(bytes_per_second=_SPEED)
+    table = Table(
+        f"{each // MIB} MiB a worker, {_SPEED / 1e6:g} MB/s a connection. Direct has a connection "
+        "for each worker. Gather has all of the client's, whose own link is not capped here.",
+        route="route",
+        workers="workers",
+        committed="step to committed, s",
+        growth="over one worker's",
+        fallback_shards="shards that fell back",
+        restores="restores",
+    )
+    for route in ("direct", "gather"):
+        alone = None
+        for workers in bench.pick([1, 2, 4, 8], [1, 2]):
+            job = Job(each * workers, 4 * workers, route=route, workers=workers, faults=faults)
+            row = measure(bench, job)
+            alone = row.get("committed") if workers == 1 else alone
+            growth = ratio(row.get("committed"), alone)
+            table.add({"route": route, "workers": workers, "growth": growth, **row})
+    growths = [row["growth"] for row in table.rows if row["route"] == "direct"]
+    targets = Targets()
+    worst = None if None in growths else max(growths)
+    targets.check("direct: slowest commit / one worker's", worst, "<=", 1.5)
+    return {"rows": table.rows, "targets": targets.rows}
+
+
+def _large(bench: Bench) -> Row:
+    table = Table(
+        "Route gather from a worker that holds one variable, with the speed not capped. The "
+        "restore checks its name, shape and every value.",
+        mib="MiB",
+        extra_mib="client's extra memory, MiB",
+        staged_per_gib="to staged, s / GiB",
+        committed_per_gib="to committed, s / GiB",
+        restores="restores",
+    )
+    for mib in bench.pick([512, 2304], [40]):
+        job = Job(mib * MIB, 1, route="gather", workers=1, steps_before=3)
+        row = measure(bench, job, baseline(bench, job))
+        spans = row["saves"][-1]["spans"] if "saves" in row else {}
+        staged = spans["staging"][1] if "staging" in spans else None
+        row["staged_per_gib"] = ratio(staged, job.size / GIB)
+        row["committed_per_gib"] = ratio(row.get("committed"), job.size / GIB)
+        table.add(row)
+    targets = Targets()
+    for row in table.rows:
+        name = f"{row['mib']:g} MiB: client's extra memory, MiB"
+        targets.check(name, row.get("extra_mib"), "<", 1024)
+    return {"rows": table.rows, "targets": targets.rows}
+
+
+PARTS = {"storm": _storm, "bandwidth": _bandwidth, "large": _large}

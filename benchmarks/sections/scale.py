@@ -1,0 +1,55 @@
+"""Ours alone, as the state grows in bytes and in variables."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from benchmarks.harness import Bench, Row
+from benchmarks.job import Job
+from benchmarks.measure import baseline, measure
+from benchmarks.report import Table, Targets, ratio
+from benchmarks.sections.compare import SPEED
+from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.testing import FaultPlan
+
+_SMALL = 16 * 1024
+_FAULTS = FaultPlan(bytes_per_second=SPEED)
+
+
+def run(bench: Bench) -> Row:
+    table = Table(
+        f"{SPEED / 1e6:g} MB/s a connection. Set-up is recovery plus adding our ops. The variables "
+        "live in the training process on both routes.",
+        mib="MiB",
+        variables="variables",
+        route="route",
+        setup="set-up, s",
+        pause="pause, s",
+        blocked="of it in the hook, s",
+        committed="step to committed, s",
+        beyond_snapshot_mib="memory beyond the snapshot, MiB",
+        restores="restores",
+    )
+    series: dict[str, list[Row]] = {}
+
+    def add(name: str, job: Job, routes: list[str]) -> None:
+        base = baseline(bench, job)
+        for route in routes:
+            row = measure(bench, dataclasses.replace(job, route=route, faults=_FAULTS), base)
+            series.setdefault(f"{name}, {route}", []).append(table.add({"route": route, **row}))
+
+    for mib in bench.pick([512, 1024, 2048, 5120], [4, 8]):
+        add("bytes", Job(mib * MIB), ["local"])
+    for count in bench.pick([500, 5000], [20]):
+        add("variables", Job(count * _SMALL, count), ["local", "gather"])
+
+    targets = Targets()
+    for name, rows in series.items():
+        first, last = rows[0], rows[-1]
+        for key in ("setup", "pause", "committed") if len(rows) > 1 else ():
+            growth = ratio(ratio(last.get(key), first.get(key)), last["mib"] / first["mib"])
+            targets.check(f"{name}: growth of {key} / growth of the work", growth, "<=", 1)
+        memory = [row.get("beyond_snapshot_mib") for row in rows]
+        most = None if None in memory else max(memory)
+        targets.check(f"{name}: most memory beyond the snapshot, MiB", most, "<=", 256)
+    return {"rows": table.rows, "targets": targets.rows}
