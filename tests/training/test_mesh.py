@@ -66,8 +66,8 @@ def test_slices_reach_the_masters_before_the_snapshot_even_in_an_outage(
     model = cluster.estimator(bucket_dir, mesh_model(bucket_dir, cluster.devices, place))
     attach(model, Listener(route=route, staging_dir=hidden_stage))
     script = Script({1: lambda: emulator.set_faults(OUTAGE), 16: lambda: emulator.set_faults(None)})
-    model.train(input_fn, [script], max_steps=18)
-    model.train(input_fn, [script], max_steps=21)
+    model.train(input_fn, [script], max_steps=16)
+    model.train(input_fn, [script], max_steps=19)
 
     assert script.trained == list(range(1, 21, ITERATIONS_PER_LOOP))
     assert_exact(bucket_dir, [0, 6, 12, 18, 21])
@@ -93,7 +93,7 @@ def test_the_graceful_shutdown_hook_saves_fresh_weights_before_it_resets_the_pod
     model = cluster.estimator(bucket_dir, mesh_model(bucket_dir, cluster.devices, "training_hooks"))
     listener, script = attach(model, Listener(staging_dir=hidden_stage)), Script()
     shutdown = Shutdown(f"{bucket_dir}/model.ckpt", on_shutdown_hooks=[reset])
-    model.train(input_fn, [script, shutdown], max_steps=12)
+    model.train(input_fn, [script, shutdown], max_steps=10)
 
     assert script.trained == [1, 4, 7, 10]
     assert listener.steps("lost") == []

@@ -17,7 +17,11 @@ from tfckpt_hooks.storage.clock import Cancelled
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.training.internals import TrainingLoop
 from tfckpt_hooks.training.options import Options
-from tfckpt_hooks.training.restore import PREEMPTION_ERRORS, wait_until_tensorflow_sees
+from tfckpt_hooks.training.restore import (
+    PREEMPTION_ERRORS,
+    wait_until_tensorflow_sees,
+    warn_if_tensorflow_cannot_pay,
+)
 from tfckpt_hooks.training.takeover import Takeover
 from tfckpt_hooks.training.termination import Termination
 
@@ -28,6 +32,7 @@ class Engagement:
         require_restorable(location)
         self.location = location
         self.writer = Writer(location, options.writer)
+        warn_if_tensorflow_cannot_pay(self.writer)
         self.takeover: Takeover | None = None
         self.finished = False
         self._options = options
@@ -113,6 +118,8 @@ class Engagement:
     def _salvage(self) -> None:
         grace = self._options.shutdown_grace
         self.writer.clock.hurry()
+        if self.takeover:
+            self.takeover.close_session()
         try:
             self.writer.drain(grace)
             self._send_last_side_files(grace)
@@ -127,6 +134,7 @@ class Engagement:
 
     def _send_last_side_files(self, limit: float) -> None:
         if self.takeover:
+            self.takeover.uninstall()  # Nothing adds to them after this.
             self.takeover.record_status()
         self.writer.send_side_files(limit)
 

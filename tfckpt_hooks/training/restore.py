@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 import time
 from typing import Any, Callable
@@ -26,6 +27,7 @@ PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
 _OUTAGE = re.compile(r"retry attempts failed|HTTP response code (408|429|5\d\d)|libcurl code")
 _DENIED = re.compile(r"HTTP response code 40[13]")
 _UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
+_HEADER_VARIABLE = "GCS_ADDITIONAL_REQUEST_HEADER"
 _UNSEEN_ATTEMPTS = 4
 _STAT_CACHE_SECONDS = 8.0
 
@@ -46,6 +48,8 @@ def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any])
                     f"{problem}. Workers restore with their own identity: give the TPU's service "
                     "account roles/storage.objectViewer on the bucket."
                 ) from error
+            if re.search("requester.?pays", text, re.IGNORECASE):
+                raise CheckpointError(f"{problem}. {_billing_remedy(writer)}") from error
             if _UNSEEN.search(text):
                 unseen += 1
                 if unseen == _UNSEEN_ATTEMPTS:
@@ -61,6 +65,17 @@ def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any])
         return Retrier(policy, run.clock, run.rng, run.journal.note_retry).call(attempt)
     except RetriesExhausted as error:
         raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
+
+
+def warn_if_tensorflow_cannot_pay(writer: Writer) -> None:
+    """Its client has no setting for a billing project, and reads this variable as it loads."""
+    if writer.settings.user_project and _HEADER_VARIABLE not in os.environ:
+        logger.warning("user_project does not cover restores. %s", _billing_remedy(writer))
+
+
+def _billing_remedy(writer: Writer) -> str:
+    project = writer.settings.user_project or "PROJECT"
+    return f"Start the job and its workers with {_HEADER_VARIABLE}=x-goog-user-project:{project}"
 
 
 def require_step(resume: Resume, actual: int, shared_workers: bool) -> None:

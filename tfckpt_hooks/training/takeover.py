@@ -59,7 +59,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
             undo.enter_context(loop.with_our_listener_first())
             undo.enter_context(loop.gating_evaluation(may_evaluate))
             undo.callback(Monitor(writer, self._saving, self.record_status).stop)
-            undo.callback(self._close_session)
+            undo.callback(self.close_session)
             loop.add_hook(self)
             self.uninstall = undo.pop_all().close
 
@@ -141,7 +141,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         return ops
 
     def _restore(self, create: Callable[[str | None], Any]) -> Any:
-        self._close_session()  # TensorFlow leaves a session open if a hook failed to start in it.
+        self.close_session()  # TensorFlow leaves a session open if a hook failed to start in it.
         session = restore(self._writer, self.resume, create)
         remote = is_remote(self._loop.target)
         self._guard = SessionGuard(session, self._saving, self._options.shutdown_grace, remote)
@@ -151,7 +151,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self._saving.start_session(session, self.resume.step)
         return session
 
-    def _close_session(self) -> None:
+    def close_session(self) -> None:
         guard, self._guard = self._guard, None
         if guard:
             guard.close()

@@ -1,4 +1,4 @@
-"""Real training processes, really killed."""
+"""Real training processes: started, killed and started again."""
 
 import json
 import os
@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from tests.training.support import OUTAGE, assert_exact, eventually, stored_steps
-from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 pytestmark = pytest.mark.tensorflow
 
@@ -141,3 +141,18 @@ def test_a_second_job_on_the_same_machine_takes_over(start, bucket_dir):
     assert newer.stop(signal.SIGTERM) == 143
     assert_exact(bucket_dir, stored_steps(bucket_dir))
     assert stored_steps(bucket_dir)[-1] == newer.trained[-1]
+
+
+def test_a_requester_pays_bucket_is_saved_to_and_restored_from(start, tmp_path, monkeypatch):
+    with Emulator(tmp_path / "paying", requester_pays=True) as paying:
+        for variable, value in paying.environment().items():
+            monkeypatch.setenv(variable, value)
+        first = start(max_steps=2, user_project="ours")
+        assert first.process.wait(90) == 0, first.log
+        variable, value = re.search(
+            r"does not cover restores.* with (\w+)=(\S+)", first.log
+        ).groups()
+        monkeypatch.setenv(variable, value)
+        second = start(max_steps=4, user_project="ours")
+        assert second.process.wait(90) == 0, second.log
+    assert second.trained == [3, 4]
