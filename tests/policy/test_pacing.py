@@ -59,3 +59,7 @@ def test_limits_take_text():
 def test_a_limit_of_zero_is_refused_by_name(name):
     with pytest.raises(SettingError, match=f"RateLimit.{name}"):
         RateLimit(**{name: 0})
+
+
+def test_under_a_byte_limit_a_part_takes_ten_seconds_at_most():
+    assert part_size(45_000 * MIB, 16, bytes_per_second=8 * MIB) == 5 * MIB

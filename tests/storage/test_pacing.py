@@ -112,3 +112,21 @@ def test_cancelling_ends_a_wait_and_hurrying_ends_a_backoff():
         assert not sleep.done()
         clock.cancel()
         assert isinstance(sleep.exception(), Cancelled)
+
+
+def test_an_urgent_turn_goes_ahead_of_those_that_wait():
+    pacer, order, threads = Pacer(RateLimit(max_concurrency=1), Clock()), [], []
+
+    def take(name):
+        with pacer.turn(urgent=name == "urgent"):
+            order.append(name)
+
+    with pacer.turn():
+        for name in ("first", "second", "urgent"):
+            threads.append(threading.Thread(target=take, args=[name]))
+            threads[-1].start()
+            while len(pacer._waiting) < len(threads):
+                threads[-1].join(0.01)
+    for thread in threads:
+        thread.join()
+    assert order == ["urgent", "first", "second"]

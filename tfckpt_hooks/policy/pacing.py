@@ -84,7 +84,10 @@ class Congestion:
         self.share = min(1.0, self.share + self._GAIN)
 
 
-def part_size(total_bytes: int, concurrency: int) -> int:
-    """Several parts a connection, so that all finish together and a retry costs little."""
-    mebibytes = total_bytes // (concurrency * 8 * units.MIB)
-    return min(max(mebibytes, 1), 64) * units.MIB
+def part_size(total_bytes: int, concurrency: int, bytes_per_second: float | None = None) -> int:
+    """Several parts a connection, so that all finish together and a retry costs little.
+
+    Under a byte limit a part also takes at most ten seconds, so that other requests get a turn.
+    """
+    per_connection = min(total_bytes / 8, 10 * (bytes_per_second or math.inf)) / concurrency
+    return min(max(int(per_connection / units.MIB), 1), 64) * units.MIB

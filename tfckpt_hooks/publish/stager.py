@@ -48,7 +48,8 @@ class Stager:
 
     def _try_to_stage(self, job: Job) -> bool:
         """False if the disk filled up under it."""
-        size = part_size(job.tensor_bytes, self._writer.settings.rate.max_concurrency)
+        rate = self._writer.settings.rate
+        size = part_size(job.tensor_bytes, rate.max_concurrency, rate.bytes_per_second)
         save = self._writer.publisher.new_save(job.prefix, job.step, job.time, size)
         reserve = functools.partial(self._reserve, job)
         try:

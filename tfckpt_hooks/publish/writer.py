@@ -50,7 +50,8 @@ class Writer:
         self.store = open_store(
             location, settings.retry, settings.rate, self.clock, settings.user_project
         )
-        self._workers = Workers(settings.rate.max_concurrency, "upload")
+        # More threads than connections, so that one that is backing off leaves none idle.
+        self._workers = Workers(2 * settings.rate.max_concurrency, "upload")
         self._callbacks = Workers(1, "on-event")
         self.publisher = Publisher(
             self.store,

@@ -8,6 +8,7 @@ import math
 import threading
 from typing import Callable, Iterator, TypeVar
 
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.pacing import Congestion, RateLimit, Schedule
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, Store, TransientError
@@ -18,7 +19,7 @@ _MIN_PACED_CHUNK = 4096
 
 
 class Pacer:
-    """One RateLimit, shared by threads. They get their turns in the order they asked."""
+    """One RateLimit, shared by threads. Turns go in order, but for `urgent` ones."""
 
     def __init__(self, limit: RateLimit, clock: Clock) -> None:
         self.limit = limit
@@ -31,9 +32,9 @@ class Pacer:
         self._active = 0
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def turn(self, urgent: bool = False) -> Iterator[None]:
         """Surrounds one request, and learns from how it ends."""
-        self._take_slot()
+        self._take_slot(urgent)
         try:
             self._spend(self._requests, 1)
             yield
@@ -58,10 +59,10 @@ class Pacer:
             delay = schedule.reserve(amount, self._clock.monotonic(), self._congestion.share)
         self._clock.sleep(delay)
 
-    def _take_slot(self) -> None:
+    def _take_slot(self, urgent: bool) -> None:
         ticket = object()
         with self._changed:
-            self._waiting.append(ticket)
+            self._waiting.insert(0 if urgent else len(self._waiting), ticket)
             try:
                 while self._waiting[0] is not ticket or self._active >= self._slots():
                     self._clock.check()
@@ -102,7 +103,9 @@ class PacedStore(StoreWrapper):
 
     def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
         spacing = contextlib.nullcontext() if changes is None else self._spaced(changes)
-        with spacing, self._pacer.turn():
+        # Or a summary or a commit would queue behind a whole checkpoint's parts.
+        urgent = changes is None or not changes.startswith(names.PARTS)
+        with spacing, self._pacer.turn(urgent):
             return request()
 
     @contextlib.contextmanager
