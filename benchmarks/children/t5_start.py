@@ -8,6 +8,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+# First, since SentencePiece's trainer crashes when it is loaded after the imports below.
+import examples.tiny_t5.tiny_task  # noqa: F401
+
+# isort: split
 import tensorflow.compat.v1 as tf
 from mesh_tensorflow.transformer import utils
 from t5.models import mesh_transformer_main
@@ -57,7 +61,6 @@ def run(emulator: Any, work: Path, layers: int, route: str | None) -> Row:
     serialisations = probes.time_calls(tf.Graph, "_as_graph_def")
     sys.argv[1:] = [
         f"--model_dir={MODEL_DIR}",
-        "--module_import=examples.tiny_t5.tiny_task",
         *(f"--gin_file={file}" for file in files),
         *(f"--gin_param={binding}" for binding in bindings),
     ]
