@@ -69,7 +69,8 @@ def _train(
 
     location = parse_location(estimator.model_dir)
     if location.bucket and os.fspath(estimator.model_dir).endswith("//"):
-        internals.set_model_dir(estimator, str(location))  # Or its own eval would find nothing.
+        logger.warning("TensorFlow cannot read a folder that ends in //. Using %s.", location)
+        internals.set_model_dir(estimator, str(location))
     # Or the first hook to begin would open an event file in the bucket, and fail if it is down.
     logdir = estimator.model_dir
     internals.seed_file_writer_cache(logdir, summaries.IdleEventWriter(os.fspath(logdir)))
