@@ -21,7 +21,7 @@ _MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
 def commit(run: Run, uploader: Uploader, staged: StagedStep, retention: Retention) -> None:
     if run.state and staged.save.step <= step_of(run.state.latest):
         raise CheckpointError(f"the run is at step {step_of(run.state.latest)} already")
-    despite_races(lambda: _place_files(run, uploader, staged))
+    place_files(run, uploader, staged)
     pinned = list_pins(run.store) if retention.max_to_keep else set()
     earlier = run.state.retiring if run.state else ()
     state = _advance(run.state, staged.save, retention, pinned, run.clock.time())
@@ -29,6 +29,11 @@ def commit(run: Run, uploader: Uploader, staged: StagedStep, retention: Retentio
     # The grace runs from when readers could see the change, and the write may have taken hours.
     unlisted = [(prefix, run.clock.time()) for prefix, _ in state.retiring[len(earlier) :]]
     run.state = state._replace(retiring=(*earlier, *unlisted))
+
+
+def place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
+    """A commit short of the state file. The caller knows that no whole step has these names."""
+    despite_races(lambda: _place_files(run, uploader, staged))
 
 
 def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:

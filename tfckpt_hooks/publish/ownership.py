@@ -62,7 +62,7 @@ class Ownership:
         if (info.size, store.crc_of(info)) != (self._record.size, self._record.crc):
             other: dict[str, Any] = {}
             with contextlib.suppress(NotFound):
-                other = self._read_record(info)
+                other = _read_record(self._store, info)
             raise WriterConflictError(
                 f"Another job (process {other.get('pid', '?')} on {other.get('host', '?')}) has "
                 f"taken over {store.url('')}, so this one stops. Give each job its own model_dir."
@@ -72,7 +72,7 @@ class Ownership:
         info = self._store.stat(names.OWNER)
         if self._record is not None:
             self.confirm()
-        previous = self._read_record(info) if info and not new_run else {}
+        previous = _read_record(self._store, info) if info and not new_run else {}
         record = {
             "format": _FORMAT,
             "run_id": previous.get("run_id") or new_id(self._rng),
@@ -84,19 +84,29 @@ class Ownership:
         self._store.write(names.OWNER, body, generation_of(info))
         self._record, self.run_id = body, str(record["run_id"])
 
-    def _read_record(self, info: ObjectInfo) -> dict[str, Any]:
-        """Empty if garbled."""
-        try:
-            record = dict(json.loads(self._store.read(info, 0, min(info.size, _MAX_RECORD_BYTES))))
-            newer = record["format"] > _FORMAT
-        except (ValueError, TypeError, LookupError, RecursionError):
-            return {}
-        if newer:
-            raise CheckpointError(
-                f"{self._store.url(info.name)} was written by a newer tfckpt-hooks. "
-                "Upgrade the package."
-            )
-        return record
+
+def read_run_id(store: Store) -> str:
+    """Without taking over. Empty if there is none."""
+
+    def read() -> str:
+        info = store.stat(names.OWNER)
+        return str(_read_record(store, info).get("run_id") or "") if info else ""
+
+    return despite_races(read)  # A takeover may replace it between the two requests.
+
+
+def _read_record(store: Store, info: ObjectInfo) -> dict[str, Any]:
+    """Empty if garbled."""
+    try:
+        record = dict(json.loads(store.read(info, 0, min(info.size, _MAX_RECORD_BYTES))))
+        newer = record["format"] > _FORMAT
+    except (ValueError, TypeError, LookupError, RecursionError):
+        return {}
+    if newer:
+        raise CheckpointError(
+            f"{store.url(info.name)} was written by a newer tfckpt-hooks. Upgrade the package."
+        )
+    return record
 
 
 def despite_races(change: Callable[[], T]) -> T:

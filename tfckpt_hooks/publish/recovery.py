@@ -19,13 +19,29 @@ class Vetted(NamedTuple):
     placed: StagedStep | None  # The bucket's newest whole step, if its job died before tidying up.
 
 
-def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Vetted:
-    """Leaves no other steps in the stage than those it returns."""
+class Judgement(NamedTuple):
+    vetted: Vetted
+    unsealed: list[Path]
+    refused: dict[Path, str]  # Steps' folders, with what speaks against each.
+    disagreement: str | None  # Why nothing in the stage, side files included, fits the run.
+    in_bucket: Parent
+
+
+def judge_stage(run: Run, stage: Stage, diagnosis: Diagnosis, run_id: str) -> Judgement:
+    """Changes nothing, so it needs no ownership."""
     newest = diagnosis.newest
     index_crc = run.store.crc_of(newest.files[names.INDEX]) if newest else None
-    in_bucket = Parent(run.ownership.run_id, newest.step if newest else None, index_crc)
+    in_bucket = Parent(run_id, newest.step if newest else None, index_crc)
 
-    sealed = list(filter(None, (_read(run, stage, folder) for folder in stage.step_folders())))
+    sealed, unsealed, refused = [], [], {}
+    for folder in stage.step_folders():
+        if not (folder / MANIFEST).exists():
+            unsealed.append(folder)
+            continue
+        try:
+            sealed.append(read_manifest(folder))
+        except FormatError as error:
+            refused[folder] = str(error)
     placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
     if placed:
         sealed.remove(placed)
@@ -38,33 +54,44 @@ def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Vetted:
             problem = f"the run is at step {last_step} already"
         problem = problem or find_local_damage(staged) or find_missing_shard(run, staged)
         if problem:
-            _set_aside(run, stage, staged.save.folder, problem)
+            refused[staged.save.folder] = problem
         else:
-            # Its job may have died before this sync, and a step must not vanish in mid-commit.
-            stage.disk.sync(staged.save.folder)
             accepted.append(staged)
-    if disagreement:
+    return Judgement(Vetted(accepted, placed), unsealed, refused, disagreement, in_bucket)
+
+
+def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Vetted:
+    """Leaves no other steps in the stage than those it returns."""
+    judgement = judge_stage(run, stage, diagnosis, run.ownership.run_id)
+    for folder in judgement.unsealed:
+        loss = describe_loss(stage, folder)
+        if loss:
+            run.journal.tell("lost", loss, step=step_in(folder))
+        stage.discard(folder)
+    for folder, problem in judgement.refused.items():
+        _set_aside(run, stage, folder, problem)
+    for staged in judgement.vetted.waiting:
+        # Its job may have died before this sync, and a step must not vanish in mid-commit.
+        stage.disk.sync(staged.save.folder)
+    if judgement.disagreement:
         for path in stage.side.iterdir():
             stage.set_aside(path)
         stage.disk.sync(stage.steps)
-    if not placed:
-        stage.set_parent(in_bucket)
-    return Vetted(accepted, placed)
+    if not judgement.vetted.placed:
+        stage.set_parent(judgement.in_bucket)
+    return judgement.vetted
 
 
-def _read(run: Run, stage: Stage, folder: Path) -> StagedStep | None:
-    if (folder / MANIFEST).exists():
-        try:
-            return read_manifest(folder)
-        except FormatError as error:
-            _set_aside(run, stage, folder, str(error))
-            return None
-    parent, step = stage.parent(), step_in(folder)
+def describe_loss(stage: Stage, unsealed: Path) -> str | None:
+    """None if the folder is only what remains of a committed step."""
+    parent, step = stage.parent(), step_in(unsealed)
     if parent is None or parent.step is None or step > parent.step:
-        message = f"step {step} was lost: its job ended before it was fully staged."
-        run.journal.tell("lost", message, step=step)
-    stage.discard(folder)
+        return f"step {step} was lost: its job ended before it was fully staged."
     return None
+
+
+def describe_refusal(step: int, problem: str, where: Path) -> str:
+    return f"Staged step {step} is not published: {problem}. It is kept in {where}."
 
 
 def _disagreement(parent: Parent | None, in_bucket: Parent, diagnosis: Diagnosis) -> str | None:
@@ -93,5 +120,5 @@ def find_missing_shard(run: Run, staged: StagedStep) -> str | None:
 
 def _set_aside(run: Run, stage: Stage, folder: Path, problem: str) -> None:
     step, where = step_in(folder), stage.set_aside(folder)
-    message = f"Staged step {step} is not published: {problem}. It is kept in {where}."
+    message = describe_refusal(step, problem, where)
     run.journal.tell("set_aside", message, step=step, path=str(where))

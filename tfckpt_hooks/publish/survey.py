@@ -11,6 +11,7 @@ from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, p
 from tfckpt_hooks.formats.state import State, check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish.ownership import despite_races
+from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.store import ObjectInfo, Store
 
 
@@ -97,22 +98,26 @@ def read_index(store: Store, info: ObjectInfo) -> Index:
     return parse_index(store.read_all(info))
 
 
-def find_damage(store: Store, step: StoredStep, deep: bool = False) -> list[str]:
-    """One line for each bad file; none if the step is whole."""
+def find_damage(
+    store: Store, step: StoredStep, deep: bool = False, workers: Workers | None = None
+) -> list[str]:
+    """One line for each bad file; none if the step is whole. `workers` take a shard each."""
     if step.index_file is None:
         return [f"{step.prefix}.{names.INDEX} is missing"]
     try:
         index = read_index(store, step.index_file)
     except FormatError as error:
         return [f"{step.index_file.name} is damaged: {error}"]
-    problems = []
-    for number, contents in enumerate(index.by_shard()):
+
+    def check(number: int, contents: ShardContents) -> str | None:
         suffix = names.data_suffix(number, index.shard_count)
         shard = step.files.get(suffix)
         problem = find_shard_damage(store, shard, contents, deep) if shard else "is missing"
-        if problem:
-            problems.append(f"{step.prefix}.{suffix} {problem}")
-    return problems
+        return problem and f"{step.prefix}.{suffix} {problem}"
+
+    checks = [functools.partial(check, *shard) for shard in enumerate(index.by_shard())]
+    problems = workers.run_all(checks) if workers else [task() for task in checks]
+    return [problem for problem in problems if problem]
 
 
 def find_shard_damage(
