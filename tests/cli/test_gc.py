@@ -1,5 +1,7 @@
 import os
 
+import pytest
+
 from tests.cli.runs import leave_stage
 
 UUID = "0f" * 16
@@ -56,3 +58,12 @@ def test_does_not_follow_a_link(tfckpt, folder, source):
     (folder.add_run(1).path / "model.ckpt-2_temp").symlink_to(source.path)
     tfckpt("gc", folder, "--older-than", 0, "--yes")
     assert source.names()
+
+
+@pytest.mark.parametrize(("given", "status"), [("a typo", 2), ("the stage itself", 0)])
+def test_a_slip_in_staging_dir_costs_no_parts(tfckpt, folder, tmp_path, given, status):
+    stage = leave_stage(tmp_path / "stages", folder.add_run(1), 2)
+    folder.write(".tfckpt/parts/2-ab/shard", b"the only copy")
+    path = tmp_path / "stagse" if given == "a typo" else stage.folder
+    result = tfckpt("gc", folder, "--older-than", 0, "--yes", "--staging-dir", path)
+    assert (result.status, folder.read(".tfckpt/parts/2-ab/shard")) == (status, b"the only copy")

@@ -102,3 +102,11 @@ def test_ten_thousand_checkpoints_in_a_folder(tfckpt, folder, monkeypatch):
     result = tfckpt("ls", folder)
     assert (result.status, opened) == (0, {"checkpoint"})
     assert "10,000 steps" in result.out
+
+
+def test_does_not_advise_pushing_what_a_rollback_disowned(tfckpt, folder, staging_dir):
+    leave_stage(staging_dir, folder.add_run(1, 2), 3)
+    assert "tfckpt push" in tfckpt("ls", folder).out
+    tfckpt("repair", folder, "--step", 1, "--yes")
+    assert "tfckpt push" not in tfckpt("ls", folder).out
+    assert tfckpt("ls", folder, "--json").json["stage"]["disowned"] == [3]

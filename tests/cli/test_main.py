@@ -122,3 +122,15 @@ def test_progress_on_a_terminal_is_a_bar(source, bucket):
                 pass
         assert json.load(process.stdout)["published"] == [1]
     os.close(screen)
+
+
+@pytest.mark.parametrize(("redirection", "status"), [(">&-", 0), ("2>&-", 0), (">/dev/full", 1)])
+def test_bears_with_closed_and_full_streams(folder, redirection, status):
+    call = [sys.executable, "-m", "tfckpt_hooks.cli", "verify", str(folder.add_run(1)), "--json"]
+    shell = ["sh", "-c", f'"$@" {redirection}', "sh", *call]
+    result = subprocess.run(shell, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, "Traceback" in result.stderr) == (status, False)
+
+
+def test_a_bucket_name_that_is_not_utf8_is_a_wrong_call(tfckpt, bucket):
+    assert tfckpt("ls", f"{bucket}\udcff").status == 2

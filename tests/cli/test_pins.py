@@ -1,4 +1,5 @@
 from tests.cli.runs import OWNER, shard_name
+from tfckpt_hooks.formats.state import serialize_state
 
 
 def test_pins_and_unpins_without_taking_over(tfckpt, place):
@@ -19,3 +20,10 @@ def test_refuses_a_step_that_is_absent_or_partial(tfckpt, folder):
 
 def test_warns_that_stock_tensorflow_ignores_pins(tfckpt, folder):
     assert "Only jobs that use tfckpt-hooks" in tfckpt("pin", folder.add_run(1), 1).err
+
+
+def test_warns_that_a_retiring_step_may_be_going(tfckpt, folder):
+    state = folder.add_run(1, 2).state()._replace(paths=(), retiring=(("model.ckpt-1", 1e9),))
+    folder.write("checkpoint", serialize_state(state))
+    assert "was retiring" in tfckpt("pin", folder, 1).err
+    assert "was retiring" not in tfckpt("pin", folder, 2).err

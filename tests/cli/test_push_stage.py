@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.cli.runs import Folder, leave_stage
+from tests.cli.runs import OWNER, Folder, leave_stage
 from tfckpt_hooks.publish.stage_lock import StageLock
 from tfckpt_hooks.storage.clock import Clock
 
@@ -90,3 +90,16 @@ def test_reports_damaged_and_unfinished_steps(tfckpt, folder, staging_dir):
     (stage.steps / "4-ab" / "manifest.json").unlink()
     result = tfckpt("push", staging_dir, folder, "--json")
     assert (result.status, result.json["published"], len(result.json["problems"])) == (1, [2], 2)
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_a_placed_step_takes_the_run_over_only_to_name_it(tfckpt, folder, staging_dir, named):
+    stage = leave_stage(staging_dir, folder.add_run(1), 2)
+    for name, data in Folder(stage.steps / "2-ab").contents().items():
+        if name != "manifest.json":
+            folder.write(f"model.ckpt-2.{name}", data)
+    if named:
+        folder.set_state("model.ckpt-2", "model.ckpt-1", "model.ckpt-2")
+    result = tfckpt("push", staging_dir, folder)
+    assert (result.status, folder.state().latest, stage.step_folders()) == (0, "model.ckpt-2", [])
+    assert (folder.read(".tfckpt/owner") == OWNER) == named

@@ -80,3 +80,17 @@ def test_refuses_to_name_a_step_that_is_not_whole(tfckpt, folder, flags, status,
     result = tfckpt("repair", folder, "--yes", *flags)
     assert (result.status, folder.contents()) == (status, before)
     assert words in result.err
+
+
+@pytest.mark.parametrize("fault", ["a damaged parent", "a half-done commit"])
+def test_does_not_move_what_a_staged_step_needs(tfckpt, folder, staging_dir, fault):
+    stage = leave_stage(staging_dir, folder.add_run(1, 2), 3)
+    if fault == "a damaged parent":
+        folder.flip(shard_name(2))
+    else:
+        folder.write(shard_name(3), (stage.steps / "3-ab/data-00000-of-00002").read_bytes())
+    before = folder.contents()
+    result = tfckpt("repair", folder, "--yes")
+    assert (result.status, folder.contents()) == (1, before)
+    assert "Run `tfckpt push` first" in result.err
+    assert tfckpt("repair", folder, "--yes", "--step", 1, "--json").json["disowned"] == [3]

@@ -62,10 +62,10 @@ def test_a_step_retired_during_the_check_is_left_out(tfckpt, folder, monkeypatch
     folder.add_run(1, 2)
     find_damage = damage.survey.find_damage
 
-    def retire_first(store, step):
+    def retire_first(store, step, *more):
         for info in step.files.values() if step.step == 1 else ():
             folder.delete(info.name)
-        return find_damage(store, step)
+        return find_damage(store, step, *more)
 
     monkeypatch.setattr(damage.survey, "find_damage", retire_first)
     result = tfckpt("verify", folder, "--json")

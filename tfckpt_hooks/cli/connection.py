@@ -51,8 +51,8 @@ class Connection:
         self.store.close()
         self.workers.close(_JOIN_LIMIT)
 
-    def new_run(self, kind: type[Run] = Run) -> Run:
-        return kind(self.store, self.clock, self.rng, self.workers, self.journal)
+    def new_run(self) -> Run:
+        return Run(self.store, self.clock, self.rng, self.workers, self.journal)
 
     def take_over(self, run: Run) -> None:
         logger.warning("Taking over %s. A job that is still saving there will stop.", self.location)

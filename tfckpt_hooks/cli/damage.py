@@ -8,8 +8,6 @@ from typing import Callable, NamedTuple, Sequence, TypeVar
 from tfckpt_hooks.cli.connection import CONCURRENCY, Connection
 from tfckpt_hooks.cli.inventory import size_of
 from tfckpt_hooks.cli.progress import BYTES, Tally, progress
-from tfckpt_hooks.formats import names
-from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish import survey
 from tfckpt_hooks.publish.survey import StoredStep
 from tfckpt_hooks.publish.workers import Workers
@@ -30,14 +28,14 @@ def check_steps(
     """In the order given. A step that is deleted while it is being checked is left out."""
     checked, read = Tally(), Tally()
     store = _CountingReads(connection.store, read)
-    shard_workers = Workers(CONCURRENCY, "shard")  # Apart, since the steps' tasks wait for these.
+    reads_all = deep or not connection.location.bucket  # A folder keeps no checksums.
+    # Apart from the connection's, since the steps' tasks wait for these.
+    shard_workers = Workers(CONCURRENCY if reads_all else 0, "shard")
 
     def check(step: StoredStep) -> Finding | None:
         while step.files:
             try:
-                if deep:
-                    return Finding(step, _find_damage_deeply(store, step, shard_workers))
-                return Finding(step, survey.find_damage(store, step))
+                return Finding(step, survey.find_damage(store, step, deep, shard_workers))
             except NotFound:
                 files = survey.list_files(store, step.prefix)
                 if files == step.files:
@@ -50,7 +48,7 @@ def check_steps(
         checked.add()
         return finding
 
-    if deep or not connection.location.bucket:  # A folder keeps no checksums, so all is read.
+    if reads_all:
         showing = progress("Reading", sum(map(size_of, steps)), BYTES, read.value)
     else:
         showing = progress("Checking", len(steps), "step", checked.value)
@@ -60,28 +58,6 @@ def check_steps(
             return [finding for finding in connection.workers.run_all(tasks) if finding]
     finally:
         shard_workers.close(0)
-
-
-def _find_damage_deeply(store: Store, step: StoredStep, workers: Workers) -> list[str]:
-    """As `find_damage(deep=True)`, but with the shards side by side: one step can be 45 GB."""
-    try:
-        index = survey.read_index(store, step.index_file) if step.index_file else None
-    except FormatError:
-        index = None
-    if index is None:
-        return survey.find_damage(store, step)
-    shards = index.by_shard()
-
-    def check(number: int) -> str | None:
-        suffix = names.data_suffix(number, len(shards))
-        shard = step.files.get(suffix)
-        if shard is None:
-            return f"{step.prefix}.{suffix} is missing"
-        problem = survey.find_shard_damage(store, shard, shards[number], deep=True)
-        return problem and f"{shard.name} {problem}"
-
-    problems = workers.run_all(functools.partial(check, number) for number in range(len(shards)))
-    return [problem for problem in problems if problem]
 
 
 class _CountingReads(StoreWrapper):

@@ -20,7 +20,7 @@ from tfckpt_hooks.storage.store import StoreError
 
 @click.command(short_help="Check that a job on this machine could save to DIR.")
 @options.directory
-@options.staging_dir
+@options.staging_dir(must_exist=False)
 @options.common(deadline="20s")
 def doctor(
     location: Location, staging_dir: Path, deadline: float, user_project: str | None

@@ -44,7 +44,7 @@ class Leftover(NamedTuple):
 @options.directory
 @options.duration("--older-than", "24h", "Keep what was touched within this time.", zero=True)
 @options.yes
-@options.staging_dir
+@options.staging_dir(must_exist=True)
 @options.common(deadline="2m")
 def gc(
     location: Location,

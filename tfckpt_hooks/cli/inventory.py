@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from typing import NamedTuple
@@ -15,11 +14,10 @@ from tfckpt_hooks.publish.mend import prefix_of
 from tfckpt_hooks.publish.run import step_of
 from tfckpt_hooks.publish.survey import StoredState, StoredStep, group_steps, read_state
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.storage.store import NotFound, Store
+from tfckpt_hooks.storage.store import NotFound
 
 # What CheckpointInputPipelineHook saves: an iterator's place, under a state file of its own.
 _INPUT_PIPELINE = re.compile(r"input(_\w+_[0-9]+)?\.ckpt")
-_MAX_OWNER_BYTES = 65536
 STOCK_TEMP_FOLDER = re.compile(r"[^/]+-[0-9]+_temp(_[0-9a-f-]+)?/")
 
 
@@ -84,16 +82,6 @@ def take_inventory(connection: Connection) -> Inventory:
     others = sorted({step.basename for step in found} - {basename})
     folders = sorted({folder for page in pages for folder in page.folders})
     return Inventory(location, stored, basename, steps, others, folders)
-
-
-def read_run_id(store: Store) -> str:
-    """Ownership tells this only to the one who takes over. Empty if there is none."""
-    info = store.stat(names.OWNER)
-    record = store.read(info, 0, min(info.size, _MAX_OWNER_BYTES)) if info else b""
-    try:
-        return str(json.loads(record)["run_id"])
-    except (ValueError, LookupError, TypeError):
-        return ""
 
 
 def size_of(step: StoredStep) -> int:

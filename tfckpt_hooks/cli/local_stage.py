@@ -14,6 +14,8 @@ def find_stage(staging_dir: Path, location: Location) -> Stage | None:
     if location.contains(staging_dir):  # No job stages there.
         return None
     folder = stage_folder(staging_dir, location)
+    if staging_dir.name == folder.name and not folder.is_dir():
+        folder = staging_dir  # The stage itself, which is what the job's messages name.
     return Stage(folder, Disk()) if folder.is_dir() else None
 
 

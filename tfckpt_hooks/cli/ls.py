@@ -16,16 +16,18 @@ from tfckpt_hooks.cli.local_stage import find_stage, is_held
 from tfckpt_hooks.cli.output import Report, count, some_of, table
 from tfckpt_hooks.cli.state_check import find_seed, find_state_problem
 from tfckpt_hooks.policy.units import format_seconds, format_size
+from tfckpt_hooks.publish.ownership import read_run_id
 from tfckpt_hooks.publish.stage import Stage, step_in
 from tfckpt_hooks.publish.survey import list_pins
 from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.store import Store
 
 _MARKS = ("latest", "pinned", "retiring")
 
 
 @click.command(short_help="List the steps, and what is still staged here.")
 @options.directory
-@options.staging_dir
+@options.staging_dir(must_exist=True)
 @options.common(deadline="20s")
 def ls(location: Location, staging_dir: Path, deadline: float, user_project: str | None) -> Report:
     """List the steps in DIR, and what is still staged on this machine.
@@ -40,6 +42,8 @@ def ls(location: Location, staging_dir: Path, deadline: float, user_project: str
             inventory.require_run()
         steps = _describe_steps(inventory, list_pins(connection.store))
         seed = find_seed(connection, inventory)
+        if stage and staged:
+            staged["disowned"] = _find_disowned(stage, connection.store)
 
     whole = {step["prefix"] for step in steps if step["whole"]}
     state_problem = None if seed else find_state_problem(inventory, whole)
@@ -98,6 +102,13 @@ def _describe_stage(stage: Stage) -> dict[str, Any]:
         return {"folder": str(stage.folder), "in_use": is_held(stage), "steps": steps}
 
 
+def _find_disowned(stage: Stage, store: Store) -> list[int]:
+    with stage.explaining_errors():
+        sealed = stage.sealed_steps()
+    run_id = read_run_id(store) if sealed else ""
+    return [staged.save.step for staged in sealed if staged.run_id != run_id]
+
+
 def _step_lines(steps: list[dict[str, Any]]) -> list[str]:
     now = time.time()
     rows = [["step", "size", "age", "shards", "state"]]
@@ -116,9 +127,14 @@ def _stage_lines(stage: dict[str, Any], location: Location) -> list[str]:
         + (format_size(step["size"]) if step["whole"] else "not fully written")
         for step in stage["steps"]
     ]
+    if stage["disowned"]:
+        lines.append(
+            "Staged before a rollback or wipe, so no restart publishes them: "
+            f"{some_of(stage['disowned'])}. They are in {stage['folder']}."
+        )
     if stage["in_use"]:
         lines.append(f"A job is running here, with its stage in {stage['folder']}.")
-    elif any(step["whole"] for step in stage["steps"]):
+    elif any(s["whole"] and s["step"] not in stage["disowned"] for s in stage["steps"]):
         command = shlex.join(["tfckpt", "push", stage["folder"], str(location)])
         lines.append(f"No job holds the stage. Restart the job, or run: {command}")
     return lines

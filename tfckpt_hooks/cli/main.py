@@ -52,8 +52,13 @@ def tfckpt() -> None:
 def main() -> NoReturn:
     if not sys.warnoptions:  # Google's libraries warn of the age of Python at every start.
         warnings.simplefilter("ignore")
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # It was closed before we started, as by `2>&-`.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     status = run(sys.argv[1:])
-    if status == PIPE_CLOSED:  # Or Python complains when it flushes at exit.
+    try:
+        sys.stdout.flush()
+    except OSError:  # Or Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
 
@@ -64,6 +69,8 @@ def run(arguments: Sequence[str]) -> int:
             return _run_and_explain(list(arguments))
     except BrokenPipeError:
         return PIPE_CLOSED
+    except OSError:  # The error is on stderr already; stdout, on a full disk, takes no JSON.
+        return FAULT
     except KeyboardInterrupt:  # A second Ctrl-C, while the first was being explained.
         return INTERRUPTED
 

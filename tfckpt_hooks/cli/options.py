@@ -2,27 +2,49 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Callable, TypeVar
 
 import click
 
+from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.units import parse_seconds
 from tfckpt_hooks.publish.stage import parse_staging_dir
-from tfckpt_hooks.storage.location import parse_location
+from tfckpt_hooks.storage.location import Location, parse_location
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 STEP = click.IntRange(min=0)
 
+
+def _parse_directory(value: str) -> Location:
+    location = parse_location(value, "DIR")
+    if location.bucket and value != value.encode(errors="replace").decode():
+        raise SettingError(f"DIR={value!r} is not UTF-8, as names in a bucket are. Retype it.")
+    return location
+
+
 directory = click.argument(
-    "location", metavar="DIR", callback=lambda _, __, value: parse_location(value, "DIR")
+    "location", metavar="DIR", callback=lambda _, __, value: _parse_directory(value)
 )
 yes = click.option("--yes", is_flag=True, help="Carry the plan out. Without it nothing changes.")
-staging_dir = click.option(
-    "--staging-dir",
-    metavar="FOLDER",
-    callback=lambda _, __, value: parse_staging_dir(value),
-    help="The job's staging_dir, if it set one.",
-)
+
+
+def staging_dir(must_exist: bool) -> Callable[[Command], Command]:
+    def parse(value: str | None) -> Path:
+        folder = parse_staging_dir(value)
+        # A typo would read as "nothing is staged", and gc would delete what the stage needs.
+        if must_exist and value is not None and not folder.is_dir():
+            raise SettingError(
+                f"--staging-dir {folder} is not a folder. Check the spelling, or leave it out."
+            )
+        return folder
+
+    return click.option(
+        "--staging-dir",
+        metavar="FOLDER",
+        callback=lambda _, __, value: parse(value),
+        help="The job's staging_dir, if it set one.",
+    )
 
 
 def step(purpose: str) -> Callable[[Command], Command]:

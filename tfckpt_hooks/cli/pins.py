@@ -27,7 +27,8 @@ def pin(location: Location, step: int, deadline: float, user_project: str | None
     """Keep STEP from retention, also that of a job which is running now."""
     with Connection(location, deadline, user_project) as connection:
         store, name = connection.store, f"{names.PINS}{step}"
-        found = take_inventory(connection).require_run().require_step(step)
+        inventory = take_inventory(connection).require_run()
+        found = inventory.require_step(step)
         if not found.has_all_files:
             raise CheckpointError(f"Step {step} lacks files. Pin one that `tfckpt ls` calls whole.")
         changed = store.stat(name) is None
@@ -37,6 +38,12 @@ def pin(location: Location, step: int, deadline: float, user_project: str | None
         if not found._replace(files=list_files(store, found.prefix)).has_all_files:
             _remove(store, name)
             raise CheckpointError(f"Step {step} was deleted before the pin took hold. Pin another.")
+        if changed and found.prefix in inventory.retiring:
+            logger.warning(
+                "Step %d was retiring, and a delete that has begun is not stopped. Check with "
+                "`tfckpt ls` in a minute.",
+                step,
+            )
         if store.stat(names.OWNER) is None:
             logger.warning("Only jobs that use tfckpt-hooks heed pins, and none has run here yet.")
     line = f"Step {step} is pinned." if changed else f"Step {step} was pinned already."

@@ -13,12 +13,10 @@ from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destinat
 from tfckpt_hooks.cli.push_source import OPERATIVE_CONFIG, Source
 from tfckpt_hooks.cli.state_check import points_elsewhere
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.log import logger
-from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish import mend
-from tfckpt_hooks.publish.commit import commit, holds
+from tfckpt_hooks.publish.commit import holds, place_files
 from tfckpt_hooks.publish.manifest import StagedStep
 from tfckpt_hooks.publish.ownership import despite_races
 from tfckpt_hooks.publish.run import Run, step_of
@@ -35,26 +33,18 @@ class _Plan(NamedTuple):
     newest_step: int  # The newest whole one there, or -1.
 
 
-class _PlacingRun(Run):
-    """Makes `commit` stop short of the state file, which it would point at an older step too."""
-
-    def write_state(self, state: State) -> None:
-        pass
-
-
 def push_folder(connection: Connection, source: Source) -> Outcome:
     plan = _plan(connection, source)
     latest = plan.named_step
     if plan.missing or plan.sends_config or plan.state_lags:
-        run, placing = connection.new_run(), connection.new_run(_PlacingRun)
+        run = connection.new_run()
         connection.take_over(run)
-        placing.ownership = run.ownership
-        placing.load_state()
+        run.load_state()
         plan = _plan(connection, source)  # A job may have committed before the takeover.
         # First, since an eval that sees a new step reads the config at once.
         if plan.sends_config and source.operative_config is not None:
             _send_config(run, source.operative_config, plan.old_config)
-        _send_steps(connection, placing, plan.missing)
+        _send_steps(connection, run, plan.missing)
         latest = despite_races(lambda: _advance_state(connection, run, source, plan))
     elif plan.newest_step < plan.named_step:
         raise _state_is_ahead(plan.named_step)
@@ -119,7 +109,7 @@ def _send_steps(connection: Connection, run: Run, steps: list[StagedStep]) -> No
     meter = UploadMeter(uploader)
     with progress("Uploading", sum(staged.size for staged in steps), BYTES, meter.value):
         for staged in steps:
-            commit(run, uploader, staged, Retention())
+            place_files(run, uploader, staged)
             uploader.forget(staged.save)
             meter.step_done(staged.size)
             logger.info("step %d uploaded: %s.", staged.save.step, format_size(staged.size))

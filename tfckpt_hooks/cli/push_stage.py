@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tfckpt_hooks.cli.connection import Connection
-from tfckpt_hooks.cli.inventory import read_run_id, take_inventory
+from tfckpt_hooks.cli.inventory import take_inventory
 from tfckpt_hooks.cli.progress import BYTES, progress
 from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destination
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.publish.journal import Journal
-from tfckpt_hooks.publish.manifest import Parent
+from tfckpt_hooks.publish.ownership import read_run_id
 from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.publish.recovery import Vetted, vet_stage
+from tfckpt_hooks.publish.recovery import Vetted, describe_loss, describe_refusal, judge_stage
 from tfckpt_hooks.publish.side_files import SideFiles
-from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.publish.stage import Stage, step_in
 from tfckpt_hooks.publish.stage_lock import StageLock
 from tfckpt_hooks.publish.survey import list_steps
 from tfckpt_hooks.records import CheckpointEvent
@@ -27,6 +26,7 @@ class _Rehearsal(NamedTuple):
     objections: list[str]
     basename: str
     newest_step: int | None
+    state_names_newest: bool
 
 
 def push_stage(connection: Connection, stage: Stage) -> Outcome:
@@ -43,8 +43,13 @@ def push_stage(connection: Connection, stage: Stage) -> Outcome:
             stage.create()  # A copy of it may lack the empty folders.
             rehearsal = _rehearse(connection, stage)
             waiting, placed = rehearsal.vetted
-            if waiting or placed or (rehearsal.has_side_files and not stage.sealed_steps()):
+            unnamed = placed and not rehearsal.state_names_newest
+            sends_side_files = rehearsal.has_side_files and (placed or not stage.sealed_steps())
+            if waiting or unnamed or sends_side_files:
                 return _recover(connection, stage, rehearsal)
+            if placed:  # Only the stage needs tidying, and that is no reason to stop a job.
+                stage.release(placed)
+                return Outcome([], [placed.save.step], placed.save.step, rehearsal.objections)
             problems = rehearsal.objections
             if stage.sealed_steps():
                 problems.append(
@@ -63,13 +68,17 @@ def _rehearse(connection: Connection, stage: Stage) -> _Rehearsal:
     if basename != inventory.basename:
         inventory = inventory._replace(steps=list_steps(connection.store, basename))
     diagnosis = diagnose_destination(connection, inventory)
-    run, untouched = connection.new_run(), _UntouchedStage(stage)
-    run.journal = journal = _SilentJournal(connection)
-    run.ownership.run_id = read_run_id(connection.store)
-    vetted = vet_stage(run, untouched, diagnosis)
-    has_side_files = any(path not in untouched.refused for path in stage.side.iterdir())
-    newest_step = diagnosis.newest.step if diagnosis.newest else None
-    return _Rehearsal(vetted, has_side_files, journal.messages, basename, newest_step)
+    judgement = judge_stage(connection.new_run(), stage, diagnosis, read_run_id(connection.store))
+    losses = (describe_loss(stage, folder) for folder in judgement.unsealed)
+    refusals = (describe_refusal(step_in(f), why, f) for f, why in judgement.refused.items())
+    return _Rehearsal(
+        judgement.vetted,
+        not judgement.disagreement and any(stage.side.iterdir()),
+        [*filter(None, losses), *refusals],
+        basename,
+        judgement.in_bucket.step,
+        diagnosis.state_names_newest,
+    )
 
 
 def _recover(connection: Connection, stage: Stage, rehearsal: _Rehearsal) -> Outcome:
@@ -104,28 +113,3 @@ def _recover(connection: Connection, stage: Stage, rehearsal: _Rehearsal) -> Out
         side_files.send()
     present = [placed.save.step] if placed and placed.save.step not in published else []
     return Outcome(published, present, publisher.committed_step, problems)
-
-
-class _UntouchedStage(Stage):
-    def __init__(self, stage: Stage) -> None:
-        super().__init__(stage.folder, stage.disk)
-        self.refused: set[Path] = set()
-
-    def set_aside(self, path: Path) -> Path:
-        self.refused.add(path)
-        return path
-
-    def discard(self, folder: Path) -> None:
-        pass
-
-    def set_parent(self, parent: Parent) -> None:
-        pass
-
-
-class _SilentJournal(Journal):
-    def __init__(self, connection: Connection) -> None:
-        super().__init__(connection.clock)
-        self.messages: list[str] = []
-
-    def tell(self, kind: str, message: str, **details: Any) -> None:
-        self.messages.append(message)

@@ -10,7 +10,7 @@ import click
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.cli.damage import check_steps
-from tfckpt_hooks.cli.inventory import Inventory, read_run_id, take_inventory
+from tfckpt_hooks.cli.inventory import Inventory, take_inventory
 from tfckpt_hooks.cli.local_stage import find_stage
 from tfckpt_hooks.cli.output import Report, some_of
 from tfckpt_hooks.cli.state_check import find_seed, find_state_problem
@@ -18,7 +18,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish import mend
-from tfckpt_hooks.publish.ownership import despite_races
+from tfckpt_hooks.publish.ownership import despite_races, read_run_id
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.survey import StoredStep, list_pins
 from tfckpt_hooks.storage.location import Location
@@ -32,6 +32,10 @@ class Plan(NamedTuple):
     disowned: list[int]  # Steps staged here, which a restart would add after the rollback.
 
     @property
+    def moves_newer_steps(self) -> bool:
+        return any(step.step > self.latest.step for step, _ in self.diagnosis.unsound)
+
+    @property
     def changes_anything(self) -> bool:
         diagnosis = self.diagnosis
         return bool(self.problem or diagnosis.unsound or diagnosis.rolled_back or self.disowned)
@@ -41,7 +45,7 @@ class Plan(NamedTuple):
 @options.directory
 @options.step("Roll back to this step, which must be whole.")
 @options.yes
-@options.staging_dir
+@options.staging_dir(must_exist=True)
 @options.common(deadline="2m")
 def repair(
     location: Location,
@@ -68,12 +72,16 @@ def repair(
         except NotFound:  # A running job replaced or deleted a step since the listing.
             plan = despite_races(lambda: planner.plan(take_inventory(connection)))
         pins = list_pins(connection.store)
-        if staged and not (yes or plan.disowned) and plan.changes_anything:
-            logger.warning(
-                "Still staged here: step %s. Run `tfckpt push` first: once the step before is "
-                "moved aside, the stage no longer fits the run.",
-                some_of(staged),
+        if staged and plan.moves_newer_steps and step is None and not plan.diagnosis.rolled_back:
+            # They may be a staged step's parent, or on route "direct" its only shards.
+            advice = (
+                f"Still staged here: step {some_of(staged)}, which this repair could keep from "
+                f"being published. Run `tfckpt push` first, or add --step {plan.latest.step} to "
+                "give up what is staged."
             )
+            if yes:
+                raise CheckpointError(advice)
+            logger.warning("%s", advice)
         applied = yes and plan.changes_anything
         if applied:
             run = connection.new_run()
