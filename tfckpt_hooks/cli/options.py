@@ -17,10 +17,7 @@ STEP = click.IntRange(min=0)
 
 
 def _parse_directory(value: str) -> Location:
-    location = parse_location(value, "DIR")
-    if location.bucket and value != value.encode(errors="replace").decode():
-        raise SettingError(f"DIR={value!r} is not UTF-8, as names in a bucket are. Retype it.")
-    return location
+    return parse_location(value, "DIR")
 
 
 directory = click.argument(

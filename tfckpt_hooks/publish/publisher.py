@@ -133,7 +133,8 @@ class Publisher:
             conflict = isinstance(error, WriterConflictError)
             raise (WriterConflictError if conflict else CheckpointError)(
                 f"step {save.step} was not committed: {str(error).rstrip('.')}. The staged copy is "
-                f"in {save.folder}; a restart, or `tfckpt push`, takes it from there."
+                f"in {save.folder}; a restart, or `tfckpt push`, commits it "
+                "unless the run has moved on."
             ) from error
         finally:
             self.uploader.forget(save)

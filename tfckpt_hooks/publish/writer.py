@@ -155,7 +155,8 @@ class Writer:
             logger.warning("Some summaries are still in %s, for the next start.", self.stage.side)
         if self.backlog.steps:
             logger.warning(
-                "%s. A restart, or `tfckpt push`, commits them.", self._describe_backlog()
+                "%s. A restart, or `tfckpt push`, commits them unless the run has moved on.",
+                self._describe_backlog(),
             )
         self._stage_lock.release()
 

@@ -53,6 +53,8 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
         raise refuse(f"is not a bucket URL. Write {meant!r}, as a str: pathlib drops a slash.")
     if not _BUCKET.fullmatch(bucket):
         raise refuse("has a bad bucket name. Those hold only a-z, 0-9, '.', '-' and '_'.")
+    if text != text.encode(errors="replace").decode():
+        raise refuse("is not UTF-8, as names in a bucket are. Retype it.")
     if {".", ".."} & set(prefix.split("/")):
         raise refuse("has a '.' or '..' in it, which a bucket takes literally. Write it out.")
     # Inner doubled slashes stay, since TensorFlow too takes them as part of the name. Trailing
