@@ -51,7 +51,9 @@ def test_every_module_is_in_a_known_layer():
 def test_only_training_imports_tensorflow_and_only_one_module_its_private_parts():
     frameworks = importers_of("tensorflow", "mesh_tensorflow", "gin")
     assert {layer_of(path) for path in frameworks} == {"training"}
-    assert importers_of("tensorflow.python") == {PACKAGE / "training" / "internals.py"}
+    assert importers_of("tensorflow.python", "tensorflow_estimator") == {
+        PACKAGE / "training" / "internals.py"
+    }
 
 
 def test_policy_has_no_clock_threads_or_files():

@@ -76,16 +76,17 @@ def _bandwidth(bench: Bench) -> Row:
 
 def _large(bench: Bench) -> Row:
     table = Table(
-        "Route gather from a worker that holds one variable, with the speed not capped. The "
-        "restore checks its name, shape and every value.",
+        "Route gather from workers that hold one variable each, with the speed not capped. The "
+        "restore checks names, shapes and every value.",
         mib="MiB",
+        variables="workers",
         extra_mib="client's extra memory, MiB",
         staged_per_gib="to staged, s / GiB",
         committed_per_gib="to committed, s / GiB",
         restores="restores",
     )
-    for mib in bench.pick([512, 2304], [40]):
-        job = Job(mib * MIB, 1, route="gather", workers=1, steps_before=3)
+    for mib, workers in bench.pick([(512, 1), (2304, 1), (4096, 4)], [(40, 1)]):
+        job = Job(mib * MIB, workers, route="gather", workers=workers, steps_before=3)
         row = measure(bench, job, baseline(bench, job))
         spans = row["saves"][-1]["spans"] if "saves" in row else {}
         staged = spans["staging"][1] if "staging" in spans else None

@@ -143,3 +143,13 @@ def test_the_default_stage_is_private_and_outlives_a_reboot(folder, tmp_path, mo
     assert parse_staging_dir(None) == tmp_path / ".local/state/tfckpt-hooks"
     (stage,) = parse_staging_dir(None).iterdir()
     assert stage.stat().st_mode & 0o777 == 0o700
+
+
+def test_steps_that_were_set_aside_count_toward_the_limit(folder, tmp_path):
+    listener = Listener(staging_dir=tmp_path / "stage", max_staged_bytes=ROOM_FOR_THREE)
+    train(estimator(folder, MEGABYTE_MODEL), listener, 1)
+    (stage,) = (tmp_path / "stage").iterdir()
+    (stage / "aside").mkdir(exist_ok=True)
+    (stage / "aside" / "old").write_bytes(bytes(3_000_000))
+    with pytest.raises(CheckpointError, match=r"2\.9 MiB in aside/, yours to delete"):
+        train(estimator(folder, MEGABYTE_MODEL), listener, 2)

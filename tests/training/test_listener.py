@@ -209,7 +209,6 @@ def test_a_hooks_basename_and_padded_steps_are_kept(folder):
 
 
 def test_a_direct_call_of_the_saver_is_staged_before_it_returns(folder, tmp_path):
-    """As TPUEstimator's graceful-shutdown hook makes it, just before it resets the pod."""
     listener, seen = Listener(), []
     (tmp_path / "best").mkdir()
 

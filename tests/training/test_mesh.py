@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import tensorflow.compat.v1 as tf
 from tensorflow.python.tpu import session_support
+from tensorflow_estimator.python.estimator.tpu import tpu_estimator
 
 from tests.training.support import OUTAGE, Listener, Script, assert_exact, input_fn, scalars
 from tfckpt_hooks import attach
@@ -92,7 +93,8 @@ def test_the_graceful_shutdown_hook_saves_fresh_weights_before_it_resets_the_pod
 
     model = cluster.estimator(bucket_dir, mesh_model(bucket_dir, cluster.devices, "training_hooks"))
     listener, script = attach(model, Listener(staging_dir=hidden_stage)), Script()
-    shutdown = Shutdown(f"{bucket_dir}/model.ckpt", on_shutdown_hooks=[reset])
+    not_saver = tpu_estimator._NotSaver("what TPUEstimator passes for a model with a saver hook")
+    shutdown = Shutdown(f"{bucket_dir}/model.ckpt", not_saver, on_shutdown_hooks=[reset])
     model.train(input_fn, [script, shutdown], max_steps=10)
 
     assert script.trained == [1, 4, 7, 10]

@@ -25,6 +25,7 @@ class Backlog:
         self._steps: list[StagedStep] = []
         self._reserved = 0
         self._side_bytes = 0
+        self.aside_bytes = 0
 
     @property
     def steps(self) -> tuple[StagedStep, ...]:
@@ -32,7 +33,8 @@ class Backlog:
 
     @property
     def staged_bytes(self) -> int:
-        return sum(step.local_size for step in self.steps) + self._reserved + self._side_bytes
+        steps = sum(step.local_size for step in self.steps)
+        return steps + self._reserved + self._side_bytes + self.aside_bytes
 
     def add(self, staged: StagedStep) -> None:
         """The step takes the place of its reservation."""
@@ -90,7 +92,7 @@ class Backlog:
 
     def require_room_for(self, size: int) -> None:
         """Raises unless an empty stage could hold `size` bytes."""
-        if self._room() + self.staged_bytes < size:
+        if self._room() + self.staged_bytes - self.aside_bytes < size:
             raise CheckpointError(
                 f"A checkpoint needs {format_size(size)}, but {self.describe_room()}. "
                 "Free some space, or change staging_dir or max_staged_bytes."
@@ -100,9 +102,11 @@ class Backlog:
         free, total = self._stage.disk.space(self._stage.folder)
         limit = self._settings.max_staged_bytes
         rule = f"max_staged_bytes is {format_size(limit)}" if limit else "a tenth is left free"
+        aside = f" ({format_size(self.aside_bytes)} in aside/, yours to delete)"
+        held = format_size(self.staged_bytes) + (aside if self.aside_bytes else "")
         return (
             f"the stage {self._stage.folder} has room for {format_size(max(0, self._room()))}: "
-            f"it holds {format_size(self.staged_bytes)}, its disk has {format_size(free)} free "
+            f"it holds {held}, its disk has {format_size(free)} free "
             f"of {format_size(total)}, and {rule}"
         )
 

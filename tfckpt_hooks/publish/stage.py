@@ -90,6 +90,10 @@ class Stage:
         self.disk.remove(folder / MANIFEST)
         self.disk.remove(folder)
 
+    def aside_bytes(self) -> int:
+        files = (self.folder / "aside").rglob("*")
+        return sum(path.stat().st_size for path in files if path.is_file())
+
     def set_aside(self, path: Path) -> Path:
         aside = self.folder / "aside"
         copies = (aside / f"{path.name}.{number}" for number in itertools.count(2))

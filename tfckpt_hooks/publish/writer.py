@@ -18,7 +18,7 @@ from tfckpt_hooks.publish.settings import WriterSettings
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.publish.stage import Stage, stage_folder
 from tfckpt_hooks.publish.stage_lock import StageLock
-from tfckpt_hooks.publish.workers import Workers, join, start_thread
+from tfckpt_hooks.publish.workers import Workers, in_background, is_done, join, start_thread
 from tfckpt_hooks.records import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.storage.clock import Cancelled, Clock
 from tfckpt_hooks.storage.disk import Disk
@@ -26,14 +26,16 @@ from tfckpt_hooks.storage.location import Location, open_store
 from tfckpt_hooks.storage.store import StoreError
 
 _SIDE_FILE_INTERVAL = 30.0
+_SPOOL_INTERVAL = 10.0
 _OWNER_CHECK_INTERVAL = 5.0
 _LAST_SIDE_FILES_LIMIT = 300.0
+_LAST_SPOOL_LIMIT = 30.0
 _POLL = 0.1
 _JOIN_LIMIT = 2.0
 
 
 class Writer:
-    """One thread commits steps and deletes old ones; another sends side files.
+    """One thread commits steps and deletes old ones; two more send and spool side files.
 
     A failure stops the commits, and is kept in `failure` for the training thread to raise.
     """
@@ -80,7 +82,9 @@ class Writer:
             self.drain(self.settings.retry.deadline)
         try:
             with self._run_lock, self.stage.explaining_errors():
-                return self.publisher.recover(basename) if self._threads else self._open(basename)
+                resume = self.publisher.recover(basename) if self._threads else self._open(basename)
+                self.backlog.aside_bytes = self.stage.aside_bytes()
+                return resume
         except StoreError as error:
             raise CheckpointError(f"Cannot open the run in {self.location}: {error}.") from error
 
@@ -138,7 +142,8 @@ class Writer:
 
     def last_progress(self) -> float:
         transfer = self.publisher.uploader.current
-        return max(self._last_commit, transfer.last_progress if transfer else -math.inf)
+        last_part = transfer.last_progress if transfer else -math.inf
+        return max(self._last_commit, last_part, self.store.last_sent)
 
     def close(self) -> None:
         """Stops at once. What is not committed stays in the stage."""
@@ -151,7 +156,7 @@ class Writer:
             join(thread, _JOIN_LIMIT)
         self._workers.close(_JOIN_LIMIT)
         if self._threads and self.side_files.has_unsent:
-            self.side_files.spool()
+            is_done(in_background("spool", self.side_files.spool), _LAST_SPOOL_LIMIT)
             logger.warning("Some summaries are still in %s, for the next start.", self.stage.side)
         if self.backlog.steps:
             logger.warning(
@@ -172,6 +177,7 @@ class Writer:
         self.side_files.load()
         self._start("commit", self._commit_loop)
         self._start("side-files", self._side_file_loop)
+        self._start("spool", self._spool_loop)
         return resume
 
     def _commit_loop(self) -> None:
@@ -201,6 +207,12 @@ class Writer:
             except (CheckpointError, OSError) as error:
                 logger.warning("Summaries are not sent yet: %s. Will try again.", error)
                 self.clock.sleep(_OWNER_CHECK_INTERVAL)
+
+    def _spool_loop(self) -> None:
+        """Apart from the others, since a disk can hang as well as a bucket."""
+        while True:
+            self.clock.sleep(_SPOOL_INTERVAL)
+            self.side_files.spool()
 
     def _start(self, name: str, loop: Callable[[], None]) -> None:
         def run() -> None:

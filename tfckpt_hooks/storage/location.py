@@ -13,7 +13,6 @@ from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.pacing import PacedStore
-from tfckpt_hooks.storage.store import Store
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]*")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
@@ -81,7 +80,7 @@ def open_store(
     rate: RateLimit,
     clock: Clock,
     user_project: str | None = None,
-) -> Store:
+) -> PacedStore:
     """A paced store that makes one attempt at each request."""
     if location.bucket is None:
         return PacedStore(FolderStore(Path(location.path)), rate, clock, name_interval=0)

@@ -85,6 +85,8 @@ class PacedStore(StoreWrapper):
         self._clock = clock
         self._name_interval = name_interval
         self._lock = threading.Condition()
+        self.last_sent = -math.inf  # When a part last moved, with none having just failed.
+        self._parts_failing = False
         self._changing: set[str] = set()
         self._free_at: collections.OrderedDict[str, float] = collections.OrderedDict()
         # Small enough that every connection sends something each second, or servers hang up.
@@ -92,14 +94,25 @@ class PacedStore(StoreWrapper):
         self._chunk_size = int(max(_MIN_PACED_CHUNK, min(CHUNK_BYTES, per_connection)))
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        is_part = name.startswith(names.PARTS)
+
         def paced_chunks() -> Iterator[bytes]:
             for chunk in body.chunks():
                 for at in range(0, len(chunk), self._chunk_size):
                     piece = chunk[at : at + self._chunk_size]
                     self._pacer.spend_bytes(len(piece))
                     yield piece
+                    if is_part and not self._parts_failing:
+                        self.last_sent = self._clock.monotonic()
 
-        return super().write(name, body._replace(chunks=paced_chunks), if_generation)
+        failed = True
+        try:
+            info = super().write(name, body._replace(chunks=paced_chunks), if_generation)
+            failed = False
+            return info
+        finally:
+            if is_part:
+                self._parts_failing = failed
 
     def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
         spacing = contextlib.nullcontext() if changes is None else self._spaced(changes)

@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any, Callable, Iterator
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.storage.location import parse_location
+from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.listener import StagedCheckpointListener
 
 if TYPE_CHECKING:
     from tfckpt_hooks.publish.publisher import Publisher
+    from tfckpt_hooks.training.engagement import Engagement
 
 _STOCK_TRAIN = "_tfckpt_stock_train"
 
@@ -83,7 +85,7 @@ def _train(
             logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
         else:
             with _answering_from(engagement.writer.publisher, estimator):
-                stock_train()
+                _train_despite_outages(engagement, estimator, stock_train)
     except BaseException:
         engagement.finish(failed=True)
         raise
@@ -91,10 +93,35 @@ def _train(
     return estimator
 
 
+def _train_despite_outages(
+    engagement: Engagement, estimator: Any, stock_train: Callable[[], Any]
+) -> None:
+    """Building the graph may read the bucket, as for a vocabulary, before there is a session."""
+    from tfckpt_hooks.training import internals, restore
+    from tfckpt_hooks.training.capture import brief
+
+    def attempt() -> None:
+        try:
+            result = stock_train()
+        except Exception as error:
+            if engagement.takeover or engagement.finished or not restore.may_pass(error):
+                raise
+            raise TransientError(f"cannot build the graph: {brief(error)}") from error
+        if (
+            result is None
+            and not engagement.takeover
+            and internals.named([estimator], "TPUEstimator")
+        ):
+            # It swallows AbortedError and UnavailableError, and would pass for a finished run.
+            raise TransientError("cannot build the graph: something that it reads is unavailable")
+
+    restore.keep_trying(engagement.writer, attempt)
+
+
 @contextlib.contextmanager
 def _answering_from(publisher: Publisher, estimator: Any) -> Iterator[None]:
-    """`skip_seen_data` asks these two, and in an outage TensorFlow would say "no checkpoint"."""
-    from tfckpt_hooks.training.internals import overriding
+    """For `max_steps` and `skip_seen_data`: in an outage TensorFlow would say "no checkpoint"."""
+    from tfckpt_hooks.training.internals import answering_start_step, overriding
 
     stock_value = estimator.get_variable_value
 
@@ -102,6 +129,12 @@ def _answering_from(publisher: Publisher, estimator: Any) -> Iterator[None]:
         step = publisher.committed_step
         return step if name == "global_step" and step is not None else stock_value(name)
 
-    with overriding(estimator, "get_variable_value", get_variable_value):  # noqa: SIM117
-        with overriding(estimator, "latest_checkpoint", lambda: publisher.latest_path):
-            yield
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overriding(estimator, "get_variable_value", get_variable_value))
+        stack.enter_context(
+            overriding(estimator, "latest_checkpoint", lambda: publisher.latest_path)
+        )
+        if publisher.latest_path == publisher.committed_path:  # Not seeded from elsewhere.
+            start_step = publisher.committed_step or 0
+            stack.enter_context(answering_start_step(estimator.model_dir, start_step))
+        yield

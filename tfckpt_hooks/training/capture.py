@@ -11,6 +11,9 @@ from typing import Any, Iterator
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
+# Bytes a second. TensorFlow's own transfers show no progress, so their limits grow with their size.
+SLOWEST_SOUND_SPEED = 10e6
+
 
 class SnapshotLost(Exception):
     """The session or a worker went away, and took the snapshot along."""

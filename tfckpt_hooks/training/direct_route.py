@@ -12,7 +12,7 @@ import functools
 import itertools
 import time
 from concurrent.futures import Future
-from typing import NamedTuple
+from typing import Iterable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -30,7 +30,7 @@ from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.storage.retrying import Retrier
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, StoreError, TransientError
-from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
+from tfckpt_hooks.training.capture import SLOWEST_SOUND_SPEED, Capture, Route, SnapshotLost, brief
 from tfckpt_hooks.training.gather_route import GatherRoute
 from tfckpt_hooks.training.local_route import save_op
 from tfckpt_hooks.training.snapshot import Shard
@@ -128,18 +128,21 @@ class DirectRoute(Route):
             if this_round.being_paced:
                 capture.note_progress()
             idle = time.monotonic() - capture.last_progress
-            if running and idle >= min(_IDLE_LIMIT, self._idle_limit(capture)):
+            if running and idle >= self._idle_limit(capture, running.values()):
                 return f"no shard has arrived for {format_seconds(idle)}"
-            if running and (capture.awaited or self._fell_back) and time.monotonic() >= next_probe:
+            in_doubt = capture.awaited or self._fell_back or idle >= _IDLE_LIMIT
+            if running and in_doubt and time.monotonic() >= next_probe:
                 probe = in_background("probe", functools.partial(self._probe, this_round.draft))
                 if not (is_done(probe, _PROBE_LIMIT) and probe.result()):
                     return "the bucket is failing"
                 next_probe = time.monotonic() + _PROBE_INTERVAL
         return reason
 
-    def _idle_limit(self, capture: Capture) -> float:
-        """Leaves time to gather before whoever waits gives up."""
-        return min(self._writer.settings.retry.deadline, capture.idle_limit or float("inf")) / 2
+    def _idle_limit(self, capture: Capture, running: Iterable[Shard]) -> float:
+        """Long enough for the largest shard, yet leaving time to gather before anyone gives up."""
+        needed = max(_IDLE_LIMIT, max(map(capture.size_of, running)) / SLOWEST_SOUND_SPEED)
+        patience = min(self._writer.settings.retry.deadline, capture.idle_limit or float("inf"))
+        return min(needed, patience / 2)
 
     def _is_busy(self, shard: Shard) -> bool:
         """A second write would take another of the threads that the host trains on."""

@@ -22,9 +22,15 @@ from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
 # A piece is copied several times on its way out of gRPC, so these two bound the client's memory.
-_PIECE_BYTES = 16 * MIB
+_PIECE_BYTES = 8 * MIB
 _HOSTS_AT_ONCE = 4
 _FETCH_ATTEMPTS = 3
+_WORKER_GONE = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.FailedPreconditionError,  # It has come back without its variables.
+    tf.errors.UnavailableError,
+)
 
 
 class _Span(NamedTuple):
@@ -71,9 +77,14 @@ class _Fetcher:
             capture.check()
             try:
                 return capture.run(self._outputs, {self._starts: starts, self._counts: counts})
-            except tf.errors.OpError as error:
+            except _WORKER_GONE as error:
                 if not isinstance(error, tf.errors.UnavailableError) or attempt == _FETCH_ATTEMPTS:
                     raise SnapshotLost(f"{self._shard} is out of reach ({brief(error)})") from error
+            except tf.errors.OpError as error:
+                raise CheckpointError(
+                    f"step {capture.step} cannot be fetched from {self._shard}: {brief(error)}. "
+                    'Check that host, or try route="direct".'
+                ) from error
             time.sleep(attempt)
 
 

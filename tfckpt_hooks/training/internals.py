@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import types
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.summary.writer import event_file_writer, writer
 from tensorflow.python.training import monitored_session
+from tensorflow_estimator.python.estimator import estimator as estimator_module
 
 from tfckpt_hooks.errors import CheckpointError
 
@@ -156,6 +158,17 @@ class TrainingLoop:
                 stack.enter_context(overriding(listener, "_evaluate", gated(listener._evaluate)))
             yield
 
+    @contextlib.contextmanager
+    def saving_at_graceful_shutdown(self, save: Callable[[Any], None]) -> Iterator[None]:
+        """TPUEstimator's hook saves before it resets a pod for maintenance, but calls the Saver
+        directly; so with a model that has its own saver hook, as mesh does, it saves nothing."""
+        saver = types.SimpleNamespace(save=lambda session, *args, **kwargs: save(session))
+        with contextlib.ExitStack() as stack:
+            for hook in named(self.hooks, "GracefulShutdownHook"):
+                if hook._saver is None or named([hook._saver], "_NotSaver"):
+                    stack.enter_context(overriding(hook, "_saver", saver))
+            yield
+
     def save_now(self, session: Any, step: int) -> None:
         """As if the hook's timer had fired, so with every listener."""
         self.saver_hook._save(session, step)
@@ -199,6 +212,16 @@ def gin_hook_writing_to(hook: Any, folder: str) -> Iterator[None]:
         hook, "_summary_writer", summary_writer
     ):
         yield
+
+
+def answering_start_step(model_dir: str, step: int) -> contextlib.AbstractContextManager[None]:
+    """Estimator would read it from the checkpoint while holding the GIL, even in an outage."""
+    stock = estimator_module._load_global_step_from_checkpoint_dir
+    return overriding(
+        estimator_module,
+        "_load_global_step_from_checkpoint_dir",
+        lambda folder: step if folder == model_dir else stock(folder),
+    )
 
 
 def set_model_dir(estimator: Any, model_dir: str) -> None:

@@ -1,4 +1,4 @@
-"""The thread that keeps an eye on saves. It never touches the network, so it never falls silent."""
+"""The thread that keeps an eye on saves. It uses neither bucket nor disk, which can hang."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish.workers import join, start_thread
 from tfckpt_hooks.publish.writer import Writer
-from tfckpt_hooks.storage.clock import Cancelled
 from tfckpt_hooks.training.saving import Saving
 
 _TICK = 0.5
@@ -31,27 +30,26 @@ class Monitor:
         join(self._thread, 10)
 
     def _run(self) -> None:
+        try:
+            self._watch()
+        except Exception as error:  # Without it, waits would have no limit.
+            self._writer.fail(error)
+
+    def _watch(self) -> None:
         last_status = last_progress = time.monotonic()
         committed = self._writer.publisher.committed_step
         while not self._stopped.wait(_TICK):
             now, previous = time.monotonic(), committed
             committed = self._writer.publisher.committed_step
-            if committed != previous:
-                last_progress = now
             if committed != previous or now - last_status >= _STATUS_INTERVAL:
-                self._record_status()
-            if now - last_status >= _STATUS_INTERVAL:
                 last_status = now
-                self._writer.side_files.spool()
-            if not self._writer.backlog.steps:
+                self._record_status()
+            if committed != previous or not self._writer.backlog.steps:
                 last_progress = now
             elif now - last_progress >= _PROGRESS_INTERVAL:
                 last_progress = now
                 self._log_progress()
-            try:
-                self._saving.supervise()
-            except Cancelled:
-                return
+            self._saving.supervise()
 
     def _log_progress(self) -> None:
         steps, transfer = self._writer.backlog.steps, self._writer.publisher.uploader.current

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.policy.units import GIB, MIB
 
 _MIN_LOCAL_SHARD_BYTES = 32 * MIB
+_REMOTE_SHARD_BYTES = GIB
 _MAX_LOCAL_SHARDS = 16
 
 
@@ -67,12 +68,18 @@ def shards_by_host(saved: list[Saved]) -> list[list[Saved]]:
     hosts = collections.defaultdict(list)
     for item in saved:
         hosts[item.host].append(item)
-    return [hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host))]
+    in_order = (hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host)))
+    # A worker's write is one connection, and shows no progress until it is done.
+    return [shard for items in in_order for shard in _split(items, _REMOTE_SHARD_BYTES)]
 
 
 def shards_by_size(saved: list[Saved]) -> list[list[Saved]]:
     """Several shards from one host, so that the first is uploading while the next is written."""
-    target = max(_MIN_LOCAL_SHARD_BYTES, sum(item.fixed_size for item in saved) / _MAX_LOCAL_SHARDS)
+    total = sum(item.fixed_size for item in saved)
+    return _split(saved, max(_MIN_LOCAL_SHARD_BYTES, total / _MAX_LOCAL_SHARDS))
+
+
+def _split(saved: list[Saved], target: float) -> list[list[Saved]]:
     shards: list[list[Saved]] = [[]]
     size = 0
     for item in saved:

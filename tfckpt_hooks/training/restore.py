@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.patience import Patience
 from tfckpt_hooks.publish.publisher import Resume
 from tfckpt_hooks.publish.run import step_of
 from tfckpt_hooks.publish.workers import in_background, is_done
@@ -19,7 +20,7 @@ from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
-from tfckpt_hooks.training.capture import brief
+from tfckpt_hooks.training.capture import SLOWEST_SOUND_SPEED, brief
 
 PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
 
@@ -32,14 +33,14 @@ _UNSEEN_ATTEMPTS = 4
 _STAT_CACHE_SECONDS = 8.0
 
 
-def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any]) -> Any:
+def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int) -> Any:
     unseen = 0
 
     def attempt() -> Any:
         nonlocal unseen
         writer.check()
         try:
-            return create(resume.path)
+            return _within_limit(writer, resume, create, size)
         except (tf.errors.OpError, ValueError) as error:
             text = str(error)
             problem = f"cannot start a session from {resume.path or 'scratch'}: {brief(error)}"
@@ -54,10 +55,18 @@ def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any])
                 unseen += 1
                 if unseen == _UNSEEN_ATTEMPTS:
                     raise CheckpointError(f"{problem}. Every worker must see that path.") from error
-            elif not (isinstance(error, PREEMPTION_ERRORS) or _OUTAGE.search(text)):
+            elif not may_pass(error):
                 raise
             raise TransientError(problem) from error
 
+    return keep_trying(writer, attempt)
+
+
+def may_pass(error: BaseException) -> bool:
+    return isinstance(error, PREEMPTION_ERRORS) or bool(_OUTAGE.search(str(error)))
+
+
+def keep_trying(writer: Writer, attempt: Callable[[], Any]) -> Any:
     # `max_attempts` is for requests; a preempted pod may take any number to come back.
     policy = dataclasses.replace(writer.settings.retry, max_attempts=None)
     run = writer.publisher.run
@@ -106,3 +115,27 @@ def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
     seen = in_background("state-check", poll)
     if not (is_done(seen, _STAT_CACHE_SECONDS + 1) and not seen.exception() and seen.result()):
         logger.warning("%s is committed, but TensorFlow cannot read the state file just now.", path)
+
+
+def _within_limit(
+    writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int
+) -> Any:
+    """On a thread that can be left behind, since a frozen worker holds it for ever."""
+    if tf.distribute.has_strategy():  # Its scope belongs to this thread.
+        return create(resume.path)
+    graph, retry = tf.get_default_graph(), writer.settings.retry
+
+    def create_in_graph() -> Any:
+        with graph.as_default():
+            return create(resume.path)
+
+    def describe() -> str:
+        source = resume.path or "scratch"
+        return f"a session is starting from {source}. Check the workers and the bucket"
+
+    limit = max(retry.deadline, retry.stall_timeout) + size / SLOWEST_SOUND_SPEED
+    patience = Patience(writer.clock, limit, describe)
+    session = in_background("restore", create_in_graph)
+    while not is_done(session, 0.2):
+        patience.check()
+    return session.result()

@@ -21,6 +21,7 @@ from tfckpt_hooks.training.save_watch import SaveWatch
 
 _POLL = 0.1
 _ABANDON_WAIT = 10.0
+_MAX_LOSSES_IN_A_ROW = 2  # In one session. Training on would put ever more steps at risk.
 _SESSION_ENDED = "its session ended first"
 
 
@@ -34,6 +35,7 @@ class Saving:
         self._staging: Future[None] | None = None
         self._watch: SaveWatch | None = None
         self._paused_at = math.nan
+        self._losses_in_a_row = 0
         self.capture: Capture | None = None
         self.last_step: int | None = None  # Restored, or saved and not lost.
         self.last_was_lost = False
@@ -42,9 +44,12 @@ class Saving:
 
     def start_session(self, session: Any, restored_step: int | None) -> None:
         self.last_step, self.last_was_lost = restored_step, False
+        self._losses_in_a_row = 0
         if restored_step is not None:
             # No first save follows, and this keeps the allocations and graph pass out of training.
+            self.capture = Capture(session, restored_step)
             self._ops.snapshot.take(session)
+            self.capture = None
 
     def begin_pause(self, session: Any, step: int) -> Capture | None:
         """Call before other listeners prepare the variables, so that a hang there is seen too."""
@@ -103,8 +108,8 @@ class Saving:
             progress = capture.last_progress
             if self._stager.waiting_for_room:
                 progress = self._writer.last_progress()
-            elif capture.phase == "syncing":  # It shows no progress; `supervise` bounds it.
-                progress = time.monotonic()
+            elif capture.phase == "syncing" or self._ops.route_name == "local":
+                progress = time.monotonic()  # Our own disk is trusted as far as `supervise` allows.
             if self._must_stop() or time.monotonic() - max(began, progress) > idle_limit:
                 capture.abandon(_SESSION_ENDED)
                 return
@@ -157,8 +162,13 @@ class Saving:
         )
         try:
             self._stager.stage(job)
+            self._losses_in_a_row = 0
         except SnapshotLost as reason:
             self._report_lost(capture, str(reason))
+            self._losses_in_a_row += 1
+            if self._losses_in_a_row >= _MAX_LOSSES_IN_A_ROW:
+                problem = f"{self._losses_in_a_row} snapshots in a row were lost: {reason}"
+                self._writer.fail(CheckpointError(f"{problem}. Check that host, then restart."))
         except Exception as error:
             self._writer.fail(error)
             self._report_lost(capture, "the writer has stopped")

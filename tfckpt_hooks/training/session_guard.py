@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from typing import Any
 
 from tfckpt_hooks.log import logger
@@ -20,6 +21,7 @@ class SessionGuard:
         self._session = session
         self._saving = saving
         self._idle_limit = idle_limit
+        self._trainer = threading.current_thread()
         self._stock_run, self._stock_close = session.run, session.close
         session.close = self.close
         if remote:
@@ -41,7 +43,7 @@ class SessionGuard:
         Closing the session does not end that step, and a timeout on it could cut a sound one
         short. So during a save it runs on a thread that can be left behind.
         """
-        if self._saving.capture is None:
+        if self._saving.capture is None or threading.current_thread() is not self._trainer:
             return self._stock_run(*args, **kwargs)
         result = in_background("run", functools.partial(self._stock_run, *args, **kwargs))
         while not is_done(result, _POLL):

@@ -52,12 +52,14 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self._stock_save = self._saver.save
         with contextlib.ExitStack() as undo:
             self._events = undo.enter_context(bypasses.staging_side_files(loop, writer))
-            self._saving = Saving(writer, self._add_ops())
+            self._ops = self._add_ops()
+            self._saving = Saving(writer, self._ops)
             undo.enter_context(internals.overriding(self._saver, "save", self._save))
             undo.enter_context(loop.without_graph_files())
             undo.enter_context(loop.wrapping_restore(self._restore))
             undo.enter_context(loop.with_our_listener_first())
             undo.enter_context(loop.gating_evaluation(may_evaluate))
+            undo.enter_context(loop.saving_at_graceful_shutdown(self._save_before_reset))
             undo.callback(Monitor(writer, self._saving, self.record_status).stop)
             undo.callback(self.close_session)
             loop.add_hook(self)
@@ -98,9 +100,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self._step = max(self._step, int(run_values.results) + 1)
         self._writer.check()
         if self._termination.requested:
-            step = run_context.session.run(self._loop.global_step)
-            if step != self._saving.last_step:
-                self._loop.save_now(run_context.session, step)
+            self._save_current_step(run_context.session)
             raise SystemExit(EXIT_STATUS)
 
     def status(self) -> CheckpointStatus:
@@ -142,7 +142,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def _restore(self, create: Callable[[str | None], Any]) -> Any:
         self.close_session()  # TensorFlow leaves a session open if a hook failed to start in it.
-        session = restore(self._writer, self.resume, create)
+        session = restore(self._writer, self.resume, create, self._ops.tensor_bytes)
         remote = is_remote(self._loop.target)
         self._guard = SessionGuard(session, self._saving, self._options.shutdown_grace, remote)
         self._step = self._first_step = int(session.run(self._loop.global_step))
@@ -156,6 +156,15 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         if guard:
             guard.close()
 
+    def _save_current_step(self, session: Any) -> None:
+        step = session.run(self._loop.global_step)
+        if step != self._saving.last_step:
+            self._loop.save_now(session, step)
+
+    def _save_before_reset(self, session: Any) -> None:
+        self._save_current_step(session)
+        self._saving.wait_until_staged()
+
     def _save(
         self, sess: Any, save_path: Any, global_step: Any = None, *args: Any, **kw: Any
     ) -> Any:
@@ -168,7 +177,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         if self._in_hook:
             self._saving.save(sess, prefix, step)
         else:
-            # TPUEstimator's graceful shutdown, which skips the listeners and then resets the pod.
+            # A direct call skips the listeners, and its caller may end the session next.
             self._saving.begin_pause(sess, step)
             for mesh_listener in self._loop.mesh_listeners:
                 mesh_listener.before_save(sess, step)

@@ -1,0 +1,107 @@
+"""Waits that have a limit, and slow work that must not be taken for a hang."""
+
+import threading
+
+import pytest
+import tensorflow.compat.v1 as tf
+
+from tests.training.support import (
+    Listener,
+    Script,
+    assert_exact,
+    counter_model,
+    estimator,
+    input_fn,
+    quick_retry,
+    train,
+)
+from tfckpt_hooks import CheckpointError, RateLimit, attach
+from tfckpt_hooks.publish import patience, writer
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.training.capture import Capture
+
+pytestmark = pytest.mark.tensorflow
+
+
+@pytest.fixture
+def hang():
+    released = threading.Event()
+    yield lambda *args: released.wait(120)
+    released.set()
+
+
+def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
+    monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
+    monkeypatch.setattr(writer, "_SPOOL_INTERVAL", 0.1)
+    monkeypatch.setattr(writer, "_LAST_SPOOL_LIMIT", 0.1)
+    listener = Listener(retry=quick_retry(deadline=4))
+
+    def hang_disk():
+        listener.wait()
+        monkeypatch.setattr(Disk, "sync", hang)
+
+    with pytest.raises(CheckpointError, match="step 2 is in its staging phase"):
+        train(estimator(folder), listener, 4, {1: hang_disk})
+    assert "Still waiting" in log.text
+    assert_exact(folder, [0])
+
+
+def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
+    train(estimator(folder), Listener(), 2)
+    monkeypatch.setattr(patience, "REPORT_INTERVAL", 0.5)
+    monkeypatch.setattr(tf.train.Saver, "restore", hang)
+    with pytest.raises(CheckpointError, match=r"a session is starting from .*ckpt-2"):
+        train(estimator(folder), Listener(retry=quick_retry(deadline=2, stall_timeout=2)), 4)
+    assert "Still waiting" in log.text
+
+
+def test_a_slow_upload_still_drains_after_training_raises(folder):
+    listener = Listener(shutdown_grace=2, rate=RateLimit(bytes_per_second="200 kB/s"))
+    with pytest.raises(ZeroDivisionError):
+        train(estimator(folder, counter_model(100_000)), listener, 4, {1: lambda: 1 / 0})
+    assert_exact(folder, [0])
+
+
+@pytest.mark.parametrize(
+    ("error", "message", "lost"),
+    [
+        (tf.errors.ResourceExhaustedError, "step 0 cannot be fetched from shard 0", [0]),
+        (tf.errors.AbortedError, "2 snapshots in a row were lost", [0, 2]),
+    ],
+)
+def test_training_does_not_go_on_losing_every_snapshot(folder, monkeypatch, error, message, lost):
+    def fail(*args, **kwargs):
+        raise error(None, None, "from the worker")
+
+    monkeypatch.setattr(Capture, "run", fail)
+    listener = Listener(route="gather")
+    with pytest.raises(CheckpointError, match=message):
+        train(estimator(folder), listener, 1000)
+    assert listener.steps("lost") == lost
+
+
+@pytest.mark.every_stack
+def test_an_outage_while_the_graph_is_built_is_not_taken_for_a_finished_run(folder):
+    failures = [tf.errors.AbortedError(None, None, "All 10 retry attempts failed")] * 2
+
+    def read_vocabulary():
+        if failures:
+            raise failures.pop()
+
+    config = tf.estimator.tpu.RunConfig(model_dir=folder, save_checkpoints_steps=2)
+    model = tf.estimator.tpu.TPUEstimator(
+        counter_model(extra=read_vocabulary), config=config, use_tpu=False, train_batch_size=1
+    )
+    attach(model, Listener())
+    model.train(input_fn, max_steps=2)
+    assert_exact(folder, [0, 2])
+
+
+@pytest.mark.every_stack
+def test_max_steps_is_judged_without_a_read_that_holds_the_gil(folder, monkeypatch):
+    train(estimator(folder), Listener(), 2)
+    model, script, reads = estimator(folder), Script(), []
+    monkeypatch.setattr(tf.train, "NewCheckpointReader", reads.append)
+    attach(model, Listener())
+    model.train(input_fn, [script], max_steps=3)
+    assert (reads, script.trained) == ([], [3])
