@@ -27,7 +27,10 @@ def measure(
     if "saves" in row:
         steps = [save["step"] for save in row["saves"]]
         row = {**bench.child("restore.check", job=job, steps=steps), **row}
-        row.update(_figures(row["saves"][-1], row.get("stored_bytes")))
+        each = [_figures(save, row.get("stored_bytes")) for save in row["saves"]]
+        for key in each[0]:
+            values = [figures[key] for figures in each]
+            row[key] = None if None in values else statistics.median(values)
         if base and "peak_bytes" in base:
             row["extra_mib"] = (row["peak_bytes"] - base["peak_bytes"]) / MIB
             row["beyond_snapshot_mib"] = row["extra_mib"] - (0 if job.workers else job.size / MIB)

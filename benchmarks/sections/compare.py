@@ -18,16 +18,9 @@ from tfckpt_hooks.testing import Fault, FaultPlan
 SPEED = 25e6
 CONDITIONS = ["healthy", "errors", "outage"]
 LIMITS = ["memcpy", "sockets"]
-# Each with its default conditions. A save through TensorFlow's client takes a minute or more, so
-# the variants of stock run only where they differ from it.
-CONTENDERS = {
-    "stock": CONDITIONS,
-    "tuned": ["errors"],
-    "unsharded": ["healthy"],
-    "async": ["healthy"],
-    "transfer": CONDITIONS,
-    "ours": CONDITIONS,
-}
+CONTENDERS = ["ours", "transfer", "async", "stock", "tuned", "unsharded"]
+# A save through TensorFlow's client takes a minute or more, so only these two are repeated.
+_SAVES = {"ours": 5, "transfer": 3}
 _TUNED = {
     "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": "100000",
     "GCS_RETRY_CONFIG_MAX_DELAY_TIME_US": "2000000",
@@ -61,8 +54,8 @@ def run(bench: Bench) -> Row:
         f"\n{title}. A step writes every variable, and waits as if for an accelerator. The limit "
         "of one change a second per name is off, as stock's temporary files would trip it. "
         f"`tuned` is stock with {_TUNED}. `transfer` is a local save and then transfer_manager, "
-        f"the better of {_CHUNKS_PER_CONNECTION} chunks a connection. With --conditions or --only, "
-        "every contender runs under every chosen condition."
+        f"the better of {_CHUNKS_PER_CONNECTION} chunks a connection. With a healthy bucket, "
+        f"figures are medians of {_SAVES} saves."
     )
     names = options.only or [*CONTENDERS, *LIMITS]
     base = baseline(bench, job) if set(names) & set(CONTENDERS) else {}
@@ -75,8 +68,9 @@ def run(bench: Bench) -> Row:
             if name in LIMITS:
                 if condition == "healthy":
                     table.add({"condition": condition, **_limit(bench, job, name)})
-            elif options.only or options.conditions or condition in CONTENDERS[name]:
-                row = _contend(bench, dataclasses.replace(job, contender=name), base)
+            else:
+                saves = bench.pick(_SAVES.get(name, 1), 1) if condition == "healthy" else 1
+                row = _contend(bench, dataclasses.replace(job, contender=name, saves=saves), base)
                 table.add({"condition": condition, **row})
         rows += table.rows
     timeline.draw(rows, title, options.out / "timeline.png")

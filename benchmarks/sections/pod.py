@@ -36,14 +36,15 @@ def _storm(bench: Bench) -> Row:
         wanted="saves",
         exact_steps="committed and exact",
         fallback_shards="shards that fell back to gather",
-        committed="last step to committed, s",
-        requests="its requests",
+        committed="step to committed, s",
+        requests="requests a save",
         restores="restores",
     )
     with bench.with_name_limit():
         row = table.add({"tasks": tasks, "wanted": saves, **measure(bench, job)})
     targets = Targets()
     targets.check("steps committed and exact", row.get("exact_steps", 0), ">=", saves)
+    targets.check("shards that fell back", row.get("fallback_shards"), "<", tasks)
     return {"rows": table.rows, "targets": targets.rows}
 
 

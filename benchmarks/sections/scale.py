@@ -46,7 +46,7 @@ def run(bench: Bench) -> Row:
     targets = Targets()
     for name, rows in series.items():
         first, last = rows[0], rows[-1]
-        for key in ("setup", "pause", "committed") if len(rows) > 1 else ():
+        for key in ("setup", "blocked", "committed") if len(rows) > 1 else ():
             growth = ratio(ratio(last.get(key), first.get(key)), last["mib"] / first["mib"])
             targets.check(f"{name}: growth of {key} / growth of the work", growth, "<=", 1)
         memory = [row.get("beyond_snapshot_mib") for row in rows]

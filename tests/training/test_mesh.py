@@ -93,7 +93,8 @@ def test_the_graceful_shutdown_hook_saves_fresh_weights_before_it_resets_the_pod
 
     model = cluster.estimator(bucket_dir, mesh_model(bucket_dir, cluster.devices, "training_hooks"))
     listener, script = attach(model, Listener(staging_dir=hidden_stage)), Script()
-    not_saver = tpu_estimator._NotSaver("what TPUEstimator passes for a model with a saver hook")
+    # What TPUEstimator passes for a model that has a saver hook; 2.2 passes nothing.
+    not_saver = tpu_estimator._NotSaver("") if hasattr(tpu_estimator, "_NotSaver") else None
     shutdown = Shutdown(f"{bucket_dir}/model.ckpt", not_saver, on_shutdown_hooks=[reset])
     model.train(input_fn, [script, shutdown], max_steps=10)
 

@@ -20,7 +20,7 @@ from tests.training.test_contents import contents, every_kind
 from tfckpt_hooks import CheckpointError, RateLimit
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
-from tfckpt_hooks.training import direct_route, route_choice
+from tfckpt_hooks.training import direct_route, plan, route_choice
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 
@@ -160,10 +160,33 @@ def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(
 def test_workers_without_permission_fall_back_with_a_warning(pod, bucket_dir, emulator, log):
     emulator.set_faults(FaultPlan(Fault("error", status=403, client="tensorflow", name="tfckpt")))
     train(pod, Listener(route="direct"), 2)
-    assert log.text.count("RESTORES WILL FAIL TOO") == 1
-    assert not attempts(emulator, 2)
+    assert log.text.count("RESTORES WILL FAIL TOO") >= 1
+    assert {(0, 1), (2, 1)} <= shards_sent_by_the_client(emulator)
     assert_exact(bucket_dir, [0, 2])
 
     emulator.set_faults(FaultPlan(Fault("error", status=403, client="tensorflow", name=r"\.data")))
     with pytest.raises(CheckpointError, match="restore with their own identity"):
         train(pod, Listener(), 4)
+
+
+def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
+    fault = Fault("error", status=401, name=r"/0-\w+/shard2-try1/bundle", **WORKER_WRITES)
+    emulator.set_faults(FaultPlan(fault))
+    train(pod, Listener(route="direct"), 2)
+    assert attempts(emulator, 0)[2] == 2
+    assert not shards_sent_by_the_client(emulator)
+
+
+def test_hung_writes_of_a_host_with_many_shards_leave_it_threads_to_train_on(
+    cluster, bucket_dir, emulator, monkeypatch
+):
+    monkeypatch.setattr(plan, "_REMOTE_SHARD_BYTES", 1000)
+    monkeypatch.setattr(direct_route, "_IDLE_LIMIT", 3)
+    emulator.set_faults(FaultPlan(Fault("stall", name=r"/[24]-\w+/shard", **WORKER_WRITES)))
+    model = cluster.estimator(bucket_dir, counter_model(devices=[cluster.devices[1]] * 12))
+    listener = Listener(route="direct")
+    train(model, listener, 6, {6: lambda: (listener.wait(), emulator.set_faults(None))})
+    assert len(attempts(emulator, 0)) == 13
+    assert len(attempts(emulator, 2)) == 2  # One on that host, and the global step's.
+    assert not attempts(emulator, 4)
+    assert_exact(bucket_dir, [0, 2, 4, 6])

@@ -11,7 +11,7 @@ from typing import Mapping, Sequence
 
 from tfckpt_hooks.errors import SettingError
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+MIB, GIB = 2**20, 2**30
 
 _SIZES = {
     **dict.fromkeys(["", "b", "byte", "bytes"], 1),

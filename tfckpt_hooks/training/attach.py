@@ -102,18 +102,14 @@ def _train_despite_outages(
 
     def attempt() -> None:
         try:
-            result = stock_train()
+            with internals.noting_errors(estimator) as swallowed:
+                stock_train()
+            if swallowed and not engagement.takeover:
+                raise swallowed[0]
         except Exception as error:
             if engagement.takeover or engagement.finished or not restore.may_pass(error):
                 raise
             raise TransientError(f"cannot build the graph: {brief(error)}") from error
-        if (
-            result is None
-            and not engagement.takeover
-            and internals.named([estimator], "TPUEstimator")
-        ):
-            # It swallows AbortedError and UnavailableError, and would pass for a finished run.
-            raise TransientError("cannot build the graph: something that it reads is unavailable")
 
     restore.keep_trying(engagement.writer, attempt)
 

@@ -10,9 +10,10 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import itertools
+import threading
 import time
 from concurrent.futures import Future
-from typing import Iterable, NamedTuple
+from typing import Any, Iterable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
@@ -39,6 +40,7 @@ _IDLE_LIMIT = 120.0
 _PROBE_INTERVAL = 2.0
 _PROBE_LIMIT = 5.0
 _PROBE_ATTEMPTS = 5
+_REFUSED_ATTEMPTS = 3  # One 401 may be no more than an expired token.
 _REFUSALS = (
     tf.errors.InvalidArgumentError,
     tf.errors.PermissionDeniedError,
@@ -53,17 +55,20 @@ class _Written(NamedTuple):
 
 
 class _Refused(CheckpointError):
-    """The workers cannot write to the bucket at all."""
+    """A worker may not write to the bucket."""
 
 
 class _Round:
-    """One save's attempts."""
+    """One save's attempts. Its limits end with it, so that a write that hangs holds up no other."""
 
-    def __init__(self, draft: Draft, capture: Capture) -> None:
+    def __init__(self, draft: Draft, capture: Capture, writer: Writer, hosts: set[str]) -> None:
         self.draft = draft
         self.capture = capture
         self.over = False
         self.being_paced: set[int] = set()
+        self.turns = Pacer(writer.settings.rate, writer.clock)
+        # A write takes one of the threads that its host trains on, so each makes one at a time.
+        self.hosts = {host: threading.Lock() for host in hosts}
 
 
 class DirectRoute(Route):
@@ -75,38 +80,40 @@ class DirectRoute(Route):
         for shard in shards:
             with tf.device(shard.host):
                 self._prefixes.append(tf.placeholder(tf.string, [], "prefix"))
-        # A signature for each host, so that one frozen host holds up no other.
+        # A signature for each shard, so that one frozen host holds up no other.
         self._saves = list(map(save_op, shards, self._prefixes))
         run = writer.publisher.run
-        self._pacer = Pacer(writer.settings.rate, writer.clock)
+        self._bytes = Pacer(writer.settings.rate, writer.clock)
         self._retrier = Retrier(writer.settings.retry, run.clock, run.rng, run.journal.note_retry)
+        self._refused_attempts = min(
+            _REFUSED_ATTEMPTS, writer.settings.retry.max_attempts or _REFUSED_ATTEMPTS
+        )
+        self._session: Any = None
         self._tasks: dict[int, Future[_Written]] = {}
-        self._refused = False
         self._fell_back = False
 
     def fill(self, draft: Draft, capture: Capture) -> None:
-        missing = list(self._shards)
-        if not self._refused:
-            this_round = _Round(draft, capture)
-            try:
-                reason = self._direct(this_round, missing)
-            finally:
-                this_round.over = True
-            self._fell_back = bool(missing)
-            if missing:
-                listed = "; ".join(map(str, missing))
-                logger.warning(
-                    "step %d: %s. Gathering to the stage: %s.", capture.step, reason, listed
-                )
-                capture.note_progress()
+        if capture.session is not self._session:  # Its workers may be new ones.
+            self._session, self._tasks = capture.session, {}
+        busy = {self._shards[n].host for n, task in self._tasks.items() if not task.done()}
+        free = {shard.host for shard in self._shards} - busy
+        missing, this_round = list(self._shards), _Round(draft, capture, self._writer, free)
+        try:
+            reason = self._direct(this_round, missing)
+        finally:
+            this_round.over = True
+        self._fell_back = bool(missing)
         if missing:
+            listed = "; ".join(map(str, missing))
+            logger.warning("step %d: %s. Gathering to the stage: %s.", capture.step, reason, listed)
+            capture.note_progress()
             self._fallback.gather(draft, capture, missing)
 
     def _direct(self, this_round: _Round, missing: list[Shard]) -> str:
         """Takes shards off `missing` as they arrive. Returns why any are left."""
         capture = this_round.capture
         reason = "an earlier write has not returned"
-        running = {self._start(this_round, s): s for s in missing if not self._is_busy(s)}
+        running = {self._start(this_round, s): s for s in missing if s.host in this_round.hosts}
         next_probe = 0.0
         while running:
             done, _ = concurrent.futures.wait(running, 0.1, concurrent.futures.FIRST_COMPLETED)
@@ -118,9 +125,8 @@ class DirectRoute(Route):
                     missing.remove(shard)
                     capture.note_progress()
                 except _Refused as error:
-                    self._refused = True
                     return (
-                        f'{error}. Route "gather" takes over, but RESTORES WILL FAIL TOO until the '
+                        f"{error}. Saves are slow, and RESTORES WILL FAIL TOO, until the "
                         "workers' service account has roles/storage.objectUser on the bucket"
                     )
                 except StoreError as error:
@@ -132,8 +138,7 @@ class DirectRoute(Route):
                 return f"no shard has arrived for {format_seconds(idle)}"
             in_doubt = capture.awaited or self._fell_back or idle >= _IDLE_LIMIT
             if running and in_doubt and time.monotonic() >= next_probe:
-                probe = in_background("probe", functools.partial(self._probe, this_round.draft))
-                if not (is_done(probe, _PROBE_LIMIT) and probe.result()):
+                if not self._bucket_is_up(this_round.draft):
                     return "the bucket is failing"
                 next_probe = time.monotonic() + _PROBE_INTERVAL
         return reason
@@ -143,10 +148,6 @@ class DirectRoute(Route):
         needed = max(_IDLE_LIMIT, max(map(capture.size_of, running)) / SLOWEST_SOUND_SPEED)
         patience = min(self._writer.settings.retry.deadline, capture.idle_limit or float("inf"))
         return min(needed, patience / 2)
-
-    def _is_busy(self, shard: Shard) -> bool:
-        """A second write would take another of the threads that the host trains on."""
-        return shard.number in self._tasks and not self._tasks[shard.number].done()
 
     def _start(self, this_round: _Round, shard: Shard) -> Future[_Written]:
         attempts = itertools.count(1)
@@ -160,10 +161,10 @@ class DirectRoute(Route):
     def _attempt(self, this_round: _Round, shard: Shard, attempt: int) -> _Written:
         capture, store = this_round.capture, self._writer.publisher.run.store
         prefix = f"{this_round.draft.save.parts}shard{shard.number}-try{attempt}/bundle"
-        with self._pacer.turn():
+        with this_round.hosts[shard.host], this_round.turns.turn():
             self._wait_for_bytes(this_round, shard, attempt)
             with capture.working_on(shard, store.url(prefix)):
-                self._write(capture, shard, store.url(prefix))
+                self._write(capture, shard, store.url(prefix), attempt)
         if this_round.over:
             raise StoreError(f"{shard} came too late")
         files = {info.name[len(prefix) + 1 :]: info for info in store.list(f"{prefix}.")}
@@ -182,24 +183,31 @@ class DirectRoute(Route):
         if not this_round.over:
             if attempt == 1:  # Our own limit is no lack of progress, but retries must not count.
                 this_round.being_paced.add(shard.number)
-            self._pacer.spend_bytes(this_round.capture.size_of(shard))
+            self._bytes.spend_bytes(this_round.capture.size_of(shard))
             this_round.being_paced.discard(shard.number)
         if this_round.over:
             raise StoreError(f"{shard} is no longer wanted")
 
-    def _write(self, capture: Capture, shard: Shard, url: str) -> None:
+    def _write(self, capture: Capture, shard: Shard, url: str, attempt: int) -> None:
         try:
             capture.run(self._saves[shard.number], {self._prefixes[shard.number]: url})
         except tf.errors.CancelledError as error:
             raise SnapshotLost("its session was closed") from error
-        except _REFUSALS as error:
-            raise _Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
         except tf.errors.OpError as error:
+            if isinstance(error, _REFUSALS) and attempt >= self._refused_attempts:
+                raise _Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
             status = 503 if "HTTP response code" in error.message else None
             raise TransientError(f"step {capture.step}: {shard}: {brief(error)}", status) from error
 
-    def _probe(self, draft: Draft) -> bool:
+    def _bucket_is_up(self, draft: Draft) -> bool:
         """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
+        probe = in_background("probe", functools.partial(self._probe, draft))
+        if is_done(probe, _PROBE_LIMIT):
+            return probe.result()
+        # The probe may only be queued behind an earlier step's parts.
+        return time.monotonic() - self._writer.last_progress() < _PROBE_LIMIT / 2
+
+    def _probe(self, draft: Draft) -> bool:
         for _ in range(_PROBE_ATTEMPTS):
             name = f"{draft.save.parts}probe-{new_id(self._writer.publisher.run.rng)}"
             try:

@@ -25,11 +25,10 @@ from tfckpt_hooks.training.snapshot import Measure, Shard
 _PIECE_BYTES = 8 * MIB
 _HOSTS_AT_ONCE = 4
 _FETCH_ATTEMPTS = 3
-_WORKER_GONE = (
+_SNAPSHOT_GONE = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
-    tf.errors.FailedPreconditionError,  # It has come back without its variables.
-    tf.errors.UnavailableError,
+    tf.errors.FailedPreconditionError,  # The worker has come back without its variables.
 )
 
 
@@ -77,15 +76,18 @@ class _Fetcher:
             capture.check()
             try:
                 return capture.run(self._outputs, {self._starts: starts, self._counts: counts})
-            except _WORKER_GONE as error:
-                if not isinstance(error, tf.errors.UnavailableError) or attempt == _FETCH_ATTEMPTS:
-                    raise SnapshotLost(f"{self._shard} is out of reach ({brief(error)})") from error
             except tf.errors.OpError as error:
-                raise CheckpointError(
-                    f"step {capture.step} cannot be fetched from {self._shard}: {brief(error)}. "
-                    'Check that host, or try route="direct".'
-                ) from error
+                if isinstance(error, _SNAPSHOT_GONE) or attempt == _FETCH_ATTEMPTS:
+                    raise self._failure(capture, error) from error
             time.sleep(attempt)
+
+    def _failure(self, capture: Capture, error: Exception) -> Exception:
+        if isinstance(error, (*_SNAPSHOT_GONE, tf.errors.UnavailableError)):
+            return SnapshotLost(f"{self._shard} is out of reach ({brief(error)})")
+        return CheckpointError(
+            f"step {capture.step} cannot be fetched from {self._shard}: {brief(error)}. "
+            "Check that host, then restart the job."
+        )
 
 
 class GatherRoute(Route):

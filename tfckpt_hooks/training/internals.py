@@ -161,7 +161,7 @@ class TrainingLoop:
     @contextlib.contextmanager
     def saving_at_graceful_shutdown(self, save: Callable[[Any], None]) -> Iterator[None]:
         """TPUEstimator's hook saves before it resets a pod for maintenance, but calls the Saver
-        directly; so with a model that has its own saver hook, as mesh does, it saves nothing."""
+        directly, past the listeners; or, in later releases and with mesh, saves nothing."""
         saver = types.SimpleNamespace(save=lambda session, *args, **kwargs: save(session))
         with contextlib.ExitStack() as stack:
             for hook in named(self.hooks, "GracefulShutdownHook"):
@@ -222,6 +222,23 @@ def answering_start_step(model_dir: str, step: int) -> contextlib.AbstractContex
         "_load_global_step_from_checkpoint_dir",
         lambda folder: step if folder == model_dir else stock(folder),
     )
+
+
+@contextlib.contextmanager
+def noting_errors(estimator: Any) -> Iterator[list[Exception]]:
+    """TPUEstimator's `train` swallows AbortedError and UnavailableError, and returns as if done."""
+    errors: list[Exception] = []
+    stock = estimator._train_model
+
+    def train_model(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    with overriding(estimator, "_train_model", train_model):
+        yield errors
 
 
 def set_model_dir(estimator: Any, model_dir: str) -> None:

@@ -21,7 +21,7 @@ class SaveWatch:
         self.capture = capture
         self._snapshot = snapshot
         self._writer = writer
-        self._pings: dict[int, Future[Any]] = {}
+        self._pings: dict[str, Future[Any]] = {}
         self.patience = Patience(
             writer.clock,
             writer.settings.retry.deadline,
@@ -39,10 +39,9 @@ class SaveWatch:
 
     def _silent_shards(self) -> list[str]:
         """The snapshot is one run over all hosts, so each is asked on its own."""
-        for number, ping in enumerate(self._snapshot.pings):
-            if number not in self._pings or self._pings[number].done():
-                task = functools.partial(self.capture.run, ping)
-                self._pings[number] = in_background("ping", task)
+        for host, ping in self._snapshot.pings.items():
+            if host not in self._pings or self._pings[host].done():
+                self._pings[host] = in_background("ping", functools.partial(self.capture.run, ping))
         concurrent.futures.wait(self._pings.values(), _PING_WAIT)
-        silent = (n for n, ping in self._pings.items() if not ping.done() or ping.exception())
-        return [str(self._snapshot.shards[number]) for number in silent]
+        silent = {host for host, ping in self._pings.items() if not ping.done() or ping.exception()}
+        return [str(shard) for shard in self._snapshot.shards if shard.host in silent]

@@ -43,7 +43,7 @@ class Snapshot:
         self.shards: list[Shard] = []
         self._varying: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._fixed: list[list[Measure]] = []
-        self.pings: list[Any] = []
+        self.pings: dict[str, Any] = {}
         copies = []
         for number, items in enumerate(groups):
             host = items[0].host if remote else "/device:CPU:0"
@@ -51,7 +51,8 @@ class Snapshot:
             assignments = list(self._add_sources(shard, copy))
             with tf.device(host):
                 copies.append(tf.group(assignments))
-                self.pings.append(tf.no_op("ping"))
+                if host not in self.pings:
+                    self.pings[host] = tf.no_op("ping")
             self.shards.append(shard)
             self._fixed.append([_fixed_measure(item) for item in items])
         self._take = tf.group(copies)
