@@ -211,6 +211,34 @@ def test_a_step_that_recovery_has_begun_to_commit_outlasts_a_power_cut(world):
     assert world.start().resume.step == 10
 
 
+@pytest.mark.parametrize("same_host", [True, False])
+@pytest.mark.parametrize(
+    "last_request", [at("write", names.STATE), at("disk-rename", "manifest.json")]
+)
+def test_a_death_in_a_first_commit_from_the_stage_strands_no_older_files(
+    world, last_request, same_host
+):
+    world.start().stage(20)
+    die_in_commit(world, 10, at("compose", ".index"), host=world.new_host())
+    with pytest.raises(Killed):
+        world.start(gate=Trap(last_request))
+    assert world.start(host=None if same_host else world.new_host()).resume.step == 20
+    assert world.oracle.steps() == [20]
+    assert world.told("set_aside") == [10]
+
+
+def test_the_last_sign_of_a_run_stays_until_a_staged_step_is_committed(world):
+    world.train(10).stage(20)
+    world.damage(10)
+    world.spoil_state(None)
+    with pytest.raises(Killed):
+        world.start(gate=Trap(at("compose", "-20.index")))
+    with pytest.raises(CheckpointError, match="no whole checkpoint"):
+        world.start(host=world.new_host())
+    assert world.start().resume.step == 20
+    assert world.oracle.steps() == [20]
+
+
 def test_a_deleted_stage_costs_only_what_it_held(world):
     world.train(10).stage(20, early=True)
     shutil.rmtree(world.host.stage.folder)

@@ -93,6 +93,13 @@ def set_aside_unsound(run: Run, diagnosis: Diagnosis, keep: set[str]) -> None:
             run.journal.tell("set_aside", message, step=step.step)
 
 
+def last_signs_of_run(diagnosis: Diagnosis) -> set[str]:
+    """The damaged steps that alone show there was a run. Files without an index show nothing."""
+    if diagnosis.newest or diagnosis.stored.info:
+        return set()
+    return {step.prefix for step, _ in diagnosis.unsound if step.index_file}
+
+
 def sound_state(diagnosis: Diagnosis, now: float) -> State:
     """The state that names the newest whole step, and lists only steps that have their files."""
     newest = diagnosis.newest

@@ -98,15 +98,14 @@ class Publisher:
         if diagnosis.newest is None and not waiting:
             self._seed = mend.starting_point_without_steps(run, diagnosis)
 
-        def set_aside_unsound() -> None:
-            keep = {staged.save.prefix for staged in waiting}
+        def set_aside_unsound(but: set[str]) -> None:
+            keep = but | {staged.save.prefix for staged in waiting}
             despite_races(lambda: mend.set_aside_unsound(run, diagnosis, keep))
 
-        # First, since no later recovery looks behind a newer step; unless that would leave no
-        # sign of the run, and a restart without this stage would begin afresh.
-        leaves_sign = diagnosis.newest or diagnosis.stored.info
-        if leaves_sign:
-            set_aside_unsound()
+        # First, since no later recovery looks behind a newer step. Only the last signs of the run
+        # wait, or a restart without this stage would begin afresh.
+        last_signs = mend.last_signs_of_run(diagnosis)
+        set_aside_unsound(but=last_signs)
         for staged in waiting:
             logger.info("Finishing step %d, which was left in the stage.", staged.save.step)
             try:
@@ -115,8 +114,8 @@ class Publisher:
                 if isinstance(error.__cause__, NotFound) and find_missing_shard(run, staged):
                     return self.recover(self.basename)  # An old job's late delete took it.
                 raise
-        if not leaves_sign:
-            set_aside_unsound()
+        if last_signs:
+            set_aside_unsound(but=set())
         self.cleaner.collect(names.TEMP)
         self.collect_parts()
         return Resume(self.latest_path, self.committed_step)
