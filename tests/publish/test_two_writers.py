@@ -8,7 +8,7 @@ from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import Job, Killed, Trap, World, at
 from tfckpt_hooks.errors import WriterConflictError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.storage.store import StoreError
+from tfckpt_hooks.storage.store import PreconditionFailed, StoreError
 
 
 def before_operation(point, action):
@@ -44,6 +44,22 @@ def test_the_newer_job_takes_over_and_the_older_stops(world, remote):
         old.commit_next()
     assert world.oracle.whole(20).label == 1
     assert world.bucket.names(names.PARTS) == []
+
+
+@pytest.mark.parametrize("remote", [(), (0,)], ids=["own part", "worker's shard"])
+def test_a_takeover_that_deletes_a_part_in_doubt_is_reported_as_a_takeover(world, remote):
+    def land_then_refuse_the_repeat(operation):
+        operation.apply()
+        world.start(host=world.new_host())
+        raise PreconditionFailed(f"{operation.name} has changed", 412)
+
+    old = world.train(10)
+    old.gate = Trap(at("write"), land_then_refuse_the_repeat)
+    old.stage(20, remote=remote)
+    with pytest.raises(WriterConflictError, match="Another job"):
+        old.commit_next()
+    assert old.gate.sprung.name.startswith(names.PARTS)
+    assert world.start().resume.step == 20
 
 
 def test_a_replaced_job_does_not_take_the_run_back(world):

@@ -19,10 +19,11 @@ from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.stage import Stage
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.clock import Clock
-from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed
 
 EPOCH = 1_600_000_000.0
 _RETRY = RetryPolicy()
+_WORKER_ATTEMPTS = 3
 
 
 class Killed(BaseException):
@@ -178,9 +179,7 @@ class Job:
             draft = Draft(save, len(version.shards), self.host.disk, lambda size: None, on_file)
             for number, (data, index) in enumerate(version.shards):
                 if number in remote:
-                    name = f"{save.parts}shard{number}-try0/bundle.data-00000-of-00001"
-                    info = publisher.run.store.write(name, Body.of_bytes(data), 0)
-                    draft.add_remote_shard(number, index, info)
+                    draft.add_remote_shard(number, index, self._write_as_worker(save, number, data))
                 else:
                     draft.disk.write(draft.shard_path(number), [data])
                     draft.add_shard(number, index)
@@ -212,6 +211,18 @@ class Job:
     def replaced(self):
         record = self.publisher.run.ownership._record
         return self.world.bucket.data.get(names.OWNER) != b"".join(record.chunks())
+
+    def _write_as_worker(self, save, number, data):
+        """As on the direct route, a shard that is gone when checked gets a new folder."""
+
+        def attempt(count):
+            name = f"{save.parts}shard{number}-try{count}/bundle.data-00000-of-00001"
+            return self.publisher.run.store.write(name, Body.of_bytes(data), ABSENT)
+
+        for count in range(_WORKER_ATTEMPTS - 1):
+            with contextlib.suppress(PreconditionFailed):
+                return attempt(count)
+        return attempt(_WORKER_ATTEMPTS - 1)
 
     def _pass(self, operation):
         return self.gate(operation)
