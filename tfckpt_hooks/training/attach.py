@@ -11,6 +11,7 @@ from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.store import TransientError
+from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.listener import StagedCheckpointListener
 
 if TYPE_CHECKING:
@@ -70,8 +71,8 @@ def _train(
     from tfckpt_hooks.training import internals, summaries
 
     location = parse_location(estimator.model_dir)
-    if location.bucket and os.fspath(estimator.model_dir).endswith("//"):
-        logger.warning("TensorFlow cannot read a folder that ends in //. Using %s.", location)
+    doubled_slash = has_doubled_slash(estimator.model_dir)
+    if doubled_slash:
         internals.set_model_dir(estimator, str(location))
     # Or the first hook to begin would open an event file in the bucket, and fail if it is down.
     logdir = estimator.model_dir
@@ -81,6 +82,8 @@ def _train(
     engagement = listener._engage(location)
     try:
         step = engagement.recover().step
+        if doubled_slash:
+            clear_doubled_slash(engagement.writer)
         if step is not None and max_steps is not None and 0 < max_steps <= step:
             logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
         else:

@@ -18,6 +18,7 @@ from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.records import CheckpointStatus
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.training import bypasses, internals
+from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.graph_ops import GraphOps
 from tfckpt_hooks.training.monitor import Monitor
 from tfckpt_hooks.training.options import Options
@@ -52,6 +53,8 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self._stock_save = self._saver.save
         with contextlib.ExitStack() as undo:
             self._events = undo.enter_context(bypasses.staging_side_files(loop, writer))
+            if has_doubled_slash(loop.save_dir):
+                clear_doubled_slash(writer)
             self._ops = self._add_ops()
             self._saving = Saving(writer, self._ops)
             undo.enter_context(internals.overriding(self._saver, "save", self._save))

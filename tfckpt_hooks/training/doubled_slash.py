@@ -1,0 +1,36 @@
+"""A `gs://` model_dir that was typed with two slashes at its end.
+
+TensorFlow cannot find even its own saves there, so the run is kept without them. But TensorFlow
+and T5 have by then written a few objects under the name as typed, and on meeting one of those the
+glob of TensorFlow 2.2 loops for ever.
+"""
+
+from __future__ import annotations
+
+import os
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.writer import Writer
+
+
+def has_doubled_slash(model_dir: str | os.PathLike[str]) -> bool:
+    text = os.fspath(model_dir)
+    return text.startswith("gs://") and text.endswith("//")
+
+
+def clear_doubled_slash(writer: Writer) -> None:
+    run = writer.publisher.run
+    strays = list(run.store.list("/"))
+    if any(info.name.endswith(f".{names.INDEX}") for info in strays):
+        raise SettingError(
+            f"{run.store.url('/')} holds checkpoints, which TensorFlow cannot restore from a "
+            f"folder that ends in //. Move them to {writer.location}, and train there."
+        )
+    moved = f" What was written there is in {run.set_aside(strays, 'slash')}." if strays else ""
+    logger.warning(
+        "TensorFlow cannot read a folder that ends in //, so this run is in %s.%s",
+        writer.location,
+        moved,
+    )
