@@ -42,7 +42,7 @@ def test_a_model_dir_trains_resumes_and_is_restored(launcher, bucket, tmp_path, 
     for last_step in (2, 4):
         output = launcher.run(COUNTER, model_dir, way, f"--steps={last_step}", *flags, cwd=tmp_path)
         assert output.count("trained a step") == 2
-    if typed == "gs://{bucket}/run//":  # There stock TensorFlow cannot find even its own saves.
+    if typed.endswith("//"):  # There stock TensorFlow cannot find even its own saves.
         model_dir = model_dir.rstrip("/")
     run = launcher.stock_view(model_dir, cwd=tmp_path)
     assert (run.steps, run.latest_step) == ([0, 2, 4], 4)

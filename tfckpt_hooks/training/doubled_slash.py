@@ -1,8 +1,8 @@
-"""A `gs://` model_dir that was typed with two slashes at its end.
+"""A model_dir that was typed with two slashes at its end.
 
-TensorFlow cannot find even its own saves there, so the run is kept without them. But TensorFlow
-and T5 have by then written a few objects under the name as typed, and on meeting one of those the
-glob of TensorFlow 2.2 loops for ever.
+TensorFlow cannot find even its own saves there, so the run is kept without them. But in a bucket
+TensorFlow and T5 have by then written a few objects under the name as typed, and on meeting one of
+those the glob of TensorFlow 2.2 loops for ever.
 """
 
 from __future__ import annotations
@@ -16,13 +16,12 @@ from tfckpt_hooks.publish.writer import Writer
 
 
 def has_doubled_slash(model_dir: str | os.PathLike[str]) -> bool:
-    text = os.fspath(model_dir)
-    return text.startswith("gs://") and text.endswith("//")
+    return os.fspath(model_dir).endswith("//")
 
 
 def clear_doubled_slash(writer: Writer) -> None:
     run = writer.publisher.run
-    strays = list(run.store.list("/"))
+    strays = list(run.store.list("/")) if writer.location.bucket else []
     if any(info.name.endswith(f".{names.INDEX}") for info in strays):
         raise SettingError(
             f"{run.store.url('/')} holds checkpoints, which TensorFlow cannot restore from a "
