@@ -52,7 +52,7 @@ def test_tensorflow_saves_and_restores_through_faults(emulator):
         )
     )
     environment = {**os.environ, **emulator.environment()}
-    environment["GCS_RETRY_CONFIG_INIT_DELAY_TIME_US"] = "1000"
+    environment["GCS_RETRY_CONFIG_MAX_RETRIES"] = "15"  # Enough to outlast the limit on one name.
     command = emulator.command([sys.executable, "-c", PROGRAM])
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as process:
         try:

@@ -1,17 +1,11 @@
 import importlib.util
 import logging
-import os
 import uuid
 
 import pytest
 
 from tests import trust
 from tfckpt_hooks.testing import Emulator
-
-# TensorFlow's own client would spend 197 s on each failing request.
-os.environ["GCS_RETRY_CONFIG_INIT_DELAY_TIME_US"] = "10000"
-os.environ["GCS_RETRY_CONFIG_MAX_DELAY_TIME_US"] = "100000"
-os.environ["GCS_RETRY_CONFIG_MAX_RETRIES"] = "3"
 
 if importlib.util.find_spec("tensorflow_estimator") is None:
     collect_ignore_glob = ["test_*.py"]
