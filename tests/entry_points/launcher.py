@@ -39,7 +39,6 @@ def environment_for(emulator):
         **emulator.environment(),
         "PYTHONPATH": str(TINY_T5),
         "TF_CPP_MIN_LOG_LEVEL": "0",
-        # TensorFlow's own client would spend 197 s on each failing request.
         "GCS_RETRY_CONFIG_MAX_RETRIES": "15",  # Enough to outlast the limit on one name.
     }
 
