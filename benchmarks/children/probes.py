@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import re
 import time
@@ -12,6 +13,8 @@ from benchmarks.harness import Row
 
 
 def reset_peak_memory() -> None:
+    # Or freed memory that malloc still holds would pad the baseline, and hide what a save adds.
+    ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
 
 

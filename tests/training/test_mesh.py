@@ -51,6 +51,7 @@ def mesh_model(model_dir, devices, place):
             tf.train.CheckpointSaverHook(model_dir, save_steps=6, saver=saver, listeners=listeners),
             gin.tf.GinConfigSaverHook(model_dir, include_step_in_filename=False),
         ]
+        hooks[1]._set_steps_per_run(ITERATIONS_PER_LOOP)  # As TPUEstimator does for its own hook.
         return tf.estimator.EstimatorSpec(
             mode, loss=tf.constant(0.0), train_op=train_op, **{place: hooks}
         )

@@ -89,5 +89,5 @@ def part_size(total_bytes: int, concurrency: int, bytes_per_second: float | None
 
     Under a byte limit a part also takes at most ten seconds, so that other requests get a turn.
     """
-    per_connection = min(total_bytes / 8, 10 * (bytes_per_second or math.inf)) / concurrency
+    per_connection = min(total_bytes / 4, 10 * (bytes_per_second or math.inf)) / concurrency
     return min(max(int(per_connection / units.MIB), 1), 64) * units.MIB

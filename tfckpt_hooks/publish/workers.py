@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import concurrent.futures
 import contextlib
+import os
 import queue
+import sys
 import threading
 from concurrent.futures import Future
 from typing import Any, Callable, Iterable, TypeVar
 
 T = TypeVar("T")
+_NICER_BY = 10
 
 
 class Workers:
@@ -19,7 +22,8 @@ class Workers:
     checkpoint may be draining, it refuses new work and waits without limit for the old.
     """
 
-    def __init__(self, count: int, name: str) -> None:
+    def __init__(self, count: int, name: str, low_priority: bool = False) -> None:
+        self._low_priority = low_priority
         self._count = count
         self._name = name
         self._lock = threading.Lock()
@@ -51,9 +55,19 @@ class Workers:
         return all(join(thread, timeout) for thread in self._threads)
 
     def _work(self) -> None:
+        if self._low_priority:
+            yield_to_training()
         for future, task in iter(self._tasks.get, None):
             _settle(future, task)
             del future, task
+
+
+def yield_to_training() -> None:
+    """Lowers this thread's CPU priority for good. Only Linux has one for each thread."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            niceness = os.getpriority(os.PRIO_PROCESS, os.getpid()) + _NICER_BY
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), niceness)
 
 
 def results(futures: list[Future[T]]) -> list[T]:

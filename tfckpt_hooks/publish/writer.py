@@ -53,7 +53,7 @@ class Writer:
             location, settings.retry, settings.rate, self.clock, settings.user_project
         )
         # More threads than connections, so that one that is backing off leaves none idle.
-        self._workers = Workers(2 * settings.rate.max_concurrency, "upload")
+        self._workers = Workers(2 * settings.rate.max_concurrency, "upload", low_priority=True)
         self._callbacks = Workers(1, "on-event")
         self.publisher = Publisher(
             self.store,

@@ -13,7 +13,7 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.publish.patience import Stuck
 from tfckpt_hooks.publish.stager import Job, Stager
-from tfckpt_hooks.publish.workers import in_background, is_done
+from tfckpt_hooks.publish.workers import in_background, is_done, yield_to_training
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.training.capture import Capture, SnapshotLost
 from tfckpt_hooks.training.graph_ops import GraphOps
@@ -148,6 +148,7 @@ class Saving:
             self._ops.route.fill(draft, capture)
             capture.enter("syncing")
 
+        yield_to_training()
         shards = self._ops.snapshot.shards
         job = Job(
             prefix=prefix,
