@@ -14,12 +14,15 @@ _MASK_DELTA = 0xA282EAD8
 _WORD = 0xFFFFFFFF
 
 
-def crc32c(data: bytes, previous: int = 0) -> int:
+def crc32c(data: bytes | memoryview, previous: int = 0) -> int:
     """The CRC of `data`, continuing from the CRC of what came before it."""
-    return int(google_crc32c.extend(previous, data))
+    try:
+        return int(google_crc32c.extend(previous, data))
+    except TypeError:  # Before 1.9 it takes bytes only.
+        return int(google_crc32c.extend(previous, bytes(data)))
 
 
-def crc32c_of_chunks(chunks: Iterable[bytes]) -> int:
+def crc32c_of_chunks(chunks: Iterable[bytes | memoryview]) -> int:
     crc = 0
     for chunk in chunks:
         crc = crc32c(chunk, crc)

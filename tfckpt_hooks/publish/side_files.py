@@ -21,7 +21,7 @@ from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.ownership import despite_races, generation_of, new_id
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.storage.store import ABSENT, Body
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk
 
 _SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
 _MAX_UNSPOOLED_BYTES = 2**30
@@ -175,7 +175,7 @@ class SideFiles:
 
         bodies = [read(segment) for segment in segments]
 
-        def chunks() -> Iterator[bytes]:
+        def chunks() -> Iterator[Chunk]:
             return itertools.chain.from_iterable(body.chunks() for body in bodies)
 
         checksum = crc.concatenate((body.crc, body.size) for body in bodies)

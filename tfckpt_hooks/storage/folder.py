@@ -17,6 +17,7 @@ from tfckpt_hooks.storage.disk import sync_path
 from tfckpt_hooks.storage.store import (
     ABSENT,
     Body,
+    Chunk,
     NotFound,
     ObjectInfo,
     Page,
@@ -168,7 +169,7 @@ class FolderStore(Store):
                     (self._root / parent).rmdir()
 
     @contextlib.contextmanager
-    def _spool(self, chunks: Iterable[bytes]) -> Iterator[tuple[Path, int]]:
+    def _spool(self, chunks: Iterable[Chunk]) -> Iterator[tuple[Path, int]]:
         path = self._root / names.TEMP / uuid.uuid4().hex
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

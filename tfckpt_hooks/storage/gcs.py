@@ -13,6 +13,7 @@ from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.storage.store import (
     CHUNK_BYTES,
     Body,
+    Chunk,
     NotFound,
     ObjectInfo,
     Page,
@@ -156,7 +157,7 @@ class _Multipart:
     def __len__(self) -> int:
         return len(self._head) + self._body.size + len(self._tail)
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[Chunk]:
         yield self._head
         yield from self._watch.feed(self._body.chunks())
         yield self._tail

@@ -11,7 +11,7 @@ from typing import Callable, Iterator, TypeVar
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.pacing import Congestion, RateLimit, Schedule
 from tfckpt_hooks.storage.clock import Clock
-from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, Store, TransientError
+from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store, TransientError
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")
@@ -96,7 +96,7 @@ class PacedStore(StoreWrapper):
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         is_part = name.startswith(names.PARTS)
 
-        def paced_chunks() -> Iterator[bytes]:
+        def paced_chunks() -> Iterator[Chunk]:
             for chunk in body.chunks():
                 for at in range(0, len(chunk), self._chunk_size):
                     piece = chunk[at : at + self._chunk_size]

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import abc
+import mmap
 from pathlib import Path
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import crc
+
+Chunk = Union[bytes, memoryview]
 
 ABSENT = 0  # The generation of a name that holds no object.
 MAX_COMPOSE_SOURCES = 32
@@ -54,11 +57,14 @@ class Page(NamedTuple):
 
 
 class Body(NamedTuple):
-    """Bytes to write. `chunks` starts from the beginning at each call, so a write can repeat."""
+    """Bytes to write. `chunks` starts from the beginning at each call, so a write can repeat.
+
+    A chunk is valid only until the next is taken.
+    """
 
     size: int
     crc: int
-    chunks: Callable[[], Iterator[bytes]]
+    chunks: Callable[[], Iterator[Chunk]]
 
     @staticmethod
     def of_bytes(data: bytes) -> Body:
@@ -69,8 +75,19 @@ class Body(NamedTuple):
 
     @staticmethod
     def of_file(path: Path, start: int, end: int) -> Body:
-        def chunks() -> Iterator[bytes]:
-            return read_file_range(path, start, end)
+        # Mapped, since malloc would keep what dozens of upload threads free.
+        buffer = (
+            memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
+            if end - start > CHUNK_BYTES
+            else None
+        )
+
+        def chunks() -> Iterator[Chunk]:
+            return (
+                _read_into(buffer, path, start, end)
+                if buffer
+                else read_file_range(path, start, end)
+            )
 
         return Body(end - start, crc.crc32c_of_chunks(chunks()), chunks)
 
@@ -150,14 +167,18 @@ class Store(abc.ABC):
 
 
 def read_file_range(path: Path, start: int, end: int) -> Iterator[bytes]:
+    buffer = memoryview(bytearray(min(CHUNK_BYTES, end - start)))
+    return map(bytes, _read_into(buffer, path, start, end))
+
+
+def _read_into(buffer: memoryview, path: Path, start: int, end: int) -> Iterator[memoryview]:
     # Not left as an OSError, which a store would take for its own and retry for hours.
     try:
         with open(path, "rb") as file:
             file.seek(start)
             for at in range(start, end, CHUNK_BYTES):
-                wanted = min(CHUNK_BYTES, end - at)
-                chunk = file.read(wanted)
-                if len(chunk) < wanted:
+                chunk = buffer[: end - at]
+                if file.readinto(chunk) < len(chunk):
                     raise CheckpointError(f"{path} has been cut short since it was written.")
                 yield chunk
     except OSError as error:

@@ -16,6 +16,8 @@ from typing import Any, Iterable, Iterator
 import requests.adapters
 import urllib3
 
+from tfckpt_hooks.storage.store import Chunk
+
 _current = threading.local()
 
 
@@ -29,7 +31,7 @@ class Watch:
         self.was_cut = False
         self.abandoned = False  # To be cut as soon as it has a socket.
 
-    def feed(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+    def feed(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Gives each chunk the full limit. Time spent producing it, as in pacing, is free."""
         self.due = math.inf
         for chunk in chunks:

@@ -19,6 +19,7 @@ from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
+from tfckpt_hooks.training.heap import release_freed_memory
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
 # A piece is copied several times on its way out of gRPC, so these two bound the client's memory.
@@ -132,6 +133,7 @@ class GatherRoute(Route):
                 else:
                     writer.add_numbers(spec, (values.tobytes() for _, values in group))
         draft.add_shard(shard.number, writer.index)
+        release_freed_memory()
 
 
 def _batches(measures: list[Measure]) -> Iterator[list[_Span]]:

@@ -13,6 +13,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import parse_index
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
+from tfckpt_hooks.training.heap import release_freed_memory
 from tfckpt_hooks.training.snapshot import Shard
 
 # In the calling thread, or the write would take one of the few threads that training runs on.
@@ -55,6 +56,7 @@ class LocalRoute(Route):
                 draft.disk.remove(index_path)
                 draft.add_shard(shard.number, index)
             capture.note_progress()
+            release_freed_memory()
 
     def _write(self, capture: Capture, shard: Shard, prefix: str) -> None:
         feeds = {self._prefix: prefix, self._chosen: shard.number}

@@ -71,7 +71,7 @@ class MemoryStore(Store):
         return self.data[info.name][start:end]
 
     def write(self, name, body, if_generation):
-        data = b"".join(body.chunks())
+        data = b"".join(map(bytes, body.chunks()))
         if (len(data), crc.crc32c(data)) != (body.size, body.crc):
             raise TransientError(f"{self.url(name)} arrived damaged", 400)
         self._require(name, if_generation)
@@ -142,7 +142,7 @@ class Wire(Store):
         return self._send("read", info.name, None, self._store.read, info, start, end)
 
     def write(self, name, body, if_generation):
-        chunks = list(body.chunks())  # A late request outlives the file that it was read from.
+        chunks = list(map(bytes, body.chunks()))  # A late request outlives its file.
         sent = body._replace(chunks=lambda: iter(chunks))
         return self._send(
             "write", name, if_generation, self._store.write, name, sent, if_generation
