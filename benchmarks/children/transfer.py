@@ -23,6 +23,7 @@ _SMALLEST_CHUNK = 5 << 20  # Cloud Storage refuses less.
 
 class Transfer(Stock):
     warms_up = True
+    _listed = ""
 
     def __init__(self, job: Job, work: Path) -> None:
         self.save_dir = str(work / "local")
@@ -57,7 +58,8 @@ class Transfer(Stock):
             raise_exception=True,
             worker_type=transfer_manager.THREAD,
         )
-        state = f'model_checkpoint_path: "{prefix}"\nall_model_checkpoint_paths: "{prefix}"\n'
+        self._listed += f'all_model_checkpoint_paths: "{prefix}"\n'
+        state = f'model_checkpoint_path: "{prefix}"\n{self._listed}'
         self._blob("checkpoint").upload_from_string(state, retry=DEFAULT_RETRY)
 
     def _blob(self, name: str) -> storage.Blob:
