@@ -11,6 +11,7 @@ _FAULTS = [
     "429s",
     "503s",
     "damaged files",
+    "garbled uploads",
     "jobs past their deadline",
     "jobs replaced",
     "jobs stopped by their disk",

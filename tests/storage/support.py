@@ -30,7 +30,7 @@ class VirtualClock(Clock):
         self.now += max(0, seconds)
         self.check()
 
-    def back_off(self, seconds):
+    def back_off(self, seconds, **shortcut):
         self.backoffs.append(seconds)
         self.sleep(seconds)
 

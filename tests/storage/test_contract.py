@@ -113,6 +113,11 @@ def test_bytes_that_fail_their_checksum_are_not_stored(store):
     assert listed(store) == []
 
 
+def test_bytes_without_a_checksum_are_stored_and_theirs_is_reported(store):
+    body = Body.of_bytes(b"data")
+    assert store.write("a", body._replace(crc=None), ABSENT).crc == body.crc
+
+
 def test_a_source_file_that_shrank_is_a_permanent_error(store, tmp_path):
     path = tmp_path / "source"
     path.write_bytes(b"0123456789")

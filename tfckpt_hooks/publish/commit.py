@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
@@ -51,20 +52,23 @@ def _place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
         if holds(store, existing.get(file.suffix), file)
     }
     sources = uploader.finish(save, [file for file in staged.files if file.suffix not in placed])
-    run.require_not_overtaken(save.prefix)
+    # Side by side, since in a storm every round of requests costs a backoff.
+    checks: list[Callable[[], object]]
+    checks = [run.ownership.confirm, functools.partial(run.require_not_overtaken, save.prefix)]
+    run.workers.run_all(checks)
 
     foreign = [info for suffix, info in existing.items() if suffix not in placed]
     if foreign:
         where = run.set_aside(foreign, f"uncommitted-{save.step}")
         message = f"Files of an uncommitted step {save.step} were in the way. They are in {where}."
         run.journal.tell("set_aside", message, step=save.step)
+        run.ownership.confirm()
 
     def place(suffix: str) -> None:
         old = placed.get(suffix)
         parts = [old] if old else sources[suffix]
         store.compose(f"{save.prefix}.{suffix}", parts, generation_of(old), consume=not old)
 
-    run.ownership.confirm()
     run.workers.run_all(
         functools.partial(place, file.suffix) for file in staged.files if file != staged.index_file
     )

@@ -16,7 +16,7 @@ from tfckpt_hooks.publish.ownership import Ownership, despite_races, generation_
 from tfckpt_hooks.publish.survey import StoredState, StoredStep, read_state
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.clock import Clock
-from tfckpt_hooks.storage.store import Body, ObjectInfo, Store
+from tfckpt_hooks.storage.store import Body, NotFound, ObjectInfo, PreconditionFailed, Store
 
 
 class Run:
@@ -43,11 +43,14 @@ class Run:
         return self._state_file
 
     def write_state(self, state: State) -> None:
-        def swap() -> None:
+        def look_and_swap() -> None:
             self.require_not_overtaken(state.latest)
             self.swap_state(state)
 
-        despite_races(swap)
+        try:
+            self.swap_state(state)  # Its condition notices a change as well as a look would.
+        except (PreconditionFailed, NotFound):
+            despite_races(look_and_swap)
 
     def swap_state(self, state: State) -> None:
         """Raises PreconditionFailed if the state file has changed since it was last read."""

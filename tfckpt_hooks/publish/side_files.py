@@ -170,7 +170,7 @@ class SideFiles:
         def read(segment: _Segment) -> Body:
             data = segment.data
             if data is None:
-                return Body.of_file(self._path(segment), 0, segment.size)
+                return Body.of_file(self._path(segment), 0, segment.size, checked=False)
             return Body.of_bytes(data)
 
         bodies = [read(segment) for segment in segments]
@@ -178,8 +178,7 @@ class SideFiles:
         def chunks() -> Iterator[Chunk]:
             return itertools.chain.from_iterable(body.chunks() for body in bodies)
 
-        checksum = crc.concatenate((body.crc, body.size) for body in bodies)
-        return Body(sum(body.size for body in bodies), checksum, chunks)
+        return Body(sum(body.size for body in bodies), crc.crc32c_of_chunks(chunks()), chunks)
 
     def _path(self, segment: _Segment) -> Path:
         return self._stage.side / segment.file_name

@@ -2,12 +2,17 @@
 
 A part is named for the byte range it holds, so a restart can tell from a listing what is up
 already, whether that is a part or several joined into one.
+
+Parts go without a checksum, which would take a second pass over every byte. The bucket reports each
+one's CRC, and together these must make the file's, which is known from the index. Only if they do
+not is the file read again, to find the parts to replace.
 """
 
 from __future__ import annotations
 
 import collections
 import functools
+import itertools
 import re
 import threading
 from concurrent.futures import Future
@@ -15,6 +20,7 @@ from typing import Iterable, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import crc
+from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.manifest import Save, StagedFile
 from tfckpt_hooks.publish.ownership import generation_of
 from tfckpt_hooks.publish.workers import Workers, results
@@ -64,7 +70,9 @@ class Uploader:
         sources = {}
         for file in files:
             parts = [part.result() for part in started[file.suffix]]
-            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != file.crc:
+            if file.remote is None and not self._make_up(file, parts):
+                parts = self._replace_damaged(save, file, parts)
+            if not self._make_up(file, parts):
                 raise CheckpointError(
                     f"{save.folder / file.suffix} has changed since it was written. Check the disk"
                 )
@@ -111,14 +119,33 @@ class Uploader:
         transfer: Transfer,
     ) -> ObjectInfo:
         name = _part_name(save, file, *span)
-        body = Body.of_file(save.folder / file.suffix, *span)
+        body = Body.of_file(save.folder / file.suffix, *span, checked=False)
         info = present.get(name)
-        if info is None or (info.size, self._store.crc_of(info)) != (body.size, body.crc):
+        if info is None or info.size != body.size:
             info = self._store.write(name, body, generation_of(info))
         with self._lock:
             transfer.sent += body.size
             transfer.last_progress = self._clock.monotonic()
-        return info._replace(crc=body.crc)
+        return info._replace(crc=self._store.crc_of(info))
+
+    def _make_up(self, file: StagedFile, parts: list[ObjectInfo]) -> bool:
+        return crc.concatenate((self._store.crc_of(part), part.size) for part in parts) == file.crc
+
+    def _replace_damaged(
+        self, save: Save, file: StagedFile, parts: list[ObjectInfo]
+    ) -> list[ObjectInfo]:
+        path, transfer = save.folder / file.suffix, self._transfer(save)
+
+        def check(part: ObjectInfo, end: int) -> ObjectInfo:
+            body = Body.of_file(path, end - part.size, end)
+            if body.crc != part.crc:
+                logger.warning("%s is damaged, and is sent again.", self._store.url(part.name))
+                part = self._store.write(part.name, body, part.generation)
+            transfer.last_progress = self._clock.monotonic()
+            return part
+
+        ends = itertools.accumulate(part.size for part in parts)
+        return self._workers.run_all(functools.partial(check, *pair) for pair in zip(parts, ends))
 
     def _join(
         self, save: Save, file: StagedFile, parts: list[ObjectInfo], present: dict[str, ObjectInfo]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
+from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError
 
@@ -37,14 +38,28 @@ class Clock:
                 self._changed.wait_for(lambda: self._cancelled, seconds)
         self.check()
 
-    def back_off(self, seconds: float) -> None:
-        """A sleep between attempts, which `hurry` cuts short."""
-        self.sleep(min(seconds, _HURRIED_BACKOFF))
+    def back_off(
+        self, seconds: float, until: Callable[[], bool] = lambda: False, at_least: float = 0
+    ) -> None:
+        """A sleep between attempts. `hurry` cuts it short; so does `until`, after `at_least`."""
+        started = time.monotonic()
         with self._changed:
-            self._changed.wait_for(
-                lambda: self._cancelled or self._hurried, seconds - _HURRIED_BACKOFF
-            )
+            while not self._cancelled:
+                limits = [seconds]
+                if self._hurried:
+                    limits.append(_HURRIED_BACKOFF)
+                if until():
+                    limits.append(at_least)
+                left = started + min(limits) - time.monotonic()
+                if left <= 0:
+                    break
+                self._changed.wait(left)
         self.check()
+
+    def wake(self) -> None:
+        """Makes every backoff ask its `until` again."""
+        with self._changed:
+            self._changed.notify_all()
 
     def hurry(self) -> None:
         """With seconds left to live, a minute's backoff would waste them."""

@@ -73,7 +73,7 @@ class FolderStore(Store):
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         with self._errors("write", name), self._spool(body.chunks()) as (spool, written_crc):
-            if written_crc != body.crc:
+            if body.crc not in (None, written_crc):
                 raise TransientError(f"{self.url(name)}: the bytes written fail their checksum")
             with self._locked():
                 return self._install(spool, name, if_generation, written_crc)

@@ -76,8 +76,9 @@ class GcsStore(Store):
         return data
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
-        # A multipart upload carries its checksum up front, so damaged bytes never go live.
-        metadata = {"name": self._prefix + name, "crc32c": crc.to_base64(body.crc)}
+        metadata = {"name": self._prefix + name}
+        if body.crc is not None:  # It goes ahead of the bytes, so damaged ones never go live.
+            metadata["crc32c"] = crc.to_base64(body.crc)
         if name == names.STATE or name.startswith(names.OURS):
             metadata["cacheControl"] = "no-store"  # A public bucket caches for an hour.
         watch = Watch(self._client.stall_timeout)

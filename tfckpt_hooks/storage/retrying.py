@@ -28,7 +28,12 @@ class RetriesExhausted(StoreError):
 
 
 class Retrier:
-    """Repeats what raises TransientError, and tells `on_retry` of each failure it follows up."""
+    """Repeats what raises TransientError, and tells `on_retry` of each failure it follows up.
+
+    After an outage, each waiting request would sleep out a delay of up to a minute. So when one
+    that had failed gets through, the others' backoff starts afresh. Success at a first attempt
+    does not count, as reads may work all through an outage of writes.
+    """
 
     def __init__(
         self,
@@ -41,29 +46,40 @@ class Retrier:
         self._clock = clock
         self._rng = rng
         self._on_retry = on_retry
+        self._spell = 0  # Of trouble. It changes when a failed request gets through.
 
     def call(self, attempt: Callable[[], T]) -> T:
         failures, failing_since = 0, 0.0
+        spell, in_spell = self._spell, 0
         while True:
             self._clock.check()
             try:
-                return attempt()
+                result = attempt()
             except TransientError as error:
                 self._clock.check()
                 failures += 1
                 if failures == 1:
                     failing_since = self._clock.monotonic()
+                spell, in_spell = self._spell, in_spell + 1 if spell == self._spell else 1
                 failing_for = self._clock.monotonic() - failing_since
-                delay = next_delay(
-                    self._policy, failures, failing_for, self._rng, error.retry_after
-                )
+                retry_after = error.retry_after
+                delay = next_delay(self._policy, in_spell, failing_for, self._rng, retry_after)
                 if delay is None:
                     spent = f"{failures} attempts in {format_seconds(failing_for)}"
                     raise RetriesExhausted(
                         f"{error}; gave up after {spent}", error.status
                     ) from None
                 self._on_retry(error)
-            self._clock.back_off(delay)
+            else:
+                # With `max_attempts`, shorter waits would only use the attempts up sooner.
+                if failures and self._policy.max_attempts is None:
+                    self._spell += 1
+                    self._clock.wake()
+                return result
+            self._back_off(delay, (retry_after or 0) + self._policy.initial_delay, spell)
+
+    def _back_off(self, delay: float, at_least: float, spell: int) -> None:
+        self._clock.back_off(delay, until=lambda: self._spell != spell, at_least=at_least)
 
 
 class RetryingStore(StoreWrapper):
@@ -96,9 +112,11 @@ class RetryingStore(StoreWrapper):
     def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
         return self._retrier.call(request)
 
-    def _find_own_write(self, name: str, size: int, checksum: int, error: StoreError) -> ObjectInfo:
+    def _find_own_write(
+        self, name: str, size: int, checksum: int | None, error: StoreError
+    ) -> ObjectInfo:
         """A repeat of a write whose reply was lost fails on that write's own result."""
         info = self.stat(name)
-        if info is None or (info.size, self.crc_of(info)) != (size, checksum):
+        if info is None or info.size != size or checksum not in (None, self.crc_of(info)):
             raise error
         return info

@@ -14,7 +14,7 @@ Chunk = Union[bytes, memoryview]
 
 ABSENT = 0  # The generation of a name that holds no object.
 MAX_COMPOSE_SOURCES = 32
-CHUNK_BYTES = 2**20  # google-crc32c lets go of the GIL from this size up.
+CHUNK_BYTES = 2**20
 _READ_BYTES = 8 * 2**20
 
 
@@ -63,7 +63,7 @@ class Body(NamedTuple):
     """
 
     size: int
-    crc: int
+    crc: int | None  # None if the writer checks the CRC of what was stored by itself.
     chunks: Callable[[], Iterator[Chunk]]
 
     @staticmethod
@@ -74,22 +74,17 @@ class Body(NamedTuple):
         return Body(len(data), crc.crc32c(data), chunks)
 
     @staticmethod
-    def of_file(path: Path, start: int, end: int) -> Body:
-        # Mapped, since malloc would keep what dozens of upload threads free.
-        buffer = (
-            memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
-            if end - start > CHUNK_BYTES
-            else None
-        )
+    def of_file(path: Path, start: int, end: int, checked: bool = True) -> Body:
+        """To be `checked`, the range is read once more, now."""
 
         def chunks() -> Iterator[Chunk]:
-            return (
-                _read_into(buffer, path, start, end)
-                if buffer
-                else read_file_range(path, start, end)
-            )
+            if end - start <= CHUNK_BYTES:
+                return read_file_range(path, start, end)
+            # Mapped, since malloc would keep what dozens of upload threads free.
+            buffer = memoryview(mmap.mmap(-1, CHUNK_BYTES, mmap.MAP_PRIVATE))
+            return _read_into(buffer, path, start, end)
 
-        return Body(end - start, crc.crc32c_of_chunks(chunks()), chunks)
+        return Body(end - start, crc.crc32c_of_chunks(chunks()) if checked else None, chunks)
 
 
 class Store(abc.ABC):
@@ -120,7 +115,10 @@ class Store(abc.ABC):
 
     @abc.abstractmethod
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
-        """Stores `body`, or nothing if what arrives does not match `body.crc`."""
+        """Stores `body`, or nothing if what arrives does not match `body.crc`.
+
+        The result has the CRC of what did arrive.
+        """
 
     @abc.abstractmethod
     def compose(

@@ -16,6 +16,7 @@ from tfckpt_hooks.storage.store import (
     StoreError,
     TransientError,
 )
+from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 ROOT = "gs://bucket/run1/"
 
@@ -72,7 +73,7 @@ class MemoryStore(Store):
 
     def write(self, name, body, if_generation):
         data = b"".join(map(bytes, body.chunks()))
-        if (len(data), crc.crc32c(data)) != (body.size, body.crc):
+        if len(data) != body.size or body.crc not in (None, crc.crc32c(data)):
             raise TransientError(f"{self.url(name)} arrived damaged", 400)
         self._require(name, if_generation)
         return self._replace(name, data)
@@ -157,3 +158,20 @@ class Wire(Store):
 
     def _send(self, kind, name, if_generation, method, *arguments):
         return self._gate(Operation(kind, name, lambda: method(*arguments), if_generation))
+
+
+class Garbling(StoreWrapper):
+    """Flips a bit on the way, in each write that `hits` says so of."""
+
+    def __init__(self, store, hits):
+        super().__init__(store)
+        self._hits = hits
+
+    def write(self, name, body, if_generation):
+        data = b"".join(map(bytes, body.chunks()))
+        if data and self._hits(name):
+            data = bytes([data[0] ^ 1]) + data[1:]
+        return super().write(name, body._replace(chunks=lambda: iter([data])), if_generation)
+
+    def _around(self, request, changes=None):
+        return request()

@@ -7,6 +7,7 @@ import errno
 import logging
 import random
 
+from tests.publish.rig.memory_store import Garbling
 from tests.publish.rig.network import LONGEST_DELAY, Network
 from tests.publish.rig.oracle import require
 from tests.publish.rig.scheduler import Scheduler
@@ -44,14 +45,20 @@ class _Process:
         self.name = f"{host.name}/job{next(self.world.numbers)}"
         self.dead = self.finished = self._saving = False
         self._strangers = simulation.changes_by_others(host)
-        self.job = Job(
-            self.world, host, self.rng.choice([0, 1, 2, 3]), simulation.grace, self._gate, _RETRY,
-            self._pace if self.rng.random() < 0.5 else lambda store: store,
-        )  # fmt: skip
+        keep = self.rng.choice([0, 1, 2, 3])
+        self._garbled = self.rng.choice([0, 0, 0.1])
+        self.job = Job(self.world, host, keep, simulation.grace, self._gate, _RETRY, self._wrap)
         self.world.clock.spawn(lambda: self._guard(self._train))
 
-    def _pace(self, store):
-        return PacedStore(store, _RATE, self.world.clock, 1.0)
+    def _wrap(self, store):
+        store = Garbling(store, self._garbles)
+        return PacedStore(store, _RATE, self.world.clock, 1.0) if self.rng.random() < 0.5 else store
+
+    def _garbles(self, name):
+        hit = not self.simulation.network.calm and self.rng.random() < self._garbled
+        if hit:
+            self.simulation.note("garbled uploads", self, name)
+        return hit
 
     def _train(self):
         job, clock, rng = self.job, self.world.clock, self.rng

@@ -44,7 +44,7 @@ class VirtualClock(Clock):
     def sleep(self, seconds):
         self.now += max(0, seconds)
 
-    def back_off(self, seconds):
+    def back_off(self, seconds, **shortcut):
         self.sleep(seconds)
 
 
