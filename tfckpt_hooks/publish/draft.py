@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Callable
 
@@ -15,6 +16,7 @@ from tfckpt_hooks.publish.manifest import (
     StagedStep,
     serialize_manifest,
 )
+from tfckpt_hooks.publish.workers import Workers, results
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
@@ -23,7 +25,7 @@ class Draft:
     """Filled shard by shard, in any order, then sealed. Until then a restart discards it.
 
     `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
-    upload can begin while later ones are still being written.
+    upload can begin while later ones are still being written. `syncer` does the same for its sync.
     """
 
     def __init__(
@@ -33,12 +35,15 @@ class Draft:
         disk: Disk,
         reserve: Callable[[int], None],
         on_file: Callable[[Save, StagedFile], None],
+        syncer: Workers | None = None,
     ) -> None:
         self.save = save
         self.disk = disk
         self.reserve = reserve
         self._shard_count = shard_count
         self._on_file = on_file
+        self._syncer = syncer or Workers(0, "sync")
+        self._syncs: list[Future[None]] = []
         self._files: list[StagedFile] = []
         self._indexes: dict[int, Index] = {}
         disk.make_folder(save.folder)
@@ -65,9 +70,7 @@ class Draft:
             self._write(names.META, meta_graph)
         shards = [self._indexes[shard] for shard in range(self._shard_count)]
         self._write(names.INDEX, serialize_index(merge_indexes(shards)))
-        for file in self._files:
-            if file.remote is None:
-                self.disk.sync(self.save.folder / file.suffix)
+        results(self._syncs)
         staged = StagedStep(run_id, self.save, tuple(sorted(self._files)))
         self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))
         return staged
@@ -79,3 +82,6 @@ class Draft:
     def _add(self, file: StagedFile) -> None:
         self._files.append(file)
         self._on_file(self.save, file)
+        if file.remote is None:
+            sync = functools.partial(self.disk.sync, self.save.folder / file.suffix)
+            self._syncs.append(self._syncer.submit(sync))

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from concurrent.futures import Future
 from typing import Callable, NamedTuple
 
-from tfckpt_hooks.formats import names
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.pacing import part_size
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.publish.manifest import Save, StagedFile
 from tfckpt_hooks.publish.patience import Patience
-from tfckpt_hooks.publish.workers import Workers, results
+from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.disk import is_disk_full
 
@@ -55,21 +53,12 @@ class Stager:
         size = part_size(job.tensor_bytes, rate.max_concurrency, rate.bytes_per_second)
         save = self._writer.publisher.new_save(job.prefix, job.step, job.time, size)
         reserve = functools.partial(self._reserve, job)
-        disk, syncer = self._writer.stage.disk, Workers(1, "sync")
-        syncs: list[Future[None]] = []
-
-        def on_file(save: Save, file: StagedFile) -> None:
-            """Uploading and syncing both begin while later shards are still being written."""
-            if not self._writer.backlog.steps and not self._writer.failure:
-                self._writer.publisher.uploader.start(save, file)
-            if file.remote is None and file.suffix not in (names.INDEX, names.META):
-                syncs.append(syncer.submit(lambda: disk.sync(save.folder / file.suffix)))
-
+        syncer = Workers(1, "sync")
         try:
             reserve(job.other_bytes)
-            draft = Draft(save, job.shard_count, disk, reserve, on_file)
+            disk = self._writer.stage.disk
+            draft = Draft(save, job.shard_count, disk, reserve, self._upload_early, syncer)
             job.fill(draft)
-            results(syncs)  # A failed sync is reported only once, so it must be heard here.
             staged = draft.seal(self._writer.publisher.run.ownership.run_id, job.meta_graph)
         except BaseException as error:
             self._writer.publisher.uploader.forget(save)
@@ -90,6 +79,10 @@ class Stager:
         self._writer.journal.tell("staged", message, seconds=seconds, **details)
         self._writer.backlog.add(staged)
         return True
+
+    def _upload_early(self, save: Save, file: StagedFile) -> None:
+        if not self._writer.backlog.steps and not self._writer.failure:
+            self._writer.publisher.uploader.start(save, file)
 
     def _reserve(self, job: Job, size: int) -> None:
         if not self._writer.backlog.try_reserve(size):
