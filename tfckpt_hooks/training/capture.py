@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import abc
+import concurrent.futures
 import contextlib
+import functools
 import threading
 import time
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.training.heap import HeapTrimmer
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
 # Bytes a second. TensorFlow's own transfers show no progress, so their limits grow with their size.
 SLOWEST_SOUND_SPEED = 10e6
+_POLL = 0.02
 
 
 class SnapshotLost(Exception):
@@ -81,6 +86,26 @@ class Route(abc.ABC):
     @abc.abstractmethod
     def fill(self, draft: Draft, capture: Capture) -> None:
         """Reserves room in `draft`, and adds every shard to it."""
+
+    def warm_up(self, session: Any) -> None:  # noqa: B027
+        """Does, before the session's first step, what would otherwise delay its first save."""
+
+
+def write_shards(shards: list[Shard], write: Callable[[Shard], None], at_once: int) -> None:
+    workers, heap = Workers(at_once, "shards"), HeapTrimmer()
+    tasks = [workers.submit(functools.partial(write, shard)) for shard in shards]
+    try:
+        while tasks:
+            done, rest = concurrent.futures.wait(tasks, _POLL, concurrent.futures.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+            tasks = list(rest)
+            heap.trim_if_grown()
+    finally:
+        # A write that outlived its draft could fill the disk under the next.
+        concurrent.futures.wait([task for task in tasks if not task.cancel()])
+        workers.close(timeout=1)
+        heap.trim()
 
 
 def brief(error: Any) -> str:

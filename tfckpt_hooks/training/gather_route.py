@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import functools
 import itertools
 import math
@@ -17,9 +16,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
-from tfckpt_hooks.training.heap import release_freed_memory
+from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief, write_shards
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
 # A piece is copied several times on its way out of gRPC, so these two bound the client's memory.
@@ -108,17 +105,7 @@ class GatherRoute(Route):
 
     def gather(self, draft: Draft, capture: Capture, shards: list[Shard]) -> None:
         draft.reserve(sum(map(capture.size_of, shards)))
-        workers = Workers(_HOSTS_AT_ONCE, "gather")
-        tasks = [workers.submit(functools.partial(self._write, draft, capture, s)) for s in shards]
-        try:
-            for task in concurrent.futures.as_completed(tasks):
-                task.result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            # A write that outlived this draft could fill the disk under the next.
-            concurrent.futures.wait([task for task in tasks if not task.cancelled()])
-            workers.close(timeout=1)
+        write_shards(shards, functools.partial(self._write, draft, capture), _HOSTS_AT_ONCE)
 
     def _write(self, draft: Draft, capture: Capture, shard: Shard) -> None:
         path = draft.shard_path(shard.number)
@@ -133,7 +120,6 @@ class GatherRoute(Route):
                 else:
                     writer.add_numbers(spec, (values.tobytes() for _, values in group))
         draft.add_shard(shard.number, writer.index)
-        release_freed_memory()
 
 
 def _batches(measures: list[Measure]) -> Iterator[list[_Span]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import os
 from typing import Any
 
@@ -12,12 +13,12 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import parse_index
 from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief
-from tfckpt_hooks.training.heap import release_freed_memory
+from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief, write_shards
 from tfckpt_hooks.training.snapshot import Shard
 
 # In the calling thread, or the write would take one of the few threads that training runs on.
 _IN_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
+_SHARDS_AT_ONCE = 2  # One thread cannot fill a fast disk; many would take cores from training.
 
 
 def save_op(shard: Shard, prefix: Any) -> Any:
@@ -43,20 +44,25 @@ class LocalRoute(Route):
                 for n, s in enumerate(shards)
             ]
 
+    def warm_up(self, session: Any) -> None:
+        """Or the first two writes would each make the same pass over the graph."""
+        session.run(self._saves, {self._prefix: "", self._chosen: -1})
+
     def fill(self, draft: Draft, capture: Capture) -> None:
         draft.reserve(sum(map(capture.size_of, self._shards)))
-        prefix = draft.save.folder / "writing"
-        for shard in self._shards:
-            path = draft.shard_path(shard.number)
-            with capture.working_on(shard, path):
-                self._write(capture, shard, str(prefix))
-                draft.disk.rename(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
-                index_path = prefix.with_suffix(f".{names.INDEX}")
-                index = parse_index(index_path.read_bytes())
-                draft.disk.remove(index_path)
-                draft.add_shard(shard.number, index)
-            capture.note_progress()
-            release_freed_memory()
+        write_shards(self._shards, functools.partial(self._add, draft, capture), _SHARDS_AT_ONCE)
+
+    def _add(self, draft: Draft, capture: Capture, shard: Shard) -> None:
+        prefix = draft.save.folder / f"writing{shard.number}"
+        path = draft.shard_path(shard.number)
+        with capture.working_on(shard, path):
+            self._write(capture, shard, str(prefix))
+            draft.disk.rename(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
+            index_path = prefix.with_suffix(f".{names.INDEX}")
+            index = parse_index(index_path.read_bytes())
+            draft.disk.remove(index_path)
+            draft.add_shard(shard.number, index)
+        capture.note_progress()
 
     def _write(self, capture: Capture, shard: Shard, prefix: str) -> None:
         feeds = {self._prefix: prefix, self._chosen: shard.number}

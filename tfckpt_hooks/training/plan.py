@@ -12,7 +12,7 @@ from tfckpt_hooks.policy.units import GIB, MIB
 
 _MIN_LOCAL_SHARD_BYTES = 32 * MIB
 _REMOTE_SHARD_BYTES = GIB
-_MAX_LOCAL_SHARDS = 16
+_MAX_LOCAL_SHARDS = 8  # Each costs a request in the commit.
 
 
 class Saved(NamedTuple):
