@@ -27,6 +27,7 @@ MODEL_DIR = f"gs://{BUCKET}/{FOLDER}"
 
 Row = Dict[str, Any]
 T = TypeVar("T")
+_MEMORY = Path("/dev/shm")
 _numbers = itertools.count(1)
 
 
@@ -100,13 +101,33 @@ class Bench:
 
     @contextlib.contextmanager
     def with_name_limit(self) -> Iterator[None]:
-        """The limit is fixed when an emulator starts, so this takes a second one."""
+        with self._with_emulator(self.scratch, name_interval=1):
+            yield
+
+    @contextlib.contextmanager
+    def with_bucket_in_memory(self, room: int) -> Iterator[None]:
+        """Or the emulator's writes would slow the disk that the contenders save to."""
+        fits = _MEMORY.is_dir() and shutil.disk_usage(_MEMORY).free > room
+        if not (fits and psutil.virtual_memory().available > room):
+            print(
+                f"\n{_MEMORY} has too little room, so the emulator shares the disk with the saves."
+            )
+            yield
+            return
+        with self._with_emulator(_MEMORY, name_interval=0):
+            yield
+
+    @contextlib.contextmanager
+    def _with_emulator(self, parent: Path, name_interval: float) -> Iterator[None]:
+        """An emulator's settings are fixed when it starts, so this takes a second one."""
         usual = self.emulator
-        with WatchedEmulator(self.scratch / "limited", name_interval=1) as self.emulator:
-            try:
-                yield
-            finally:
-                self.emulator = usual
+        with contextlib.ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
+            stack.callback(setattr, self, "emulator", usual)
+            self.emulator = stack.enter_context(
+                WatchedEmulator(folder, name_interval=name_interval)
+            )
+            yield
 
     def _serve(self, child: Connection, limit: float) -> Row:
         """Makes the child's calls to the emulator, until its result comes."""

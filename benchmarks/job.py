@@ -15,7 +15,9 @@ class Job:
     size: int
     variables: int = 32
     contender: str = "ours"
-    faults: FaultPlan | None = None  # Set just before each measured save.
+    faults: FaultPlan | None = (
+        None  # Set just before each measured save, each time with a new seed.
+    )
     faults_at_start: bool = False
     saves: int = 1
     route: str = "auto"

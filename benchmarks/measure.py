@@ -23,7 +23,7 @@ def measure(
     bench: Bench, job: Job, base: Row | None = None, env: dict[str, str] | None = None
 ) -> Row:
     job = _with_options(bench, job)
-    row = bench.child("training.run", bench.pick(600, 150), env, job=job)
+    row = bench.child("training.run", bench.pick(900, 150), env, job=job)
     if "saves" in row:
         steps = [save["step"] for save in row["saves"]]
         row = {**bench.child("restore.check", job=job, steps=steps), **row}
@@ -31,6 +31,10 @@ def measure(
         for key in each[0]:
             values = [figures[key] for figures in each]
             row[key] = None if None in values else statistics.median(values)
+        seconds = [figures["committed"] for figures in each]
+        if len(seconds) > 1 and None not in seconds:
+            row["committed_range"] = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        row["buffers_mib"] = (row["peak_bytes"] - row["saves"][0]["resident_before"]) / MIB
         if base and "peak_bytes" in base:
             row["extra_mib"] = (row["peak_bytes"] - base["peak_bytes"]) / MIB
             row["beyond_snapshot_mib"] = row["extra_mib"] - (0 if job.workers else job.size / MIB)

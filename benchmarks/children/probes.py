@@ -19,7 +19,15 @@ def reset_peak_memory() -> None:
 
 
 def peak_memory() -> int:
-    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+    return _memory("VmHWM")
+
+
+def resident_memory() -> int:
+    return _memory("VmRSS")
+
+
+def _memory(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def time_calls(owner: type, method: str) -> list[float]:

@@ -14,6 +14,7 @@ from benchmarks.children.transfer import Transfer
 from benchmarks.harness import FOLDER, Row
 from benchmarks.job import Job
 from tests.training.cluster import Cluster
+from tfckpt_hooks.testing import FaultPlan
 
 _CONTENDERS = {
     "stock": contenders.Stock,
@@ -35,11 +36,15 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     master, devices = _start_workers(emulator, work, job, config) if job.workers else ("", [""])
     train_op = model.build(job, devices)
     contender = None if job.contender == "none" else _CONTENDERS[job.contender](job, work)
+    saver = contender.saver if contender else tf.train.Saver(sharded=True)
+    if contender is None:
+        # Every Estimator has one, whoever saves. It exports the graph, which takes memory.
+        tf.summary.FileWriterCache.get(str(work / "summaries"))
     if job.faults_at_start:
         emulator.set_faults(job.faults)
     started = time.monotonic()
     creator = tf.train.ChiefSessionCreator(
-        tf.train.Scaffold(saver=contender.saver if contender else None),
+        tf.train.Scaffold(saver=saver),
         master,
         config,
         checkpoint_dir=contender.save_dir if contender else None,
@@ -63,7 +68,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
         for _ in range(job.steps_before):
             step()
     else:
-        row["saves"] = [_save(emulator, job, contender, step) for _ in range(job.saves)]
+        row["saves"] = [_save(emulator, job, contender, step, seed) for seed in range(job.saves)]
         row.update(contender.details())
         for save in row["saves"]:
             if save["committed"] is None:
@@ -82,12 +87,15 @@ def _start_workers(emulator: Any, work: Path, job: Job, config: Any) -> tuple[st
 _clusters: list[Cluster] = []  # Workers live for as long as their pipes are held.
 
 
-def _save(emulator: Any, job: Job, contender: contenders.Stock, step: Callable[[], float]) -> Row:
+def _save(
+    emulator: Any, job: Job, contender: contenders.Stock, step: Callable[[], float], seed: int
+) -> Row:
     before: list[float] = []
     while len(before) < job.steps_before or sum(before) < _SETTLE_SECONDS:
         before.append(step())
     emulator.requests(True)
-    emulator.set_faults(job.faults)
+    emulator.set_faults(job.faults and _seeded(job.faults, seed))
+    resident = probes.resident_memory()
     contender.spans.clear()
     contender.trigger.due = True
     row: Row = {"steps_before": before, "steps_after": []}
@@ -112,9 +120,16 @@ def _save(emulator: Any, job: Job, contender: contenders.Stock, step: Callable[[
     return {
         **row,
         "step": contender.step,
+        "resident_before": resident,
         "committed": commits[-1] - zero if commits else None,
         "requests": len(requests),
         "refused": sum(r.status in (429, 503) for r in requests),
         "sent_bytes": sum(r.bytes_in for r in requests),
         "spans": {kind: [start - zero, end - zero] for kind, (start, end) in spans.items()},
     }
+
+
+def _seeded(plan: FaultPlan, seed: int) -> FaultPlan:
+    return FaultPlan(
+        *plan.faults, latency=plan.latency, bytes_per_second=plan.bytes_per_second, seed=seed
+    )

@@ -19,8 +19,9 @@ SPEED = 25e6
 CONDITIONS = ["healthy", "errors", "outage"]
 LIMITS = ["memcpy", "sockets"]
 CONTENDERS = ["ours", "transfer", "async", "stock", "tuned", "unsharded"]
-# A save through TensorFlow's client takes a minute or more, so only these two are repeated.
-_SAVES = {"ours": 5, "transfer": 3}
+# A save through TensorFlow's client takes a minute or so, so only the close rivals are repeated.
+_REPEATED = ["ours", "transfer"]
+_SAVES = {"healthy": 5, "errors": 9, "outage": 5}
 _TUNED = {
     "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": "100000",
     "GCS_RETRY_CONFIG_MAX_DELAY_TIME_US": "2000000",
@@ -32,6 +33,7 @@ _COLUMNS = {
     "pause": "pause, s",
     "lost": "training lost, s",
     "committed": "step to committed, s",
+    "committed_range": "its range",
     "extra_mib": "extra memory, MiB",
     "requests": "requests",
     "sent_over_stored": "sent / stored",
@@ -42,8 +44,14 @@ _COLUMNS = {
 
 
 def run(bench: Bench) -> Row:
-    options = bench.options
-    job, outage = Job(bench.pick(GIB, 16 * MIB)), bench.pick(20, 2)
+    job = Job(bench.pick(GIB, 16 * MIB))
+    # Every save and the warm-up stay for the restore, beside the state and its snapshot.
+    with bench.with_bucket_in_memory((max(_SAVES.values()) + 4) * job.size):
+        return _run(bench, job)
+
+
+def _run(bench: Bench, job: Job) -> Row:
+    options, outage = bench.options, bench.pick(20, 2)
     conditions = {
         "healthy": ("A healthy bucket", []),
         "errors": ("30% of requests get 503", [Fault("error", rate=0.3)]),
@@ -54,8 +62,8 @@ def run(bench: Bench) -> Row:
         f"\n{title}. A step writes every variable, and waits as if for an accelerator. The limit "
         "of one change a second per name is off, as stock's temporary files would trip it. "
         f"`tuned` is stock with {_TUNED}. `transfer` is a local save and then transfer_manager, "
-        f"the better of {_CHUNKS_PER_CONNECTION} chunks a connection. With a healthy bucket, "
-        f"figures are medians of {_SAVES} saves."
+        f"the better of {_CHUNKS_PER_CONNECTION} chunks a connection. Figures for "
+        f"{' and '.join(_REPEATED)} are medians of {_SAVES} saves; the others are of one."
     )
     names = options.only or [*CONTENDERS, *LIMITS]
     base = baseline(bench, job) if set(names) & set(CONTENDERS) else {}
@@ -69,7 +77,7 @@ def run(bench: Bench) -> Row:
                 if condition == "healthy":
                     table.add({"condition": condition, **_limit(bench, job, name)})
             else:
-                saves = bench.pick(_SAVES.get(name, 1), 1) if condition == "healthy" else 1
+                saves = bench.pick(_SAVES[condition], 1) if name in _REPEATED else 1
                 row = _contend(bench, dataclasses.replace(job, contender=name, saves=saves), base)
                 table.add({"condition": condition, **row})
         rows += table.rows

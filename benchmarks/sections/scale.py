@@ -28,6 +28,7 @@ def run(bench: Bench) -> Row:
         blocked="of it in the hook, s",
         committed="step to committed, s",
         beyond_snapshot_mib="memory beyond the snapshot, MiB",
+        buffers_mib="of it only during a save, MiB",
         restores="restores",
     )
     series: dict[str, list[Row]] = {}

@@ -33,7 +33,7 @@ def run(bench: Bench) -> Row:
     size, connections = bench.pick(GIB, 16 * MIB), RateLimit().max_concurrency
     part_size, repeats = pacing.part_size(size, connections), bench.options.repeats
     runs: dict[str, list[Row]] = {"ours": [], "sockets": []}
-    with staged_file(bench, size) as (path, checksum):
+    with bench.with_bucket_in_memory(2 * size), staged_file(bench, size) as (path, checksum):
         children = {
             "ours": ("publishing.upload", {"crc": checksum}),
             "sockets": ("limits.sockets", {}),
