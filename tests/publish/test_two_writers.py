@@ -96,6 +96,31 @@ def test_a_job_stops_when_stock_tensorflow_overtakes_it(world):
         job.save(20)
 
 
+def test_a_stock_save_just_ahead_of_the_state_write_is_not_undone(world):
+    def overtake(operation):
+        world.write_as_stock(30)
+        world.bucket.put(names.STATE, stock_state(10, 30))
+        return operation.apply()
+
+    job = world.train(10)
+    job.gate = Trap(at("write", names.STATE), overtake)
+    with pytest.raises(WriterConflictError, match="did not write"):
+        job.save(20)
+    assert world.oracle.latest() == 30
+
+
+def test_parts_sent_after_a_takeover_get_no_final_name(world):
+    def take_over(operation):
+        world.start(host=world.new_host())
+        return operation.apply()
+
+    old = world.train(10)
+    old.gate = Trap(at("write"), take_over)
+    with pytest.raises(WriterConflictError, match="Another job"):
+        old.save(20)
+    assert not world.bucket.names("model.ckpt-20")
+
+
 @pytest.mark.parametrize("new_steps", [0, 1, 2])
 def test_a_takeover_at_any_request_of_a_commit_mixes_nothing(new_steps):
     def scenario(world, point):
