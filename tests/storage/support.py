@@ -30,7 +30,7 @@ class VirtualClock(Clock):
         self.now += max(0, seconds)
         self.check()
 
-    def back_off(self, seconds, **shortcut):
+    def back_off(self, seconds, until=None):
         self.backoffs.append(seconds)
         self.sleep(seconds)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import math
 import random
@@ -71,3 +72,33 @@ def next_delay(
     ceiling = math.exp(min(growth, math.log(policy.max_delay)))
     # Jitter comes after the cap and on top of Retry-After, or all waiters would return at once.
     return min((retry_after or 0) + rng.uniform(0, ceiling), time_left)
+
+
+class Spells:
+    """Numbers the spells of trouble, so that no backoff outlasts the one that it grew in.
+
+    A spell ends when most recent requests have got through. One is too few: a throttled bucket
+    lets some through, and backoff would never grow. A request that had failed must be among them,
+    since reads may work all through an outage of writes.
+    """
+
+    _RECENT = 8
+    _SUCCESSES_TO_END = 6
+
+    def __init__(self) -> None:
+        self.current = 0
+        self._outcomes: collections.deque[bool] = collections.deque(maxlen=self._RECENT)
+        self._retry_worked = False
+
+    def failed(self) -> None:
+        self._outcomes.append(False)
+
+    def succeeded(self, had_failed: bool) -> bool:
+        """Returns whether this ends a spell."""
+        self._outcomes.append(True)
+        self._retry_worked |= had_failed
+        if not self._retry_worked or sum(self._outcomes) < self._SUCCESSES_TO_END:
+            return False
+        self._retry_worked = False
+        self.current += 1
+        return True

@@ -38,22 +38,13 @@ class Clock:
                 self._changed.wait_for(lambda: self._cancelled, seconds)
         self.check()
 
-    def back_off(
-        self, seconds: float, until: Callable[[], bool] = lambda: False, at_least: float = 0
-    ) -> None:
-        """A sleep between attempts. `hurry` cuts it short; so does `until`, after `at_least`."""
-        started = time.monotonic()
+    def back_off(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
+        """A sleep between attempts. After its first second, `hurry` or `until` cuts it short."""
+        self.sleep(min(seconds, _HURRIED_BACKOFF))
         with self._changed:
-            while not self._cancelled:
-                limits = [seconds]
-                if self._hurried:
-                    limits.append(_HURRIED_BACKOFF)
-                if until():
-                    limits.append(at_least)
-                left = started + min(limits) - time.monotonic()
-                if left <= 0:
-                    break
-                self._changed.wait(left)
+            self._changed.wait_for(
+                lambda: self._cancelled or self._hurried or until(), seconds - _HURRIED_BACKOFF
+            )
         self.check()
 
     def wake(self) -> None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import random
+import threading
 from typing import Callable, Sequence, TypeVar
 
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
+from tfckpt_hooks.policy.retry import RetryPolicy, Spells, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.store import (
@@ -30,9 +32,8 @@ class RetriesExhausted(StoreError):
 class Retrier:
     """Repeats what raises TransientError, and tells `on_retry` of each failure it follows up.
 
-    After an outage, each waiting request would sleep out a delay of up to a minute. So when one
-    that had failed gets through, the others' backoff starts afresh. Success at a first attempt
-    does not count, as reads may work all through an outage of writes.
+    After an outage, each waiting request would sleep out a delay of up to a minute. So they
+    share what they learn, and all backoff starts afresh once the bucket is well again.
     """
 
     def __init__(
@@ -46,11 +47,12 @@ class Retrier:
         self._clock = clock
         self._rng = rng
         self._on_retry = on_retry
-        self._spell = 0  # Of trouble. It changes when a failed request gets through.
+        self._lock = threading.Lock()
+        self._spells = Spells()
 
     def call(self, attempt: Callable[[], T]) -> T:
         failures, failing_since = 0, 0.0
-        spell, in_spell = self._spell, 0
+        by_spell: collections.Counter[int] = collections.Counter()
         while True:
             self._clock.check()
             try:
@@ -60,10 +62,12 @@ class Retrier:
                 failures += 1
                 if failures == 1:
                     failing_since = self._clock.monotonic()
-                spell, in_spell = self._spell, in_spell + 1 if spell == self._spell else 1
                 failing_for = self._clock.monotonic() - failing_since
-                retry_after = error.retry_after
-                delay = next_delay(self._policy, in_spell, failing_for, self._rng, retry_after)
+                spell, retry_after = self._note_failure(), error.retry_after
+                by_spell[spell] += 1
+                delay = next_delay(
+                    self._policy, by_spell[spell], failing_for, self._rng, retry_after
+                )
                 if delay is None:
                     spent = f"{failures} attempts in {format_seconds(failing_for)}"
                     raise RetriesExhausted(
@@ -71,15 +75,29 @@ class Retrier:
                     ) from None
                 self._on_retry(error)
             else:
-                # With `max_attempts`, shorter waits would only use the attempts up sooner.
-                if failures and self._policy.max_attempts is None:
-                    self._spell += 1
-                    self._clock.wake()
+                self._note_success(had_failed=failures > 0)
                 return result
-            self._back_off(delay, (retry_after or 0) + self._policy.initial_delay, spell)
+            self._back_off(delay, retry_after or 0, spell)
 
-    def _back_off(self, delay: float, at_least: float, spell: int) -> None:
-        self._clock.back_off(delay, until=lambda: self._spell != spell, at_least=at_least)
+    def _note_failure(self) -> int:
+        with self._lock:
+            self._spells.failed()
+            return self._spells.current
+
+    def _note_success(self, had_failed: bool) -> None:
+        if self._policy.max_attempts is None:  # Or shorter waits would use the attempts up sooner.
+            with self._lock:
+                if self._spells.succeeded(had_failed):
+                    self._clock.wake()
+
+    def _back_off(self, delay: float, retry_after: float, spell: int) -> None:
+        started = self._clock.monotonic()
+        self._clock.back_off(delay, until=lambda: self._spells.current != spell)
+        slept = self._clock.monotonic() - started
+        if self._spells.current != spell and slept < delay:
+            # Drawn anew, or all waiters would return at once.
+            rest = max(0, retry_after - slept) + self._rng.uniform(0, self._policy.initial_delay)
+            self._clock.back_off(min(rest, delay - slept))
 
 
 class RetryingStore(StoreWrapper):
@@ -117,6 +135,8 @@ class RetryingStore(StoreWrapper):
     ) -> ObjectInfo:
         """A repeat of a write whose reply was lost fails on that write's own result."""
         info = self.stat(name)
-        if info is None or info.size != size or checksum not in (None, self.crc_of(info)):
+        if info is None or info.size != size:
+            raise error
+        if checksum is not None and checksum != self.crc_of(info):
             raise error
         return info
