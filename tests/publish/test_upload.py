@@ -4,6 +4,7 @@ import pytest
 
 from tests.publish.rig.memory_store import Garbling
 from tests.publish.rig.world import Killed, Trap, at
+from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage import store
 from tfckpt_hooks.storage.store import TransientError
@@ -48,7 +49,7 @@ def test_a_damaged_part_is_sent_again_and_no_other(world, caplog, early, times):
     sent = parts_sent(gate)
     assert sent.count(_PART) == times + 1
     assert len(sent) == len(set(sent)) + times
-    assert f"{_PART} is damaged, and is sent again" in caplog.text
+    assert f"step 10: {_SHARD} was damaged on its way" in caplog.text
 
 
 def test_a_damaged_part_whose_reply_was_lost_is_not_taken_for_sound(world):
@@ -69,6 +70,17 @@ def test_a_restart_replaces_a_damaged_part_that_a_dead_job_left(world):
     assert world.start(gate=gate).resume.step == 10
     assert world.oracle.whole(10)
     assert [part for part in parts_sent(gate) if "data" in part] == [f"{_SHARD}.16-24", _PART]
+
+
+def test_a_staged_file_that_rots_replaces_no_sound_part(world, caplog):
+    job = world.start(wrap=garbling(_PART))
+    staged = job.stage(10, part_size=8, early=True)
+    (staged.save.folder / _SHARD).write_bytes(bytes(24))
+    job.gate = Trap()
+    with pytest.raises(CheckpointError, match="Check the disk"):
+        job.commit_next()
+    assert parts_sent(job.gate) == []
+    assert "on its way" not in caplog.text
 
 
 def test_a_damaged_part_is_found_among_more_than_one_compose_takes(world):

@@ -70,12 +70,8 @@ class Uploader:
         sources = {}
         for file in files:
             parts = [part.result() for part in started[file.suffix]]
-            if file.remote is None and not self._make_up(file, parts):
+            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != file.crc:
                 parts = self._replace_damaged(save, file, parts)
-            if not self._make_up(file, parts):
-                raise CheckpointError(
-                    f"{save.folder / file.suffix} has changed since it was written. Check the disk"
-                )
             sources[file.suffix] = self._join(save, file, parts, present)
         return sources
 
@@ -128,24 +124,32 @@ class Uploader:
             transfer.last_progress = self._clock.monotonic()
         return info._replace(crc=self._store.crc_of(info))
 
-    def _make_up(self, file: StagedFile, parts: list[ObjectInfo]) -> bool:
-        return crc.concatenate((self._store.crc_of(part), part.size) for part in parts) == file.crc
-
     def _replace_damaged(
         self, save: Save, file: StagedFile, parts: list[ObjectInfo]
     ) -> list[ObjectInfo]:
+        if file.remote is not None:
+            raise CheckpointError(
+                f"{self._store.url(file.remote)} has changed since it was written"
+            )
         path, transfer = save.folder / file.suffix, self._transfer(save)
 
-        def check(part: ObjectInfo, end: int) -> ObjectInfo:
-            body = Body.of_file(path, end - part.size, end)
-            if body.crc != part.crc:
-                logger.warning("%s is damaged, and is sent again.", self._store.url(part.name))
-                part = self._store.write(part.name, body, part.generation)
+        def read(part: ObjectInfo, end: int) -> Body:
             transfer.last_progress = self._clock.monotonic()
-            return part
+            return Body.of_file(path, end - part.size, end)
 
-        ends = itertools.accumulate(part.size for part in parts)
-        return self._workers.run_all(functools.partial(check, *pair) for pair in zip(parts, ends))
+        def replace(part: ObjectInfo, body: Body) -> ObjectInfo:
+            sound = part.crc == body.crc
+            return part if sound else self._store.write(part.name, body, part.generation)
+
+        bodies = list(map(read, parts, itertools.accumulate(part.size for part in parts)))
+        if crc.concatenate((body.crc or 0, body.size) for body in bodies) != file.crc:
+            raise CheckpointError(f"{path} has changed since it was written. Check the disk")
+        logger.warning(
+            "step %d: %s was damaged on its way to the bucket. Sending the bad parts again.",
+            save.step,
+            file.suffix,
+        )
+        return self._workers.run_all(functools.partial(replace, *p) for p in zip(parts, bodies))
 
     def _join(
         self, save: Save, file: StagedFile, parts: list[ObjectInfo], present: dict[str, ObjectInfo]

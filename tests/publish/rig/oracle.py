@@ -118,11 +118,12 @@ class Oracle:
     def _judge_loss(self, name, step, old, new):
         require(new is None, f"{name} was rewritten")
         aside = self._bucket.names(names.ASIDE)
+        due = step in self.retired and self._now() >= self.retired[step] + self.grace
         if any(copy.endswith(name) and self._bucket.data[copy] == old for copy in aside):
-            require(step not in self.safe_steps(), f"committed {name} was set aside")
+            # A step that was set aside, then mended from the stage, may later retire.
+            require(due or step not in self.safe_steps(), f"committed {name} was set aside")
         else:
             require(step in self.retired, f"{name} was deleted, though never retired")
-            due = self._now() >= self.retired[step] + self.grace
             require(due, f"{name} was deleted within its grace")
         if step not in self.damaged:
             require(step != self.latest(), f"{name} was taken from the newest step")

@@ -44,7 +44,7 @@ class VirtualClock(Clock):
     def sleep(self, seconds):
         self.now += max(0, seconds)
 
-    def back_off(self, seconds, **shortcut):
+    def back_off(self, seconds, until=None):
         self.sleep(seconds)
 
 
@@ -174,7 +174,13 @@ class Job:
         publisher = self.publisher
         version = self.world.new_version(step, **shape)
         save = publisher.new_save(version.prefix, step, self.world.clock.time(), part_size)
-        on_file = publisher.uploader.start if early else lambda save, file: None
+
+        def on_file(save, file):
+            if early:
+                # An upload thread would keep this for the commit, which then looks again.
+                with contextlib.suppress(PreconditionFailed):
+                    publisher.uploader.start(save, file)
+
         try:
             draft = Draft(save, len(version.shards), self.host.disk, lambda size: None, on_file)
             for number, (data, index) in enumerate(version.shards):
