@@ -87,9 +87,6 @@ class Route(abc.ABC):
     def fill(self, draft: Draft, capture: Capture) -> None:
         """Reserves room in `draft`, and adds every shard to it."""
 
-    def warm_up(self, session: Any) -> None:  # noqa: B027
-        """Does, before the session's first step, what would otherwise delay its first save."""
-
 
 def write_shards(shards: list[Shard], write: Callable[[Shard], None], at_once: int) -> None:
     workers, heap = Workers(at_once, "shards"), HeapTrimmer()

@@ -18,6 +18,7 @@ from tfckpt_hooks.training.snapshot import Shard
 
 # In the calling thread, or the write would take one of the few threads that training runs on.
 _IN_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
+_NO_SHARD = -1
 _SHARDS_AT_ONCE = 2  # One thread cannot fill a fast disk; many would take cores from training.
 
 
@@ -44,19 +45,17 @@ class LocalRoute(Route):
                 for n, s in enumerate(shards)
             ]
 
-    def warm_up(self, session: Any) -> None:
-        """Or the first two writes would each make the same pass over the graph."""
-        session.run(self._saves, {self._prefix: "", self._chosen: -1})
-
     def fill(self, draft: Draft, capture: Capture) -> None:
         draft.reserve(sum(map(capture.size_of, self._shards)))
+        # Or, in a new session, the first two writes would each make the same pass over the graph.
+        self._write(capture, _NO_SHARD, "")
         write_shards(self._shards, functools.partial(self._add, draft, capture), _SHARDS_AT_ONCE)
 
     def _add(self, draft: Draft, capture: Capture, shard: Shard) -> None:
         prefix = draft.save.folder / f"writing{shard.number}"
         path = draft.shard_path(shard.number)
         with capture.working_on(shard, path):
-            self._write(capture, shard, str(prefix))
+            self._write(capture, shard.number, str(prefix))
             draft.disk.rename(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
             index_path = prefix.with_suffix(f".{names.INDEX}")
             index = parse_index(index_path.read_bytes())
@@ -64,8 +63,8 @@ class LocalRoute(Route):
             draft.add_shard(shard.number, index)
         capture.note_progress()
 
-    def _write(self, capture: Capture, shard: Shard, prefix: str) -> None:
-        feeds = {self._prefix: prefix, self._chosen: shard.number}
+    def _write(self, capture: Capture, number: int, prefix: str) -> None:
+        feeds = {self._prefix: prefix, self._chosen: number}
         try:
             capture.run(self._saves, feeds, options=_IN_THIS_THREAD)
         except tf.errors.CancelledError as error:

@@ -50,7 +50,6 @@ class Saving:
             self.capture = Capture(session, restored_step)
             self._ops.snapshot.take(session)
             self.capture = None
-        self._ops.route.warm_up(session)
 
     def begin_pause(self, session: Any, step: int) -> Capture | None:
         """Call before other listeners prepare the variables, so that a hang there is seen too."""
