@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import signal
 import sys
 import time
 from pathlib import Path
@@ -59,6 +60,8 @@ def _parse() -> argparse.Namespace:
 
 def main() -> int:
     options = _parse()
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(stop, lambda number, _: sys.exit(128 + number))  # Cleans up on the way.
     options.out = options.out.resolve()
     hardware = report.hardware()
     print(", ".join(f"{name}: {value}" for name, value in hardware.items()))
@@ -67,10 +70,11 @@ def main() -> int:
     with open_bench(options) as bench:
         for name in [name for names in options.sections for name in names] or DEFAULT_SECTIONS:
             print(f"\n## {name}")
-            started = time.monotonic()
+            started, bench.bucket_in_memory = time.monotonic(), False
             results = SECTIONS[name](bench)
             about = {"arguments": sys.argv[1:], "hardware": hardware, "quick": options.quick}
             about["wall_seconds"] = time.monotonic() - started
+            about["bucket_in_memory"] = bench.bucket_in_memory
             path = options.out / f"{name}.json"
             path.write_text(json.dumps({**about, **results}, indent=1))
             print(f"\nTook {about['wall_seconds']:.0f} s. Results: {path}")

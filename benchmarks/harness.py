@@ -45,6 +45,7 @@ class Bench:
         self.scratch = scratch
         self.work = scratch / "work"  # Emptied by `free`.
         self.crashes = 0
+        self.bucket_in_memory = False  # In the section that ran last.
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.options.quick else full
@@ -114,6 +115,7 @@ class Bench:
             )
             yield
             return
+        self.bucket_in_memory = True
         with self._with_emulator(_MEMORY, name_interval=0):
             yield
 
@@ -122,7 +124,7 @@ class Bench:
         """An emulator's settings are fixed when it starts, so this takes a second one."""
         usual = self.emulator
         with contextlib.ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=parent))
+            folder = stack.enter_context(tempfile.TemporaryDirectory(None, "tfckpt-bench-", parent))
             stack.callback(setattr, self, "emulator", usual)
             self.emulator = stack.enter_context(
                 WatchedEmulator(folder, name_interval=name_interval)

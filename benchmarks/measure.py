@@ -31,13 +31,15 @@ def measure(
         for key in each[0]:
             values = [figures[key] for figures in each]
             row[key] = None if None in values else statistics.median(values)
+        row["save_count"] = len(each)
         seconds = [figures["committed"] for figures in each]
         if len(seconds) > 1 and None not in seconds:
             row["committed_range"] = f"{min(seconds):.1f} to {max(seconds):.1f}"
         row["buffers_mib"] = (row["peak_bytes"] - row["saves"][0]["resident_before"]) / MIB
         if base and "peak_bytes" in base:
             row["extra_mib"] = (row["peak_bytes"] - base["peak_bytes"]) / MIB
-            row["beyond_snapshot_mib"] = row["extra_mib"] - (0 if job.workers else job.size / MIB)
+            snapshot = job.size if job.contender == "ours" and not job.workers else 0
+            row["beyond_snapshot_mib"] = row["extra_mib"] - snapshot / MIB
     bench.free()
     return {"contender": job.contender, "mib": job.size / MIB, "variables": job.variables, **row}
 

@@ -11,7 +11,7 @@ import tensorflow.compat.v1 as tf
 
 from benchmarks.children import contenders, model, probes
 from benchmarks.children.transfer import Transfer
-from benchmarks.harness import FOLDER, Row
+from benchmarks.harness import BUCKET, FOLDER, MODEL_DIR, Row
 from benchmarks.job import Job
 from tests.training.cluster import Cluster
 from tfckpt_hooks.testing import FaultPlan
@@ -60,7 +60,8 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
 
     while contender and contender.is_busy():
         time.sleep(0.05)
-    os.sync()  # Or the warm-up's dirty pages would be written during the measurement.
+    for name in emulator.names(f"{MODEL_DIR}/model.ckpt-0.data"):
+        emulator.delete(f"gs://{BUCKET}/{name}")  # The warm-up's; the bucket may be in memory.
     step()
     step()
     probes.reset_peak_memory()  # Initialisers make a peak of their own.
@@ -90,6 +91,7 @@ _clusters: list[Cluster] = []  # Workers live for as long as their pipes are hel
 def _save(
     emulator: Any, job: Job, contender: contenders.Stock, step: Callable[[], float], seed: int
 ) -> Row:
+    os.sync()  # Or an earlier save's dirty pages would be written during this one.
     before: list[float] = []
     while len(before) < job.steps_before or sum(before) < _SETTLE_SECONDS:
         before.append(step())

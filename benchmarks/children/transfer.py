@@ -61,6 +61,8 @@ class Transfer(Stock):
         self._listed += f'all_model_checkpoint_paths: "{prefix}"\n'
         state = f'model_checkpoint_path: "{prefix}"\n{self._listed}'
         self._blob("checkpoint").upload_from_string(state, retry=DEFAULT_RETRY)
+        for file in (*small, data):
+            file.unlink()
 
     def _blob(self, name: str) -> storage.Blob:
         return self._bucket.blob(f"{FOLDER}/{name}")

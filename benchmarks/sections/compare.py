@@ -1,4 +1,4 @@
-"""One save by each contender, with the bucket healthy, flaky and down."""
+"""Saves by each contender, with the bucket healthy, flaky and down."""
 
 from __future__ import annotations
 
@@ -30,7 +30,9 @@ _TUNED = {
 _CHUNKS_PER_CONNECTION = [1, 4]
 _COLUMNS = {
     "contender": "",
+    "save_count": "saves",
     "pause": "pause, s",
+    "blocked": "of it in the hook, s",
     "lost": "training lost, s",
     "committed": "step to committed, s",
     "committed_range": "its range",
@@ -45,8 +47,9 @@ _COLUMNS = {
 
 def run(bench: Bench) -> Row:
     job = Job(bench.pick(GIB, 16 * MIB))
-    # Every save and the warm-up stay for the restore, beside the state and its snapshot.
-    with bench.with_bucket_in_memory((max(_SAVES.values()) + 4) * job.size):
+    saves = max(_SAVES[name] for name in bench.options.conditions or CONDITIONS)
+    # Every save stays for the restore, beside the state, its snapshot and the staged copy.
+    with bench.with_bucket_in_memory((saves + 3) * job.size):
         return _run(bench, job)
 
 
@@ -61,9 +64,8 @@ def _run(bench: Bench, job: Job) -> Row:
     print(
         f"\n{title}. A step writes every variable, and waits as if for an accelerator. The limit "
         "of one change a second per name is off, as stock's temporary files would trip it. "
-        f"`tuned` is stock with {_TUNED}. `transfer` is a local save and then transfer_manager, "
-        f"the better of {_CHUNKS_PER_CONNECTION} chunks a connection. Figures for "
-        f"{' and '.join(_REPEATED)} are medians of {_SAVES} saves; the others are of one."
+        "`tuned` is stock with 1,000 retries of 0.1 to 2 s. `transfer` is a local save and then "
+        "transfer_manager, with the better of two chunk sizes. Rows of several saves give medians."
     )
     names = options.only or [*CONTENDERS, *LIMITS]
     base = baseline(bench, job) if set(names) & set(CONTENDERS) else {}

@@ -16,7 +16,7 @@ def run(bench: Bench) -> Row:
     table = Table(
         f"One step through the publisher, in parts of {_PART_SIZE // 1024} KiB, with retry delays "
         f"cut to {retry.max_delay} s at most. {_RATE:.0%} of requests get 503 after their whole "
-        f"body is read, so {1 / (1 - _RATE):.2f} is the least to expect.",
+        f"body is read, so {1 / (1 - _RATE):.2f} is to be expected on average.",
         parts="parts",
         requests="requests",
         refused="refused",
