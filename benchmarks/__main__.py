@@ -53,7 +53,7 @@ def _parse() -> argparse.Namespace:
         add(flag, type=_some_of(known), help=f"for {section}, some of {','.join(known)}")
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
     add("--ref-variables", action="store_true", help="in place of resource variables")
-    add("--repeats", type=int, help="for upload (7) and graph (1)")
+    add("--repeats", type=int, help="for upload (15) and graph (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks.harness import BUCKET, Row
 from tfckpt_hooks import RateLimit
+from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.testing import FaultPlan
 
 
@@ -31,9 +32,14 @@ def memcpy(emulator: Any, work: Path, size: int, variables: int) -> Row:
 
 
 def sockets(
-    emulator: Any, work: Path, path: Path, part_size: int, faults: FaultPlan | None = None
+    emulator: Any,
+    work: Path,
+    path: Path,
+    part_size: int,
+    faults: FaultPlan | None = None,
+    copying: bool = False,
 ) -> Row:
-    """No checksum, retry or commit, and the kernel moves the bytes."""
+    """No checksum, retry or commit. The kernel moves the bytes, unless `copying` as TLS must."""
     size, connections = path.stat().st_size, RateLimit().max_concurrency
     address = urlsplit(os.environ["STORAGE_EMULATOR_HOST"]).netloc
     starts: queue.SimpleQueue[int | None] = queue.SimpleQueue()
@@ -42,12 +48,18 @@ def sockets(
 
     def send(_: int) -> None:
         connection = http.client.HTTPConnection(address)
+        buffer = memoryview(bytearray(MIB))
         with path.open("rb") as file:
             for start in iter(starts.get, None):
                 length = min(part_size, size - start)
                 url = f"/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name=raw{start}"
                 connection.request("POST", url, headers={"Content-Length": str(length)})
-                connection.sock.sendfile(file, start, length)
+                if copying:
+                    file.seek(start)
+                    for left in range(length, 0, -MIB):
+                        connection.sock.sendall(buffer[: file.readinto(buffer[:left])])
+                else:
+                    connection.sock.sendfile(file, start, length)
                 reply = connection.getresponse()
                 body = reply.read()
                 if reply.status != 200:

@@ -32,13 +32,14 @@ def staged_file(bench: Bench, size: int) -> Iterator[tuple[Path, int]]:
 def run(bench: Bench) -> Row:
     size, connections = bench.pick(GIB, 16 * MIB), RateLimit().max_concurrency
     part_size, repeats = pacing.part_size(size, connections), bench.options.repeats
-    runs: dict[str, list[Row]] = {"ours": [], "sockets": []}
+    runs: dict[str, list[Row]] = {"ours": [], "sockets": [], "copying": []}
     with bench.with_bucket_in_memory(2 * size), staged_file(bench, size) as (path, checksum):
         children = {
             "ours": ("publishing.upload", {"crc": checksum}),
             "sockets": ("limits.sockets", {}),
+            "copying": ("limits.sockets", {"copying": True}),
         }
-        for repeat in range(repeats or bench.pick(7, 2)):
+        for repeat in range(repeats or bench.pick(15, 2)):
             for name in sorted(runs, reverse=repeat % 2 == 1):
                 target, more = children[name]
                 runs[name].append(bench.child(target, path=path, part_size=part_size, **more))
@@ -46,6 +47,7 @@ def run(bench: Bench) -> Row:
     table = Table(
         f"{size // MIB} MiB in parts of {part_size // MIB} MiB over {connections} connections; "
         f"medians of {len(runs['ours'])} interleaved runs. Ours also checks and joins its parts. "
+        "`sockets` use sendfile; `copying` are the same sockets fed from a buffer, as under TLS. "
         "Where the emulator's CPU time nears the wall time, it is the limit.",
         contender="",
         seconds="seconds",
@@ -57,7 +59,7 @@ def run(bench: Bench) -> Row:
         writes="uploads",
         requests="requests",
     )
-    ours, raw = (table.add({"contender": name, **_summary(runs[name], size)}) for name in runs)
+    ours, raw, _ = (table.add({"contender": name, **_summary(runs[name], size)}) for name in runs)
     targets = Targets()
     targets.check(
         "speed, ours / sockets", ratio(raw.get("seconds"), ours.get("seconds")), ">=", 0.8
