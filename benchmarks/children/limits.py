@@ -48,13 +48,13 @@ def sockets(
 
     def send(_: int) -> None:
         connection = http.client.HTTPConnection(address)
-        buffer = memoryview(bytearray(MIB))
+        buffer = memoryview(bytearray(MIB if copying else 0))
         with path.open("rb") as file:
             for start in iter(starts.get, None):
                 length = min(part_size, size - start)
                 url = f"/upload/storage/v1/b/{BUCKET}/o?uploadType=media&name=raw{start}"
                 connection.request("POST", url, headers={"Content-Length": str(length)})
-                if copying:
+                if copying:  # Not by `Body.of_file`, whose cost this is there to judge.
                     file.seek(start)
                     for left in range(length, 0, -MIB):
                         connection.sock.sendall(buffer[: file.readinto(buffer[:left])])

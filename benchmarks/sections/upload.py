@@ -32,13 +32,13 @@ def staged_file(bench: Bench, size: int) -> Iterator[tuple[Path, int]]:
 def run(bench: Bench) -> Row:
     size, connections = bench.pick(GIB, 16 * MIB), RateLimit().max_concurrency
     part_size, repeats = pacing.part_size(size, connections), bench.options.repeats
-    runs: dict[str, list[Row]] = {"ours": [], "sockets": [], "copying": []}
     with bench.with_bucket_in_memory(2 * size), staged_file(bench, size) as (path, checksum):
         children = {
             "ours": ("publishing.upload", {"crc": checksum}),
             "sockets": ("limits.sockets", {}),
             "copying": ("limits.sockets", {"copying": True}),
         }
+        runs: dict[str, list[Row]] = {name: [] for name in children}
         for repeat in range(repeats or bench.pick(15, 2)):
             for name in sorted(runs, reverse=repeat % 2 == 1):
                 target, more = children[name]
