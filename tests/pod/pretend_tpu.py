@@ -1,0 +1,100 @@
+"""Lets TPUEstimator's use_tpu=True branch run on CPU workers; import it before the graph is built.
+
+Only the device is replaced: the topology query, compilation, infeed, outfeed and cross-replica
+sums. Replica 0 alone computes, so the mesh must be data-parallel. Hooks, feed threads, the error
+rendezvous, mesh's SIMD slices and masters, and the placement of masters on hosts are the real ones.
+Every worker of the session's cluster is a host of two cores.
+"""
+
+import types
+
+import tensorflow.compat.v1 as tf
+from tensorflow.python.tpu import (
+    device_assignment,
+    topology,
+    tpu,
+    tpu_feed,
+    tpu_function,
+    tpu_system_metadata,
+)
+from tensorflow.python.tpu.ops import tpu_ops
+from tensorflow_estimator.python.estimator.tpu import tpu_estimator
+
+FIRST_HOST = "/job:worker/task:0/device:CPU:0"
+OUTFEED_DEPTH = 64
+_DEPTH = [] if tf.__version__.startswith("2.2.") else [1]  # Its topologies have one axis fewer.
+
+
+def metadata(master_address, cluster_def=None, query_topology=False):
+    hosts = len(cluster_def.job[0].tasks) if cluster_def else 1
+    cores = [[[host, 0, *(0 for _ in _DEPTH), core] for core in (0, 1)] for host in range(hosts)]
+    chips = topology.Topology(mesh_shape=[hosts, 1, *_DEPTH, 2], device_coordinates=cores)
+    return types.SimpleNamespace(
+        num_cores=2 * hosts,
+        num_hosts=hosts,
+        num_of_cores_per_host=2,
+        topology=chips.serialized(),
+        devices=(),
+    )
+
+
+def compile_and_shard(computation, inputs=None, num_shards=1, **_):
+    scope = tf.get_variable_scope()
+    was = scope.use_resource
+    scope.set_use_resource(True)
+    with tpu_function.tpu_shard_context(num_shards), tf.device(FIRST_HOST):
+        outputs = computation(*[shards[0] for shards in inputs])
+    scope.set_use_resource(was)
+    return tf.no_op(), outputs
+
+
+def infeed(feed):
+    with tf.device(FIRST_HOST):
+        return tf.FIFOQueue(4, feed.types, feed.shapes, shared_name="infeed")
+
+
+def enqueue(self, sharded_inputs, **_):
+    self.types, self.shapes = zip(*((t.dtype, t.shape) for t in sharded_inputs[0]))
+    self.set_configuration_from_sharded_input_tensors(sharded_inputs)
+    return [infeed(self).enqueue(list(sharded_inputs[0]))]
+
+
+def dequeue(self, tpu_device=0):
+    values = infeed(self).dequeue()
+    return values if isinstance(values, list) else [values]
+
+
+def outfeed(dtypes, shapes):
+    with tf.device(FIRST_HOST):
+        return tf.FIFOQueue(OUTFEED_DEPTH, dtypes, shapes, shared_name="outfeed")
+
+
+def send(tensors):
+    return outfeed([t.dtype for t in tensors], [t.shape for t in tensors]).enqueue(tensors)
+
+
+def receive(dtypes, shapes, device_ordinal):
+    """Every replica reports what replica 0 sent."""
+    sent = tf.get_collection("pretend_outfeed")
+    if not sent:
+        values = outfeed(dtypes, shapes).dequeue()
+        sent = values if isinstance(values, list) else [values]
+        for value in sent:
+            tf.add_to_collection("pretend_outfeed", value)
+    return sent
+
+
+def core_device(self, replica=0, logical_core=0, job=None):
+    return self.host_device(replica, logical_core, "worker")
+
+
+tpu_ops.outfeed_enqueue_tuple, tpu_ops.outfeed_dequeue_tuple = send, receive
+tpu_system_metadata._query_tpu_system_metadata = metadata
+tpu.split_compile_and_shard = compile_and_shard
+tf.tpu.initialize_system = tf.tpu.shutdown_system = lambda **_: tf.no_op()
+tpu_feed.InfeedQueue.generate_enqueue_ops = enqueue
+tpu_feed.InfeedQueue.generate_dequeue_op = dequeue
+tpu_estimator._validate_tpu_training_graph = lambda ctx: None
+tpu_ops.cross_replica_sum = lambda x, *_, **__: tf.identity(x)
+tpu_ops.tpu_replicated_input = lambda values, name=None: tf.constant(values[0])
+device_assignment.DeviceAssignment.tpu_device = core_device
