@@ -12,13 +12,14 @@ from typing import Callable, Collection
 
 from benchmarks import report
 from benchmarks.harness import ROOT, open_bench
-from benchmarks.sections import compare, graph, pod, resend, scale, upload
+from benchmarks.sections import compare, graph, host, pod, resend, scale, upload
 
 SECTIONS = {
     "compare": compare.run,
     "upload": upload.run,
     "resend": resend.run,
     "scale": scale.run,
+    "host": host.run,
     "pod": pod.run,
     "graph": graph.run,
 }
@@ -48,11 +49,12 @@ def _parse() -> argparse.Namespace:
     for flag, section, known in [
         ("--only", "compare", [*compare.CONTENDERS, *compare.LIMITS]),
         ("--conditions", "compare", compare.CONDITIONS),
-        ("--parts", "pod", pod.PARTS),
+        ("--parts", "host and pod", [*host.PARTS, *pod.PARTS]),
     ]:
         add(flag, type=_some_of(known), help=f"for {section}, some of {','.join(known)}")
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
     add("--ref-variables", action="store_true", help="in place of resource variables")
+    add("--ops", type=int, default=10**6, help="in the graph of pod's first-save")
     add("--repeats", type=int, help="for upload (15) and graph (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()

@@ -15,7 +15,7 @@ import tempfile
 import time
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Dict, Iterator, TypeVar
+from typing import Any, Callable, Dict, Iterator, TypeVar
 
 import psutil
 
@@ -49,6 +49,10 @@ class Bench:
 
     def pick(self, full: T, quick: T) -> T:
         return quick if self.options.quick else full
+
+    def run_parts(self, parts: dict[str, Callable[[Bench], Row]]) -> Row:
+        wanted = self.options.parts or parts
+        return {name: part(self) for name, part in parts.items() if name in wanted}
 
     def child(
         self, target: str, limit: float = 600, env: dict[str, str] | None = None, **arguments: Any

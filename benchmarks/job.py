@@ -7,7 +7,6 @@ import dataclasses
 from tfckpt_hooks.testing import FaultPlan
 
 COLUMNS = 1024
-_ROW_BYTES = 4 * COLUMNS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +26,12 @@ class Job:
     idle: float = 0.0
     resource: bool = True
     steps_before: int = 7
+    tpu: bool = False  # On TPUEstimator's TPU branch, with the pretend TPU.
+    mesh: bool = False  # There, as T5 has it: float32 slices, and `size` in bfloat16 masters.
+    idle_ops: int = 0
+    cold: bool = False  # No save of step 0 comes before the measured one.
+    pace: float = 1.0  # Times --idle.
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self.size // self.variables // _ROW_BYTES, COLUMNS
+        return self.size // self.variables // COLUMNS // (2 if self.mesh else 4), COLUMNS

@@ -14,7 +14,7 @@ from tfckpt_hooks.policy.units import MIB
 def baseline(bench: Bench, job: Job) -> Row:
     """The same training without saves."""
     job = dataclasses.replace(_with_options(bench, job), contender="none", faults=None)
-    row = bench.child("training.run", job=job)
+    row = bench.child(_child(job), job=job)
     bench.free()
     return row
 
@@ -23,7 +23,7 @@ def measure(
     bench: Bench, job: Job, base: Row | None = None, env: dict[str, str] | None = None
 ) -> Row:
     job = _with_options(bench, job)
-    row = bench.child("training.run", bench.pick(900, 150), env, job=job)
+    row = bench.child(_child(job), bench.pick(3600 if job.idle_ops else 900, 150), env, job=job)
     if "saves" in row:
         steps = [save["step"] for save in row["saves"]]
         row = {**bench.child("restore.check", job=job, steps=steps), **row}
@@ -44,10 +44,14 @@ def measure(
     return {"contender": job.contender, "mib": job.size / MIB, "variables": job.variables, **row}
 
 
+def _child(job: Job) -> str:
+    return "tpu.run" if job.tpu else "training.run"
+
+
 def _with_options(bench: Bench, job: Job) -> Job:
     return dataclasses.replace(
         job,
-        idle=bench.options.idle / bench.pick(1, 10),
+        idle=job.pace * bench.options.idle / bench.pick(1, 10),
         resource=not bench.options.ref_variables,
     )
 
@@ -61,6 +65,7 @@ def _figures(save: Row, stored_bytes: int | None) -> Row:
         "pause": sum(excess[:2]),
         "lost": sum(excess),
         "blocked": save["spans"]["paused"][1] - save["spans"]["paused"][0],
+        "mesh_copy": save["mesh_copy"],
         "committed": save["committed"],
         "requests": save["requests"],
         "sent_over_stored": ratio(save["sent_bytes"], stored_bytes),

@@ -47,6 +47,8 @@ class Stock:
         self._hook_save, self.hook._save = self.hook._save, self._save
         self.spans: dict[str, tuple[float, float]] = {}
         self.step = 0
+        self.warms_up &= not job.cold
+        self.mesh_copies = [0.0]
 
     def listeners(self) -> list[Any]:
         return []
@@ -105,7 +107,7 @@ class Ours(Stock):
         return [self._listener]
 
     def is_busy(self) -> bool:
-        return self._settled < self.step
+        return self._settled < self.step and (self.step > 0 or self.warms_up)
 
     def details(self) -> Row:
         return {**self._set_up.read(), "fallback_shards": self._fallbacks}

@@ -19,6 +19,8 @@ def name_of(number: int) -> str:
 def pattern(job: Job) -> tuple[Any, Any]:
     """A column and a row. A weight is their sum, plus its variable's number, plus the step."""
     rows, columns = job.shape
+    if job.mesh:  # bfloat16 holds whole numbers only up to 256.
+        return np.float32(np.arange(rows).reshape(-1, 1) % 31), np.float32(np.arange(columns) % 7)
     column = np.arange(rows).reshape(-1, 1) % _PRIME * columns
     return column.astype(np.float32), np.arange(columns, dtype=np.float32)
 

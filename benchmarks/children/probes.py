@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import os
 import re
+import threading
 import time
 from pathlib import Path
 from typing import Any
@@ -26,8 +29,28 @@ def resident_memory() -> int:
     return _memory("VmRSS")
 
 
-def _memory(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+def _memory(field: str, process: int | str = "self") -> int:
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(re.findall(rf"{field}:\s*(\d+)", status)[0]) * 1024
+
+
+class HostUse:
+    """The most that a worker holds at once in memory and in its temporary folder, by sampling."""
+
+    def __init__(self, process: int, temporary: Path) -> None:
+        self.peak = self.peak_temporary = 0
+        self._process, self._temporary = process, temporary
+
+    def start(self) -> None:
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def _sample(self) -> None:
+        while True:
+            with contextlib.suppress(FileNotFoundError):
+                files = sum(entry.stat().st_size for entry in os.scandir(self._temporary))
+                self.peak_temporary = max(self.peak_temporary, files)
+                self.peak = max(self.peak, files + _memory("VmRSS", self._process))
+            time.sleep(0.05)
 
 
 def time_calls(owner: type, method: str) -> list[float]:

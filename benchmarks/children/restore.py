@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from benchmarks.children import model
@@ -52,6 +53,7 @@ def _verdict(job: Job, prefix: str, step: int) -> str:
             values = reader.get_tensor(model.name_of(number))
             if values.shape != job.shape:
                 return "wrong shape"
+            values = values.astype(np.float32, copy=False)
             values -= column
             values -= row + number
             found |= {float(values.min()), float(values.max())}

@@ -16,7 +16,7 @@ from benchmarks.job import Job
 from tests.training.cluster import Cluster
 from tfckpt_hooks.testing import FaultPlan
 
-_CONTENDERS = {
+CONTENDERS = {
     "stock": contenders.Stock,
     "tuned": contenders.Stock,  # It differs only in its environment.
     "unsharded": contenders.Unsharded,
@@ -35,7 +35,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     config.graph_options.rewrite_options.disable_meta_optimizer = True  # As T5 has it.
     master, devices = _start_workers(emulator, work, job, config) if job.workers else ("", [""])
     train_op = model.build(job, devices)
-    contender = None if job.contender == "none" else _CONTENDERS[job.contender](job, work)
+    contender = None if job.contender == "none" else CONTENDERS[job.contender](job, work)
     saver = contender.saver if contender else tf.train.Saver(sharded=True)
     if contender is None:
         # Every Estimator has one, whoever saves. It exports the graph, which takes memory.
@@ -51,11 +51,22 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     )
     session = tf.train.MonitoredSession(creator, [contender.hook] if contender else [])
     row: Row = {"session_seconds": time.monotonic() - started}
+    return {**row, **train(emulator, job, contender, lambda: session.run(train_op))}
+
+
+def train(
+    emulator: Any,
+    job: Job,
+    contender: contenders.Stock | None,
+    run_step: Callable[[], object],
+    when_warm: Callable[[], None] = lambda: None,
+) -> Row:
+    row: Row = {}
 
     def step() -> float:
         started = time.monotonic()
         time.sleep(job.idle)
-        session.run(train_op)
+        run_step()
         return time.monotonic() - started
 
     while contender and contender.is_busy():
@@ -65,6 +76,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     step()
     step()
     probes.reset_peak_memory()  # Initialisers make a peak of their own.
+    when_warm()
     if contender is None:
         for _ in range(job.steps_before):
             step()
@@ -77,10 +89,15 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     return {**row, "peak_bytes": probes.peak_memory()}
 
 
-def _start_workers(emulator: Any, work: Path, job: Job, config: Any) -> tuple[str, list[str]]:
+def start_cluster(emulator: Any, work: Path, job: Job, **options: Any) -> Cluster:
     (work / "stage").mkdir()
-    cluster = Cluster(emulator, work / "stage", job.workers, min(job.workers, _WORKER_PROCESSES))
-    _clusters.append(cluster.__enter__())
+    processes = min(job.workers, _WORKER_PROCESSES)
+    _clusters.append(Cluster(emulator, work / "stage", job.workers, processes, **options))
+    return _clusters[-1].__enter__()
+
+
+def _start_workers(emulator: Any, work: Path, job: Job, config: Any) -> tuple[str, list[str]]:
+    cluster = start_cluster(emulator, work, job)
     config.cluster_def.CopyFrom(cluster.resolver().cluster_spec().as_cluster_def())
     return cluster.resolver().master(), cluster.devices
 
@@ -123,6 +140,7 @@ def _save(
         **row,
         "step": contender.step,
         "resident_before": resident,
+        "mesh_copy": contender.mesh_copies[-1],
         "committed": commits[-1] - zero if commits else None,
         "requests": len(requests),
         "refused": sum(r.status in (429, 503) for r in requests),

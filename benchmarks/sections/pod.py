@@ -1,6 +1,8 @@
-"""Variables on real remote workers, set up as a TPU pod's are."""
+"""Variables on real remote workers, set up as a TPU pod's are, on TPUEstimator's TPU branch."""
 
 from __future__ import annotations
+
+import dataclasses
 
 from benchmarks.harness import Bench, Row
 from benchmarks.job import Job
@@ -9,12 +11,12 @@ from benchmarks.report import Table, Targets, ratio
 from tfckpt_hooks.policy.units import GIB, MIB
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-# Slow enough that eight workers' TLS does not fill two cores.
-_SPEED = 4e6
+# Slow enough that the TLS of eight workers' 64 connections does not fill two cores.
+_SPEED = 1.5e6
 
 
 def run(bench: Bench) -> Row:
-    return {name: PARTS[name](bench) for name in bench.options.parts or PARTS}
+    return bench.run_parts(PARTS)
 
 
 def _storm(bench: Bench) -> Row:
@@ -28,6 +30,7 @@ def _storm(bench: Bench) -> Row:
         saves=saves,
         faults=FaultPlan(Fault("error", rate=0.2)),
         faults_at_start=True,
+        tpu=True,
     )
     table = Table(
         "Route direct with large_pod.gin's limits, one change a second per name, and 20% 503s for "
@@ -49,26 +52,21 @@ def _storm(bench: Bench) -> Row:
 
 
 def _bandwidth(bench: Bench) -> Row:
-    each, faults = bench.pick(32, 1) * MIB, FaultPlan(bytes_per_second=_SPEED)
+    each, faults = bench.pick(128, 1) * MIB, FaultPlan(bytes_per_second=_SPEED)
     table = Table(
-        f"{each // MIB} MiB a worker, {_SPEED / 1e6:g} MB/s a connection. Direct has a connection "
-        "for each worker. Gather has all of the client's, whose own link is not capped here.",
-        route="route",
+        f"Route direct, {each // MIB} MiB a worker, {_SPEED / 1e6:g} MB/s a connection.",
         workers="workers",
         committed="step to committed, s",
         growth="over one worker's",
         fallback_shards="shards that fell back",
         restores="restores",
     )
-    for route in ("direct", "gather"):
-        alone = None
-        for workers in bench.pick([1, 2, 4, 8], [1, 2]):
-            job = Job(each * workers, 4 * workers, route=route, workers=workers, faults=faults)
-            row = measure(bench, job)
-            alone = row.get("committed") if workers == 1 else alone
-            growth = ratio(row.get("committed"), alone)
-            table.add({"route": route, "workers": workers, "growth": growth, **row})
-    growths = [row["growth"] for row in table.rows if row["route"] == "direct"]
+    for workers in bench.pick([1, 2, 4, 8], [1, 2]):
+        job = Job(each * workers, 4 * workers, route="direct", workers=workers, faults=faults)
+        row = measure(bench, dataclasses.replace(job, tpu=True, pace=4, steps_before=3))
+        growth = ratio(row.get("committed"), (table.rows or [row])[0].get("committed"))
+        table.add({"workers": workers, "growth": growth, **row})
+    growths = [row["growth"] for row in table.rows]
     targets = Targets()
     worst = None if None in growths else max(growths)
     targets.check("direct: slowest commit / one worker's", worst, "<=", 1.5)
@@ -101,4 +99,31 @@ def _large(bench: Bench) -> Row:
     return {"rows": table.rows, "targets": targets.rows}
 
 
-PARTS = {"storm": _storm, "bandwidth": _bandwidth, "large": _large}
+def _first_save(bench: Bench) -> Row:
+    tasks, ops = bench.pick((64, bench.options.ops), (2, 1000))
+    table = Table(
+        f"The first save of {tasks} tasks, in mid-training, on a graph with {ops:,} idle ops. "
+        "Training is held up by what all steps lose until the commit. Start-up runs from the "
+        "built model to the end of the first step, and is where we serialise the graph.",
+        contender="",
+        lost="training held up, s",
+        committed="step to committed, s",
+        startup="start-up, s",
+        graph_passes="graph passes",
+        fallback_shards="shards that fell back",
+        restores="restores",
+    )
+    job = Job(tasks * MIB, tasks * 2, route="direct", large_pod=True, workers=tasks, tpu=True)
+    job = dataclasses.replace(job, idle_ops=ops, cold=True, pace=4)
+    ours, stock = (
+        table.add(measure(bench, dataclasses.replace(job, contender=name)))
+        for name in ("ours", "stock")
+    )
+    targets = Targets()
+    targets.check("held up, ours / stock", ratio(ours.get("lost"), stock.get("lost")), "<=", 0.2)
+    targets.check("graph passes", ours.get("graph_passes"), "<=", 14)
+    targets.check("shards that fell back", ours.get("fallback_shards"), "<=", 0)
+    return {"rows": table.rows, "targets": targets.rows}
+
+
+PARTS = {"storm": _storm, "bandwidth": _bandwidth, "large": _large, "first-save": _first_save}

@@ -21,8 +21,7 @@ SPLITS = {"train": [p for p in PHRASES if p not in PHRASES[::15]], "validation":
 
 # One piece for each word, after the three ids that T5 expects.
 VOCABULARY_OPTIONS = (
-    f"--model_type=word --vocab_size={len(WORDS) + 3} "
-    "--pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1"
+    f"--model_type=word --vocab_size={len(WORDS) + 3} --pad_id=0 --eos_id=1 --unk_id=2 --bos_id=-1"
 )
 
 

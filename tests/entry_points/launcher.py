@@ -60,16 +60,14 @@ class Launcher:
         self._server.communicate()
 
     def run(self, *argv, fails=False, **options):
-        with self._job(argv, **options) as job:
+        with self.running(argv, **options) as job:
             status = job.wait()
         assert (status != 0) == fails, f"exit status {status}"
         return job.output()
 
     def kill_at(self, text, *argv):
-        with self._job(argv) as job:
-            while text not in job.output():
-                os.kill(job.pid, 0)  # Raises if the job has ended without saying it.
-                time.sleep(0.05)
+        with self.running(argv) as job:
+            job.wait_for(text)
 
     def stock_view(self, model_dir, **options):
         report = self._scratch / "report.json"
@@ -78,7 +76,7 @@ class Launcher:
         return StockView(**{**found, "weights": dict(found["weights"])})
 
     @contextlib.contextmanager
-    def _job(self, argv, installed=True, cwd=None, environment=None):
+    def running(self, argv, installed=True, cwd=None, environment=None):
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         log = folder / "log"
         log.touch()
@@ -107,6 +105,11 @@ class _Job:
 
     def output(self):
         return self._log.read_text(encoding="utf-8", errors="replace")
+
+    def wait_for(self, text):
+        while text not in self.output():
+            os.kill(self.pid, 0)  # Raises if the job has ended without saying it.
+            time.sleep(0.05)
 
     def wait(self):
         if self._status is None:

@@ -75,6 +75,5 @@ def test_the_input_pipeline_is_saved_and_restored(launcher, model_dir):
     launcher.run(*command, until(10))
     output = launcher.run(*command, until(20))
     assert f"Restoring parameters from {model_dir}/input.ckpt-10" in output
-    assert "(checkpoint_input_pipeline) writes straight to its folder" in output
     assert steps_trained(output) == 10
     assert launcher.stock_view(model_dir).steps == [0, 10, 20]

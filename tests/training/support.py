@@ -4,12 +4,16 @@ import re
 import time
 
 import numpy as np
+import pytest
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks import RetryPolicy, StagedCheckpointListener
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 OUTAGE = FaultPlan(Fault("error"))
+needs_short_retries = pytest.mark.skipif(
+    tf.__version__.startswith("2.2."), reason="its own retries take 90 s"
+)
 
 
 def quick_retry(**changes):

@@ -69,7 +69,7 @@ def test_names_shapes_dtypes_and_bytes_equal_a_stock_save(
 ):
     # So that small tensors are cut into pieces, and slices land in different shards.
     monkeypatch.setattr(gather_route, "_PIECE_BYTES", 700)
-    monkeypatch.setattr(plan, "_MIN_LOCAL_SHARD_BYTES", 900)
+    monkeypatch.setattr(plan, "_MIN_STAGED_SHARD_BYTES", 900)
     model_fn = counter_model(extra=extra)
     estimator(str(tmp_path / "stock"), model_fn).train(input_fn, max_steps=2)
     train(estimator(str(tmp_path / "ours"), model_fn), Listener(route=route, snapshot=snapshot), 2)

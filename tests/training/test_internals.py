@@ -79,6 +79,7 @@ def test_what_cannot_work_is_refused_with_a_remedy(folder, tmp_path):
         {"staging_dir": "gs://bucket/stage"},
         {"on_event": "print"},
         {"retry": 3},
+        {"max_loop_time": 0},
     ],
 )
 def test_nonsense_names_the_setting(setting):

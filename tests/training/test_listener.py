@@ -18,7 +18,6 @@ from tests.training.support import (
     estimator,
     input_fn,
     scalars,
-    stored_steps,
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, StagedCheckpointListener, attach
@@ -290,24 +289,10 @@ def test_summaries_reach_the_folder_after_training_too(folder):
     assert scalars(f"{folder}/speed")["global_step/sec"]
 
 
-def test_writers_that_still_bypass_the_stage_are_named_at_start(folder, log):
-    def host_call_summaries():
-        tf.raw_ops.CreateSummaryFileWriter(
-            writer=tf.raw_ops.SummaryWriter(),
-            logdir=folder,
-            max_queue=1,
-            flush_millis=1,
-            filename_suffix="",
-        )
-
-    model = estimator(folder, counter_model(extra=host_call_summaries), keep=1)
-    attach(model, Listener())
-    pipeline = tf.data.experimental.CheckpointInputPipelineHook(model)
-    model.train(lambda: tf.data.Dataset.range(9).map(lambda n: (n, n)), [pipeline], max_steps=4)
-    assert "input pipeline's own Saver" in log.text
-    assert "tpu_summaries" in log.text
-    assert stored_steps(folder) == [4]
-    assert Path(folder, "input.ckpt-4.index").exists()
+def test_a_second_saver_hook_is_named_at_start(folder, tmp_path, log):
+    hooks = [tf.train.CheckpointSaverHook(d, save_steps=2) for d in (folder, str(tmp_path / "b"))]
+    train(estimator(folder), Listener(save_graph=False), 2, hooks=hooks)
+    assert "A second CheckpointSaverHook writes straight to its folder" in log.text
 
 
 def test_bare_gin_bindings_take_effect(tmp_path, folder, log):

@@ -14,6 +14,7 @@ from tests.training.support import (
     estimator,
     eventually,
     input_fn,
+    needs_short_retries,
     quick_retry,
     scalars,
     train,
@@ -191,7 +192,7 @@ def test_a_restart_never_starts_afresh_if_the_bucket_stays_down(bucket_dir, emul
     assert script.trained == []
 
 
-@pytest.mark.skipif(tf.__version__.startswith("2.2."), reason="its own retries take 90 s")
+@needs_short_retries
 @pytest.mark.parametrize("operation", ["list", "read"])
 def test_a_restore_that_meets_503s_is_tried_again(bucket_dir, emulator, operation):
     train(estimator(bucket_dir), Listener(), 2)

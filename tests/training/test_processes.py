@@ -1,61 +1,21 @@
 """Real training processes: started, killed and started again."""
 
-import json
-import os
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 
+from tests.training.processes import starting
 from tests.training.support import OUTAGE, assert_exact, eventually, stored_steps
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 pytestmark = pytest.mark.tensorflow
 
 
-class Job:
-    def __init__(self, command, log_path):
-        self._log_path = log_path
-        with open(log_path, "w") as log:
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, start_new_session=True)
-
-    @property
-    def log(self):
-        return self._log_path.read_text()
-
-    @property
-    def trained(self):
-        return [int(step) for step in re.findall(r"trained (\d+)", self.log)]
-
-    def wait_for(self, text):
-        eventually(lambda: text in self.log or self.process.poll() is not None)
-        assert text in self.log
-
-    def stop(self, number):
-        self.process.send_signal(number)
-        return self.process.wait(90)
-
-
 @pytest.fixture
 def start(bucket_dir, tmp_path):
-    jobs = []
-
-    def start_job(max_steps=10**6, **settings):
-        arguments = [bucket_dir, str(max_steps), json.dumps(settings)]
-        command = [sys.executable, "-m", "tests.training.job", *arguments]
-        jobs.append(Job(command, tmp_path / f"{len(jobs)}.log"))
-        return jobs[-1]
-
-    yield start_job
-    for job in jobs:
-        try:
-            os.killpg(job.process.pid, signal.SIGKILL)
-        except ProcessLookupError:
-            continue
-        finally:
-            job.process.wait()
+    with starting("tests.training.job", bucket_dir, tmp_path) as start_job:
+        yield start_job
 
 
 @pytest.mark.every_stack
@@ -129,6 +89,7 @@ def test_sigterm_ends_a_job_whose_step_never_returns(start):
     job.wait_for("step 0 committed")
     assert job.stop(signal.SIGTERM) == 143
     assert "the training step did not end" in job.log
+    assert "SIGTERM: steps 1 to 1 are lost" in job.log
 
 
 def test_a_second_job_on_the_same_machine_takes_over(start, bucket_dir):

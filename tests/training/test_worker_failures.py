@@ -67,12 +67,24 @@ def test_a_worker_frozen_in_staging_is_named_and_cannot_hang_the_job(
     monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
     listener, frozen = Listener(route=route, retry=quick_retry(deadline=8)), threading.Event()
     before_staging(monkeypatch, route, 2, lambda: (cluster.freeze(2), frozen.set()))
-    where = r"step 2 is in its staging phase, at shard 3 on /job:worker/task:2, to .*data-00003"
+    where = r"step 2 is in its staging phase; no answer from shard 2 on /job:worker/task:2\."
     with pytest.raises(CheckpointError, match=where):
         train(pod, listener, 6, {3: frozen.wait})
     reports = [line for line in log.messages if line.startswith("Still waiting")]
-    assert len([line for line in reports if "shard 3 on /job:worker/task:2" in line]) >= 2
+    assert len([line for line in reports if "shard 2 on /job:worker/task:2" in line]) >= 2
     assert_exact(bucket_dir, [0])
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_worker_restarted_in_the_last_save_is_an_error_without_retries(
+    pod, cluster, bucket_dir, monkeypatch, route
+):
+    listener = Listener(route=route)
+    before_staging(monkeypatch, route, 2, lambda: (cluster.kill(2), cluster.start(2)))
+    with pytest.raises(CheckpointError, match="newest committed step is 0"):
+        train(pod, listener, 2)
+    assert listener.steps("lost") == [2]
+    assert listener.status().retries <= 2 * len(cluster.devices)
 
 
 def test_a_worker_frozen_in_the_snapshot_is_named(pod, cluster, bucket_dir):
@@ -85,7 +97,7 @@ def test_a_worker_frozen_in_the_snapshot_is_named(pod, cluster, bucket_dir):
                 cluster.freeze(2)
 
     with pytest.raises(
-        CheckpointError, match=r"snapshot phase; no answer from shard 3 on .*task:2"
+        CheckpointError, match=r"snapshot phase; no answer from shard 2 on .*task:2"
     ):
         pod.train(lambda params: (0.0, 0.0), max_steps=4, saving_listeners=[listener, Freezer()])
     assert_exact(bucket_dir, [0])

@@ -18,9 +18,10 @@ from tests.training.support import (
 )
 from tests.training.test_contents import contents, every_kind
 from tfckpt_hooks import CheckpointError, RateLimit
+from tfckpt_hooks.policy import fallback, pieces
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
-from tfckpt_hooks.training import direct_route, plan, route_choice
+from tfckpt_hooks.training import plan, route_choice
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 
@@ -63,14 +64,15 @@ def test_auto_gathers_a_small_remote_state_and_resumes(pod, bucket_dir, hidden_s
 def test_auto_goes_direct_for_a_large_one_and_no_name_is_shared(
     pod, bucket_dir, hidden_stage, emulator, log, monkeypatch
 ):
-    assert route_choice.choose_route("auto", "grpc://x", 2**31, True)[0] == "gather"
-    assert route_choice.choose_route("auto", "grpc://x", 2**31 + 1, True)[0] == "direct"
+    assert route_choice.choose_route("auto", "grpc://x", 2**30, True)[0] == "direct"
     monkeypatch.setattr(route_choice, "_DIRECT_ABOVE", 1000)
     train(pod, Listener(staging_dir=hidden_stage), 4)
     assert re.search(r'route "direct" \(.* lives on remote workers', log.text)
     assert not shards_sent_by_the_client(emulator)
     by_workers = [r.name for r in emulator.requests() if r.client == "tensorflow" and r.bytes_in]
-    assert all(re.search(r"/shard\d+-try1/|/events", name) for name in by_workers)
+    assert all(re.search(r"/shard\d+-try1-piece0\.|/events", name) for name in by_workers)
+    markers = (r.name for r in emulator.requests() if r.operation == "write" and r.name[-1] == "/")
+    assert not [name for name in markers if ".tfckpt" in name]
     assert_exact(bucket_dir, [0, 2, 4])
     assert not emulator.names(f"{bucket_dir}/.tfckpt/parts")
 
@@ -82,8 +84,10 @@ def test_route_local_is_refused_for_remote_variables(pod):
 
 @pytest.mark.parametrize("route", ["gather", "direct"])
 def test_remote_tensors_of_every_kind_equal_a_stock_save(
-    cluster, bucket_dir, hidden_stage, emulator, tmp_path, route
+    cluster, bucket_dir, hidden_stage, emulator, tmp_path, monkeypatch, route
 ):
+    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 300)  # So that tensors are cut.
+
     def spread():
         def by_name(op):
             is_slice = re.search(r"split/part_(\d)", op.name)
@@ -100,25 +104,58 @@ def test_remote_tensors_of_every_kind_equal_a_stock_save(
     assert bool(shards_sent_by_the_client(emulator)) == (route == "gather")
 
 
-def test_a_shard_damaged_on_the_way_is_written_again_and_no_other(pod, bucket_dir, emulator):
-    emulator.set_faults(
-        FaultPlan(Fault("flip_byte", name=r"/2-\w+/shard2-try1/.*data", **WORKER_WRITES))
-    )
-    train(pod, Listener(route="direct"), 2)
-    assert attempts(emulator, 2) == {0: 1, 1: 1, 2: 2, 3: 1}
+def test_a_piece_damaged_on_the_way_is_written_again_and_no_other(
+    cluster, bucket_dir, emulator, monkeypatch
+):
+    """Of one variable, in more pieces than a compose takes."""
+    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 1000)
+    damage = Fault("flip_byte", name=r"/2-\w+/shard1-try1-piece5\.data", **WORKER_WRITES)
+    emulator.set_faults(FaultPlan(damage))
+    model = cluster.estimator(bucket_dir, counter_model(20_480, cluster.devices[1:2]))
+    train(model, Listener(route="direct", rate=RateLimit(connections_per_host=40)), 2)
+    names = (request.name or "" for request in emulator.requests())
+    written = {
+        m.groups() for m in (re.search(r"/2-\w+/shard1-try(.)-piece(\d+)", n) for n in names) if m
+    }
+    assert written == {("1", str(piece)) for piece in range(40)} | {("2", "5")}
     assert_exact(bucket_dir, [0, 2])
+
+
+def test_a_host_writes_over_as_many_connections_as_are_allowed(
+    cluster, bucket_dir, emulator, monkeypatch
+):
+    monkeypatch.setattr(pieces, "_SPOOLED_BYTES", 3000)
+    stall = Fault("stall", name=r"/2-\w+/shard1-.*data", **WORKER_WRITES)
+    emulator.set_faults(FaultPlan(stall))
+    model = cluster.estimator(bucket_dir, counter_model(3072, cluster.devices[1:2]))
+    listener, stalled = Listener(route="direct", rate=RateLimit(connections_per_host=3)), []
+
+    def count_stalled():
+        eventually(lambda: sum(bool(r.fault) for r in emulator.requests()) >= 3)
+        listener.wait(1)
+        stalled.extend(request for request in emulator.requests() if request.fault)
+        emulator.set_faults(None)
+
+    train(model, listener, 3, {3: count_stalled})
+    assert len(stalled) == 3
+    assert_exact(bucket_dir, [0, 2, 3])
 
 
 def test_the_rate_limit_bounds_hosts_and_bytes(pod, emulator, monkeypatch):
     spent, spend = [], Pacer.spend_bytes
-    monkeypatch.setattr(Pacer, "spend_bytes", lambda p, n: (spent.append(n), spend(p, n)))
+    monkeypatch.setattr(
+        Pacer, "spend_bytes", lambda p, n: (spent.append((p._bytes, n)), spend(p, n))
+    )
     rate = RateLimit(max_concurrency=1, bytes_per_second="1 MB/s")
     train(pod, Listener(route="direct", rate=rate, save_graph=False), 1)
     names = (r.name or "" for r in emulator.requests() if r.client == "tensorflow")
     order = [m[0] for m in (re.search(r"/1-\w+/shard\d", name) for name in names) if m]
-    assert len(set(order)) == 4
+    assert len(set(order)) == 3
     assert order == sorted(order, key=order.index), "two hosts wrote at once"
-    assert spent.count(4000) == 2 * 3
+    assert sum(size in (4000, 4008) for _, size in spent) == 2 * 3
+    assert len({schedule for schedule, _ in spent}) == 1, (
+        "the client and the hosts had a limit each"
+    )
 
 
 @pytest.mark.parametrize("snapshot", [True, False])
@@ -140,19 +177,21 @@ def test_in_an_outage_shards_are_gathered_and_training_goes_on(
 def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(
     pod, bucket_dir, emulator, log, monkeypatch
 ):
-    monkeypatch.setattr(direct_route, "_IDLE_LIMIT", 5)
-    emulator.set_faults(FaultPlan(Fault("trickle", name=r"/2-\w+/shard2-", **WORKER_WRITES)))
+    monkeypatch.setattr(fallback, "_IDLE_LIMIT", 5)
+    emulator.set_faults(FaultPlan(Fault("trickle", name=r"/2-\w+/shard1-", **WORKER_WRITES)))
     listener = Listener(route="direct")
 
     def let_it_finish():
         listener.wait()
         emulator.set_faults(None)
         late = f"{bucket_dir}/.tfckpt/parts/2-"
-        eventually(lambda: any(name.endswith("bundle.index") for name in emulator.names(late)))
+        eventually(
+            lambda: any(name.endswith("shard1-try1-piece0.index") for name in emulator.names(late))
+        )
 
     train(pod, listener, 6, {5: let_it_finish})
-    assert re.search(r"no shard has arrived .*: shard 2 on /job:worker/task:1\.", log.text)
-    assert (2, 2) in shards_sent_by_the_client(emulator)
+    assert re.search(r"no shard has arrived .*: shard 1 on /job:worker/task:1\.", log.text)
+    assert (2, 1) in shards_sent_by_the_client(emulator)
     assert_exact(bucket_dir, [0, 2, 4, 6])
     assert not emulator.names(f"{bucket_dir}/.tfckpt/parts")
 
@@ -170,18 +209,16 @@ def test_workers_without_permission_fall_back_with_a_warning(pod, bucket_dir, em
 
 
 def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
-    fault = Fault("error", status=401, name=r"/0-\w+/shard2-try1/bundle", **WORKER_WRITES)
+    fault = Fault("error", status=401, name=r"/0-\w+/shard2-try1-", **WORKER_WRITES)
     emulator.set_faults(FaultPlan(fault))
     train(pod, Listener(route="direct"), 2)
     assert attempts(emulator, 0)[2] == 2
     assert not shards_sent_by_the_client(emulator)
 
 
-def test_hung_writes_of_a_host_with_many_shards_leave_it_threads_to_train_on(
-    cluster, bucket_dir, emulator, monkeypatch
-):
-    monkeypatch.setattr(plan, "_REMOTE_SHARD_BYTES", 1000)
-    monkeypatch.setattr(direct_route, "_IDLE_LIMIT", 3)
+def test_hung_writes_do_not_pile_up_on_a_host(cluster, bucket_dir, emulator, monkeypatch):
+    monkeypatch.setattr(plan, "_DIRECT_SHARD_BYTES", 1000)
+    monkeypatch.setattr(fallback, "_IDLE_LIMIT", 3)
     emulator.set_faults(FaultPlan(Fault("stall", name=r"/[24]-\w+/shard", **WORKER_WRITES)))
     model = cluster.estimator(bucket_dir, counter_model(devices=[cluster.devices[1]] * 12))
     listener = Listener(route="direct")

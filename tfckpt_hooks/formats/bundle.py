@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.index import (
     DT_STRING,
+    DT_VARIANT,
     Entry,
     Extents,
     Index,
@@ -18,7 +20,7 @@ from tfckpt_hooks.formats.index import (
     slice_key,
     tensor_name,
 )
-from tfckpt_hooks.formats.wire import FormatError, read_varint, varint
+from tfckpt_hooks.formats.wire import FormatError, read_fields, read_varint, varint
 
 RangeReader = Callable[[int, int], Iterable[bytes]]
 
@@ -46,7 +48,7 @@ class ShardWriter:
             self._write(piece)
             size += len(piece)
             checksum = crc.crc32c(piece, checksum)
-        self._record(spec, size, checksum)
+        self.add_stored(spec, size, checksum)
 
     def add_strings(self, spec: TensorSpec, strings: Sequence[bytes]) -> None:
         lengths = [len(string) for string in strings]
@@ -55,9 +57,31 @@ class ShardWriter:
         stored_lengths, body = b"".join(map(varint, lengths)), lengths_check + b"".join(strings)
         self._write(stored_lengths)
         self._write(body)
-        self._record(spec, len(stored_lengths) + len(body), crc.crc32c(body, checksum))
+        self.add_stored(spec, len(stored_lengths) + len(body), crc.crc32c(body, checksum))
 
-    def _record(self, spec: TensorSpec, size: int, checksum: int) -> None:
+    def add_serialized_variants(self, name: str, tensor_proto: bytes) -> None:
+        """Takes a variant tensor as SerializeTensor gives it: all lengths, then all elements."""
+        fields = {tag: value for tag, _, value in read_fields(tensor_proto)}
+        dimensions = (dimension for _, _, dimension in read_fields(fields.get(2, b"")))
+        shape = tuple(sum(size for _, size, _ in read_fields(one)) for one in dimensions)
+        content, lengths, at = fields.get(4, b""), [], 0
+        for _ in range(math.prod(shape)):
+            length, at = read_varint(content, at)
+            lengths.append(length)
+        size = checksum = 0
+        for length in lengths:
+            element = content[at : at + length]
+            at += length
+            checksum = crc.crc32c(element, crc.crc32c(struct.pack("<Q", length), checksum))
+            check = struct.pack("<I", crc.mask(checksum))
+            checksum = crc.crc32c(check, checksum)
+            for stored in (varint(length), element, check):
+                self._write(stored)
+                size += len(stored)
+        self.add_stored(TensorSpec(name, DT_VARIANT, shape), size, checksum)
+
+    def add_stored(self, spec: TensorSpec, size: int, checksum: int) -> None:
+        """Only enters it in the index, for bytes that are written already."""
         key = spec.name.encode()
         if spec.slice_spec:
             whole_shape, extents = _parse_slice_spec(spec.slice_spec)

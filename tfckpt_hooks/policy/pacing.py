@@ -16,11 +16,13 @@ class RateLimit:
         bytes_per_second: A number, text such as "200 MB/s", or None for no limit.
         requests_per_second: Requests of every kind, or None for no limit.
         max_concurrency: Requests in flight; on route "direct", also hosts writing at once.
+        connections_per_host: On route "direct", how many pieces each host writes at once.
     """
 
     bytes_per_second: float | None
     requests_per_second: float | None
     max_concurrency: int
+    connections_per_host: int
 
     def __init__(
         self,
@@ -28,6 +30,7 @@ class RateLimit:
         bytes_per_second: float | str | None = None,
         requests_per_second: float | str | None = 200,
         max_concurrency: int = 16,
+        connections_per_host: int = 8,
     ) -> None:
         if bytes_per_second is not None:
             bytes_per_second = units.parse_byte_rate(bytes_per_second, "RateLimit.bytes_per_second")
@@ -39,6 +42,9 @@ class RateLimit:
             bytes_per_second=bytes_per_second,
             requests_per_second=requests_per_second,
             max_concurrency=units.parse_count(max_concurrency, "RateLimit.max_concurrency"),
+            connections_per_host=units.parse_count(
+                connections_per_host, "RateLimit.connections_per_host"
+            ),
         )
 
 

@@ -25,6 +25,7 @@ class Cleaner:
         self._store = store
         self._grace = grace
         self._not_before = -math.inf
+        self.companion_basenames: Collection[str] = ()  # Their checkpoints go with their step.
 
     def retire(self, waive_grace: bool = False) -> None:
         state, now = self._run.state, self._run.clock.time()
@@ -69,7 +70,8 @@ class Cleaner:
             self._delete(store, garbage)
 
     def _retire(self, prefix: str) -> None:
-        files = list(list_files(self._store, prefix).values())
+        companions = (f"{basename}-{step_of(prefix)}" for basename in self.companion_basenames)
+        files = [i for own in (prefix, *companions) for i in list_files(self._store, own).values()]
         if step_of(prefix) in list_pins(self._store):
             self._not_before = self._run.clock.time() + _AFTER_FAILURE
             return

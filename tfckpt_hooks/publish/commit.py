@@ -51,7 +51,8 @@ def _place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
         for file in staged.files
         if holds(store, existing.get(file.suffix), file)
     }
-    sources = uploader.finish(save, [file for file in staged.files if file.suffix not in placed])
+    unplaced = [file for file in staged.files if file.suffix not in placed]
+    sources = uploader.finish(save, [*unplaced, *staged.companions])
     # Side by side, since in a storm every round of requests costs a backoff.
     checks: list[Callable[[], object]]
     checks = [run.ownership.confirm, functools.partial(run.require_not_overtaken, save.prefix)]
@@ -63,6 +64,12 @@ def _place_files(run: Run, uploader: Uploader, staged: StagedStep) -> None:
         message = f"Files of an uncommitted step {save.step} were in the way. They are in {where}."
         run.journal.tell("set_aside", message, step=save.step)
         run.ownership.confirm()
+
+    # First, so that no whole step is without them. No committed step has these names yet.
+    for companion in staged.companions:
+        replaced = generation_of(store.stat(companion.suffix))
+        run.ownership.confirm()
+        store.compose(companion.suffix, sources[companion.suffix], replaced, consume=True)
 
     def place(suffix: str) -> None:
         old = placed.get(suffix)

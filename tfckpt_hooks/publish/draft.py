@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import threading
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Sequence
 
 from tfckpt_hooks.formats import bundle, crc, names
 from tfckpt_hooks.formats.index import Index, merge_indexes, serialize_index
@@ -45,25 +46,45 @@ class Draft:
         self._syncer = syncer or Workers(0, "sync")
         self._syncs: list[Future[None]] = []
         self._files: list[StagedFile] = []
+        self._companions: list[StagedFile] = []
         self._indexes: dict[int, Index] = {}
+        self._lock = threading.Lock()
         disk.make_folder(save.folder)
 
     def shard_path(self, shard: int) -> Path:
         return self.save.folder / names.data_suffix(shard, self._shard_count)
 
+    def has_shard(self, shard: int) -> bool:
+        return shard in self._indexes
+
     def add_shard(self, shard: int, index: Index) -> None:
-        """Takes the file at `shard_path`. Its CRC comes from the index, so from memory."""
+        """Takes the file at `shard_path`, or removes it if a worker's copy came first.
+
+        Its CRC comes from the index, so from memory.
+        """
         path = self.shard_path(shard)
+        with self._lock:
+            if self._indexes.setdefault(shard, index) is not index:
+                self.disk.remove(path)
+                return
         (contents,) = index.by_shard()
         checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
-        self._indexes[shard] = index
         self._add(StagedFile(path.name, bundle.shard_size(contents), checksum))
 
     def add_remote_shard(self, shard: int, index: Index, info: ObjectInfo) -> None:
         """Takes a shard that a worker wrote under `save.parts`, already checked."""
         assert info.crc is not None
-        self._indexes[shard] = index
-        self._add(StagedFile(self.shard_path(shard).name, info.size, info.crc, info.name))
+        with self._lock:
+            if not self.has_shard(shard):
+                self._add(StagedFile(self.shard_path(shard).name, info.size, info.crc, info.name))
+                self._indexes[shard] = index
+
+    def add_companion(self, name: str, chunks: Sequence[bytes]) -> None:
+        """A file with a name of its own in `model_dir`. They are committed in this order."""
+        self.disk.write(self.save.folder / name, chunks)
+        file = StagedFile(name, sum(map(len, chunks)), crc.crc32c_of_chunks(chunks))
+        self._companions.append(file)
+        self._pass_on(file)
 
     def seal(self, run_id: str, meta_graph: bytes | None) -> StagedStep:
         if meta_graph is not None:
@@ -71,7 +92,7 @@ class Draft:
         shards = [self._indexes[shard] for shard in range(self._shard_count)]
         self._write(names.INDEX, serialize_index(merge_indexes(shards)))
         results(self._syncs)
-        staged = StagedStep(run_id, self.save, tuple(sorted(self._files)))
+        staged = StagedStep(run_id, self.save, tuple(sorted(self._files)), tuple(self._companions))
         self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))
         return staged
 
@@ -81,6 +102,9 @@ class Draft:
 
     def _add(self, file: StagedFile) -> None:
         self._files.append(file)
+        self._pass_on(file)
+
+    def _pass_on(self, file: StagedFile) -> None:
         self._on_file(self.save, file)
         if file.remote is None:
             sync = functools.partial(self.disk.sync, self.save.folder / file.suffix)

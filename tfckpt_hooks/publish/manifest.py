@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -49,6 +50,8 @@ class StagedStep(NamedTuple):
     run_id: str
     save: Save
     files: tuple[StagedFile, ...]
+    # The input pipeline's state. A companion's `suffix` is its whole name in `model_dir`.
+    companions: tuple[StagedFile, ...] = ()
 
     @property
     def index_file(self) -> StagedFile:
@@ -60,7 +63,7 @@ class StagedStep(NamedTuple):
 
     @property
     def local_size(self) -> int:
-        return sum(file.size for file in self.files if file.remote is None)
+        return sum(file.size for file in (*self.files, *self.companions) if file.remote is None)
 
     @property
     def as_parent(self) -> Parent:
@@ -80,6 +83,7 @@ def serialize_manifest(staged: StagedStep) -> bytes:
         time=save.time,
         part_size=save.part_size,
         files=[file._asdict() for file in staged.files],
+        companions=[file._asdict() for file in staged.companions],
     )
 
 
@@ -96,16 +100,27 @@ def read_manifest(folder: Path) -> StagedStep:
         record = _load(folder / MANIFEST)
         step, time, part_size = int(record["step"]), float(record["time"]), int(record["part_size"])
         save = Save(str(record["prefix"]), step, str(record["id"]), time, part_size, folder)
-        staged = StagedStep(record["run_id"], save, tuple(StagedFile(**f) for f in record["files"]))
+        files = tuple(StagedFile(**file) for file in record["files"])
+        companions = tuple(StagedFile(**file) for file in record.get("companions", ()))
+        staged = StagedStep(record["run_id"], save, files, companions)
         parsed = [names.parse_file_name(f"{save.prefix}.{file.suffix}") for file in staged.files]
         sound = all(name and name.step == step for name in parsed) and part_size > 0
         # A commit consumes a remote shard, so it must be one of this save's own.
         own = all(f.remote is None or str(f.remote).startswith(save.parts) for f in staged.files)
+        own = own and all(_may_accompany(save, file) for file in companions)
         if sound and own and staged.index_file.crc == record["index_crc"]:
             return staged
     except (ValueError, LookupError, TypeError, OverflowError, StopIteration):
         pass
     raise FormatError("its manifest is damaged")
+
+
+def _may_accompany(save: Save, file: StagedFile) -> bool:
+    """A commit overwrites it, so it must not be able to name any weights."""
+    name = names.parse_file_name(file.suffix)
+    of_this_step = name is not None and name.step == save.step and name.prefix != save.prefix
+    is_state_file = re.fullmatch(rf"{names.STATE}_\w+", file.suffix) is not None
+    return file.remote is None and (of_this_step or is_state_file)
 
 
 def _load(path: Path) -> Any:

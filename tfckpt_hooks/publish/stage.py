@@ -109,7 +109,7 @@ def step_in(step_folder: Path) -> int:
 
 
 def find_local_damage(staged: StagedStep) -> str | None:
-    for file in staged.files:
+    for file in (*staged.files, *staged.companions):
         path = staged.save.folder / file.suffix
         if file.remote is not None:
             continue

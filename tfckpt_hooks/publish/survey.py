@@ -78,9 +78,9 @@ def list_pins(store: Store) -> set[int]:
     return {int(pin) for pin in pins if pin.isascii() and pin.isdigit()}
 
 
-def read_state(store: Store) -> StoredState:
+def read_state(store: Store, name: str = names.STATE) -> StoredState:
     def read() -> StoredState:
-        info = store.stat(names.STATE)
+        info = store.stat(name)
         if info is None:
             return StoredState(None, None, "it is missing")
         try:

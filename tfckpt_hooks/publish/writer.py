@@ -158,12 +158,15 @@ class Writer:
         if self._threads and self.side_files.has_unsent:
             is_done(in_background("spool", self.side_files.spool), _LAST_SPOOL_LIMIT)
             logger.warning("Some summaries are still in %s, for the next start.", self.stage.side)
+        self.report_uncommitted()
+        self._stage_lock.release()
+
+    def report_uncommitted(self) -> None:
         if self.backlog.steps:
             logger.warning(
                 "%s. A restart, or `tfckpt push`, commits them unless the run has moved on.",
                 self._describe_backlog(),
             )
-        self._stage_lock.release()
 
     def finish_callbacks(self, limit: float) -> None:
         if not self._callbacks.close(limit):

@@ -61,6 +61,15 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
     return Location(bucket, prefix.rstrip("/") + "/" if prefix.strip("/") else "")
 
 
+def folder_within(model_dir: Location, path: str) -> str | None:
+    """As a prefix for object names, or None if `path` is elsewhere."""
+    try:
+        root, inner = f"{model_dir}/", f"{parse_location(path)}/"
+    except SettingError:
+        return None
+    return inner[len(root) :] if inner.startswith(root) else None
+
+
 def require_restorable(location: Location) -> None:
     """TensorFlow finds a checkpoint's files by glob, and does not escape the folder.
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import math
 import threading
 from typing import Callable, Iterator, TypeVar
@@ -30,6 +31,15 @@ class Pacer:
         self._bytes = Schedule(limit.bytes_per_second)
         self._waiting: collections.deque[object] = collections.deque()
         self._active = 0
+
+    def with_turns_of_its_own(self) -> Pacer:
+        """Shares the rates and the push-back, for requests that may never give their turn back."""
+        other = copy.copy(self)
+        other._waiting, other._active = collections.deque(), 0
+        return other
+
+    def connections_per_host(self) -> int:
+        return math.ceil(self.limit.connections_per_host * self._congestion.share)
 
     @contextlib.contextmanager
     def turn(self, urgent: bool = False) -> Iterator[None]:
@@ -81,7 +91,7 @@ class PacedStore(StoreWrapper):
 
     def __init__(self, inner: Store, limit: RateLimit, clock: Clock, name_interval: float) -> None:
         super().__init__(inner)
-        self._pacer = Pacer(limit, clock)
+        self.pacer = Pacer(limit, clock)
         self._clock = clock
         self._name_interval = name_interval
         self._lock = threading.Condition()
@@ -100,7 +110,7 @@ class PacedStore(StoreWrapper):
             for chunk in body.chunks():
                 for at in range(0, len(chunk), self._chunk_size):
                     piece = chunk[at : at + self._chunk_size]
-                    self._pacer.spend_bytes(len(piece))
+                    self.pacer.spend_bytes(len(piece))
                     yield piece
                     if is_part and not self._parts_failing:
                         self.last_sent = self._clock.monotonic()
@@ -118,7 +128,7 @@ class PacedStore(StoreWrapper):
         spacing = contextlib.nullcontext() if changes is None else self._spaced(changes)
         # Or a summary or a commit would queue behind a whole checkpoint's parts.
         urgent = changes is None or not changes.startswith(names.PARTS)
-        with spacing, self._pacer.turn(urgent):
+        with spacing, self.pacer.turn(urgent):
             return request()
 
     @contextlib.contextmanager

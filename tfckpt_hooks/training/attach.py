@@ -101,7 +101,7 @@ def _train_despite_outages(
 ) -> None:
     """Building the graph may read the bucket, as for a vocabulary, before there is a session."""
     from tfckpt_hooks.training import internals, restore
-    from tfckpt_hooks.training.capture import brief
+    from tfckpt_hooks.training.tf_errors import brief, may_pass
 
     def attempt() -> None:
         try:
@@ -110,7 +110,7 @@ def _train_despite_outages(
             if swallowed and not engagement.takeover:
                 raise swallowed[0]
         except Exception as error:
-            if engagement.takeover or engagement.finished or not restore.may_pass(error):
+            if engagement.takeover or engagement.finished or not may_pass(error):
                 raise
             raise TransientError(f"cannot build the graph: {brief(error)}") from error
 

@@ -9,11 +9,11 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.writer import Writer
-from tfckpt_hooks.storage.location import Location, parse_location
+from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training import internals
+from tfckpt_hooks.training.event_files import EventFiles
 from tfckpt_hooks.training.gin_names import without_our_settings
 from tfckpt_hooks.training.summaries import (
     IdleEventWriter,
@@ -24,22 +24,19 @@ from tfckpt_hooks.training.summaries import (
 
 
 @contextlib.contextmanager
-def staging_side_files(loop: internals.TrainingLoop, writer: Writer) -> Iterator[StagedEventWriter]:
-    """Yields the writer of `model_dir`'s own event file."""
-    events = {"": StagedEventWriter(loop.save_dir, "", writer.side_files)}
+def staging_side_files(loop: internals.TrainingLoop, writer: Writer) -> Iterator[EventFiles]:
     with contextlib.ExitStack() as stack:
+        events = stack.enter_context(contextlib.closing(EventFiles(writer)))
         for file_writer in loop.file_writers():
             logdir = file_writer.get_logdir()
-            folder = _folder_within(writer.location, logdir)
             replaceable = (internals.StockEventWriter, IdleEventWriter)
-            if folder is not None and isinstance(file_writer.event_writer, replaceable):
-                events.setdefault(folder, StagedEventWriter(logdir, folder, writer.side_files))
-                stack.enter_context(redirecting(file_writer, events[folder]))
+            if events.is_in_model_dir(logdir) and isinstance(file_writer.event_writer, replaceable):
+                stack.enter_context(redirecting(file_writer, events.writer_for(logdir)))
         for hook in internals.named(loop.hooks, "GinConfigSaverHook"):
-            folder = _folder_within(writer.location, internals.gin_hook_folder(hook))
+            folder = folder_within(writer.location, internals.gin_hook_folder(hook))
             if folder is not None:
                 stack.enter_context(_staging_gin_config(hook, folder, writer))
-        yield events[""]
+        yield events
 
 
 def stage_graph(meta_graph: Any, writer: Writer, events: StagedEventWriter) -> bytes:
@@ -75,18 +72,11 @@ def silence(loop: internals.TrainingLoop) -> None:
 
 
 def warn_of_other_writers(loop: internals.TrainingLoop) -> None:
-    found = []
-    if internals.named(loop.hooks, "CheckpointInputPipelineHook"):
-        found.append("The input pipeline's own Saver (checkpoint_input_pipeline)")
     if sum(isinstance(hook, tf.train.CheckpointSaverHook) for hook in loop.hooks) > 1:
-        found.append("A second CheckpointSaverHook")
-    if any(op.type == "CreateSummaryFileWriter" for op in tf.get_default_graph().get_operations()):
-        found.append("A summary writer in the graph (tpu_summaries, or a host_call)")
-    for what in found:
         logger.warning(
-            "%s writes straight to its folder, so an outage there can still pause or roll back "
-            "training. Turn it off, or raise GCS_RETRY_CONFIG_MAX_RETRIES where it runs.",
-            what,
+            "A second CheckpointSaverHook writes straight to its folder, so an outage there can "
+            "still pause or roll back training. Turn it off, or raise "
+            "GCS_RETRY_CONFIG_MAX_RETRIES where it runs."
         )
 
 
@@ -105,15 +95,6 @@ def _staging_gin_config(
         writer.send_side_files()
 
     return internals.overriding(hook, "after_create_session", after_create_session)
-
-
-def _folder_within(model_dir: Location, path: str) -> str | None:
-    """As a prefix for object names, or None if `path` is elsewhere."""
-    try:
-        root, inner = f"{model_dir}/", f"{parse_location(path)}/"
-    except SettingError:
-        return None
-    return inner[len(root) :] if inner.startswith(root) else None
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:

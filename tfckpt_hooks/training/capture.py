@@ -6,6 +6,7 @@ import abc
 import concurrent.futures
 import contextlib
 import functools
+import math
 import threading
 import time
 from typing import Any, Callable, Iterator
@@ -15,8 +16,6 @@ from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.training.heap import HeapTrimmer
 from tfckpt_hooks.training.snapshot import Measure, Shard
 
-# Bytes a second. TensorFlow's own transfers show no progress, so their limits grow with their size.
-SLOWEST_SOUND_SPEED = 10e6
 _POLL = 0.02
 
 
@@ -25,7 +24,10 @@ class SnapshotLost(Exception):
 
 
 class Capture:
-    def __init__(self, session: Any, step: int) -> None:
+    def __init__(
+        self, session: Any, step: int, time_left: Callable[[], float] = lambda: math.inf
+    ) -> None:
+        self.time_left = time_left  # Until the process must be gone.
         self.session = session
         self.step = step
         self.phase = "snapshot"
@@ -81,7 +83,12 @@ class Capture:
 
 
 class Route(abc.ABC):
-    """Made while the graph is open. Each has few fetch signatures, as each costs a graph pass."""
+    """Made while the graph is open, with all its ops on the switchboard."""
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether a host is in a write that closing the session would have to wait for."""
+        return False
 
     @abc.abstractmethod
     def fill(self, draft: Draft, capture: Capture) -> None:
@@ -103,10 +110,3 @@ def write_shards(shards: list[Shard], write: Callable[[Shard], None], at_once: i
         concurrent.futures.wait([task for task in tasks if not task.cancel()])
         workers.close(timeout=1)
         heap.trim()
-
-
-def brief(error: Any) -> str:
-    """A TensorFlow error without its Python stack."""
-    text = getattr(error, "message", None) or str(error)
-    text = text.partition("Original stack trace")[0].rpartition("Node: '")[2].partition("\n\n\n")[0]
-    return f"{type(error).__name__}: {' '.join(text.split())[:600]}"

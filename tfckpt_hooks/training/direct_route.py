@@ -1,211 +1,138 @@
 """Route "direct": each worker writes its shard to the bucket, when the client says so.
 
-The writing is done by TensorFlow's own client, which has no checksum and cannot be stopped. So
-every attempt gets a folder of its own, and counts only once the client has checked it. An attempt
-that was given up on may go on writing, even from a later snapshot; nothing ever reads its folder.
+What the workers cannot get there in time is gathered to the stage as well. Their writes go on
+meanwhile, and whichever copy of a shard is first to be whole is the one that counts.
 """
 
 from __future__ import annotations
 
+import collections
 import concurrent.futures
+import contextlib
 import functools
-import itertools
+import math
 import threading
 import time
 from concurrent.futures import Future
-from typing import Any, Iterable, NamedTuple
-
-import tensorflow.compat.v1 as tf
+from typing import Any, Collection
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats import names
-from tfckpt_hooks.formats.index import Index
-from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy import fallback
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.publish.ownership import new_id
-from tfckpt_hooks.publish.survey import find_shard_damage, read_index
 from tfckpt_hooks.publish.workers import in_background, is_done
 from tfckpt_hooks.publish.writer import Writer
-from tfckpt_hooks.storage.pacing import Pacer
-from tfckpt_hooks.storage.retrying import Retrier
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, StoreError, TransientError
-from tfckpt_hooks.training.capture import SLOWEST_SOUND_SPEED, Capture, Route, SnapshotLost, brief
+from tfckpt_hooks.storage.store import ABSENT, Body, StoreError
+from tfckpt_hooks.training.capture import Capture, Route
+from tfckpt_hooks.training.direct_round import DirectRound, Refused
 from tfckpt_hooks.training.gather_route import GatherRoute
-from tfckpt_hooks.training.local_route import save_op
+from tfckpt_hooks.training.host_writer import HostWriter
 from tfckpt_hooks.training.snapshot import Shard
+from tfckpt_hooks.training.switchboard import Switchboard
 
-_IDLE_LIMIT = 120.0
+_POLL = 0.1
 _PROBE_INTERVAL = 2.0
 _PROBE_LIMIT = 5.0
 _PROBE_ATTEMPTS = 5
-_REFUSED_ATTEMPTS = 3  # One 401 may be no more than an expired token.
-_REFUSALS = (
-    tf.errors.InvalidArgumentError,
-    tf.errors.PermissionDeniedError,
-    tf.errors.UnauthenticatedError,
-    tf.errors.UnimplementedError,
-)
-
-
-class _Written(NamedTuple):
-    contents: Index
-    data: ObjectInfo
-
-
-class _Refused(CheckpointError):
-    """A worker may not write to the bucket."""
-
-
-class _Round:
-    """One save's attempts. Its limits end with it, so that a write that hangs holds up no other."""
-
-    def __init__(self, draft: Draft, capture: Capture, writer: Writer, hosts: set[str]) -> None:
-        self.draft = draft
-        self.capture = capture
-        self.over = False
-        self.being_paced: set[int] = set()
-        self.turns = Pacer(writer.settings.rate, writer.clock)
-        # A write takes one of the threads that its host trains on, so each makes one at a time.
-        self.hosts = {host: threading.Lock() for host in hosts}
 
 
 class DirectRoute(Route):
-    def __init__(self, shards: list[Shard], writer: Writer) -> None:
+    def __init__(self, shards: list[Shard], board: Switchboard, writer: Writer) -> None:
         self._shards = shards
         self._writer = writer
-        self._fallback = GatherRoute(shards)
-        self._prefixes = []
-        for shard in shards:
-            with tf.device(shard.host):
-                self._prefixes.append(tf.placeholder(tf.string, [], "prefix"))
-        # A signature for each shard, so that one frozen host holds up no other.
-        self._saves = list(map(save_op, shards, self._prefixes))
-        run = writer.publisher.run
-        self._bytes = Pacer(writer.settings.rate, writer.clock)
-        self._retrier = Retrier(writer.settings.retry, run.clock, run.rng, run.journal.note_retry)
-        self._refused_attempts = min(
-            _REFUSED_ATTEMPTS, writer.settings.retry.max_attempts or _REFUSED_ATTEMPTS
-        )
+        self._fallback = GatherRoute(shards, board)
+        connections = writer.settings.rate.connections_per_host
+        self._host_writers = [HostWriter(shard, connections, board) for shard in shards]
         self._session: Any = None
-        self._tasks: dict[int, Future[_Written]] = {}
+        self._hosts: dict[str, threading.Lock] = {}  # Each is held while its host writes.
         self._fell_back = False
+        self._probing: Future[bool] | None = None
+        self._probed = -math.inf
+
+    @property
+    def is_writing(self) -> bool:
+        return any(lock.locked() for lock in list(self._hosts.values()))
 
     def fill(self, draft: Draft, capture: Capture) -> None:
         if capture.session is not self._session:  # Its workers may be new ones.
-            self._session, self._tasks = capture.session, {}
-        busy = {self._shards[n].host for n, task in self._tasks.items() if not task.done()}
-        free = {shard.host for shard in self._shards} - busy
-        missing, this_round = list(self._shards), _Round(draft, capture, self._writer, free)
-        try:
-            reason = self._direct(this_round, missing)
-        finally:
-            this_round.over = True
-        self._fell_back = bool(missing)
-        if missing:
-            listed = "; ".join(map(str, missing))
-            logger.warning("step %d: %s. Gathering to the stage: %s.", capture.step, reason, listed)
-            capture.note_progress()
-            self._fallback.gather(draft, capture, missing)
+            self._session, self._hosts = capture.session, collections.defaultdict(threading.Lock)
+        # Or in an outage each save would add to a host's hung writes, and to its temporary files.
+        free = [shard for shard in self._shards if not self._hosts[shard.host].locked()]
+        with contextlib.closing(DirectRound(draft, capture, self._writer)) as writes:
+            running = {
+                writes.start(shard, self._host_writers[shard.number], self._hosts[shard.host])
+                for shard in free
+            }
+            reason = self._wait_for_hosts(draft, capture, running, writes)
+            missing = self._missing(draft)
+            self._fell_back = bool(missing)
+            if missing:
+                listed = "; ".join(map(str, missing))
+                logger.warning(
+                    "step %d: %s. Gathering to the stage: %s.", capture.step, reason, listed
+                )
+                capture.note_progress()
+                self._fallback.gather(draft, capture, missing)
 
-    def _direct(self, this_round: _Round, missing: list[Shard]) -> str:
-        """Takes shards off `missing` as they arrive. Returns why any are left."""
-        capture = this_round.capture
+    def _missing(self, draft: Draft) -> list[Shard]:
+        return [shard for shard in self._shards if not draft.has_shard(shard.number)]
+
+    def _wait_for_hosts(
+        self, draft: Draft, capture: Capture, running: set[Future[None]], writes: DirectRound
+    ) -> str:
+        """Returns once waiting alone will not do, with the reason why any shard is missing."""
         reason = "an earlier write has not returned"
-        running = {self._start(this_round, s): s for s in missing if s.host in this_round.hosts}
-        next_probe = 0.0
+        self._probing = None
         while running:
-            done, _ = concurrent.futures.wait(running, 0.1, concurrent.futures.FIRST_COMPLETED)
+            done, running = concurrent.futures.wait(
+                running, _POLL, concurrent.futures.FIRST_COMPLETED
+            )
             capture.check()
             for task in done:
-                shard = running.pop(task)
                 try:
-                    this_round.draft.add_remote_shard(shard.number, *task.result())
-                    missing.remove(shard)
-                    capture.note_progress()
-                except _Refused as error:
+                    task.result()
+                except Refused as error:
                     return (
                         f"{error}. Saves are slow, and RESTORES WILL FAIL TOO, until the "
                         "workers' service account has roles/storage.objectUser on the bucket"
                     )
                 except StoreError as error:
                     reason = str(error)
-            if this_round.being_paced:
+            if writes.is_being_paced:
                 capture.note_progress()
-            idle = time.monotonic() - capture.last_progress
-            if running and idle >= self._idle_limit(capture, running.values()):
-                return f"no shard has arrived for {format_seconds(idle)}"
-            in_doubt = capture.awaited or self._fell_back or idle >= _IDLE_LIMIT
-            if running and in_doubt and time.monotonic() >= next_probe:
-                if not self._bucket_is_up(this_round.draft):
-                    return "the bucket is failing"
-                next_probe = time.monotonic() + _PROBE_INTERVAL
+            doubt = running and self._doubt(draft, capture, self._missing(draft))
+            if doubt:
+                return doubt
         return reason
 
-    def _idle_limit(self, capture: Capture, running: Iterable[Shard]) -> float:
-        """Long enough for the largest shard, yet leaving time to gather before anyone gives up."""
-        needed = max(_IDLE_LIMIT, max(map(capture.size_of, running)) / SLOWEST_SOUND_SPEED)
-        patience = min(self._writer.settings.retry.deadline, capture.idle_limit or float("inf"))
-        return min(needed, patience / 2)
+    def _doubt(self, draft: Draft, capture: Capture, missing: Collection[Shard]) -> str | None:
+        sizes = [capture.size_of(shard) for shard in missing]
+        idle, time_left = time.monotonic() - capture.last_progress, capture.time_left()
+        if fallback.is_last_chance(sizes, time_left):
+            return f"only {format_seconds(time_left)} are left"
+        patience = min(self._writer.settings.retry.deadline, capture.idle_limit or math.inf)
+        if math.isinf(time_left) and idle >= fallback.idle_limit(sizes, patience):
+            return f"no shard has arrived for {format_seconds(idle)}"
+        pressed = capture.awaited or self._fell_back or math.isfinite(time_left)
+        if (pressed or idle >= fallback.gather_seconds(sizes)) and self._bucket_is_failing(draft):
+            return "the bucket is failing"
+        return None
 
-    def _start(self, this_round: _Round, shard: Shard) -> Future[_Written]:
-        attempts = itertools.count(1)
-
-        def write() -> _Written:
-            return self._retrier.call(lambda: self._attempt(this_round, shard, next(attempts)))
-
-        self._tasks[shard.number] = in_background("direct", write)
-        return self._tasks[shard.number]
-
-    def _attempt(self, this_round: _Round, shard: Shard, attempt: int) -> _Written:
-        capture, store = this_round.capture, self._writer.publisher.run.store
-        prefix = f"{this_round.draft.save.parts}shard{shard.number}-try{attempt}/bundle"
-        with this_round.hosts[shard.host], this_round.turns.turn():
-            self._wait_for_bytes(this_round, shard, attempt)
-            with capture.working_on(shard, store.url(prefix)):
-                self._write(capture, shard, store.url(prefix), attempt)
-        if this_round.over:
-            raise StoreError(f"{shard} came too late")
-        files = {info.name[len(prefix) + 1 :]: info for info in store.list(f"{prefix}.")}
-        try:
-            index, data = read_index(store, files[names.INDEX]), files[names.data_suffix(0, 1)]
-            problem = find_shard_damage(store, data, index.by_shard()[0])
-        except KeyError:
-            problem = "is not in the bucket"
-        except FormatError as error:
-            problem = f"has a damaged index: {error}"
-        if problem:
-            raise TransientError(f"step {capture.step}: {shard} {problem}")
-        return _Written(index, data._replace(crc=store.crc_of(data)))
-
-    def _wait_for_bytes(self, this_round: _Round, shard: Shard, attempt: int) -> None:
-        if not this_round.over:
-            if attempt == 1:  # Our own limit is no lack of progress, but retries must not count.
-                this_round.being_paced.add(shard.number)
-            self._bytes.spend_bytes(this_round.capture.size_of(shard))
-            this_round.being_paced.discard(shard.number)
-        if this_round.over:
-            raise StoreError(f"{shard} is no longer wanted")
-
-    def _write(self, capture: Capture, shard: Shard, url: str, attempt: int) -> None:
-        try:
-            capture.run(self._saves[shard.number], {self._prefixes[shard.number]: url})
-        except tf.errors.CancelledError as error:
-            raise SnapshotLost("its session was closed") from error
-        except tf.errors.OpError as error:
-            if isinstance(error, _REFUSALS) and attempt >= self._refused_attempts:
-                raise _Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
-            status = 503 if "HTTP response code" in error.message else None
-            raise TransientError(f"step {capture.step}: {shard}: {brief(error)}", status) from error
-
-    def _bucket_is_up(self, draft: Draft) -> bool:
+    def _bucket_is_failing(self, draft: Draft) -> bool:
         """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
-        probe = in_background("probe", functools.partial(self._probe, draft))
-        if is_done(probe, _PROBE_LIMIT):
-            return probe.result()
+        now = time.monotonic()
+        if self._probing is None:
+            if now - self._probed >= _PROBE_INTERVAL or self._fell_back:
+                self._probed = now
+                self._probing = in_background("probe", functools.partial(self._probe, draft))
+            return False
+        if is_done(self._probing, 0):
+            probe, self._probing, self._fell_back = self._probing, None, False
+            return not probe.result()
         # The probe may only be queued behind an earlier step's parts.
-        return time.monotonic() - self._writer.last_progress() < _PROBE_LIMIT / 2
+        return now - max(self._probed, self._writer.last_progress()) >= _PROBE_LIMIT
 
     def _probe(self, draft: Draft) -> bool:
         for _ in range(_PROBE_ATTEMPTS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
+import random
 import time
 from typing import Any, Callable
 
@@ -17,13 +18,11 @@ from tfckpt_hooks.storage.clock import Cancelled
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.training.internals import TrainingLoop
 from tfckpt_hooks.training.options import Options
-from tfckpt_hooks.training.restore import (
-    PREEMPTION_ERRORS,
-    wait_until_tensorflow_sees,
-    warn_if_tensorflow_cannot_pay,
-)
+from tfckpt_hooks.training.rebuilds import Rebuilds
+from tfckpt_hooks.training.restore import wait_until_tensorflow_sees, warn_if_tensorflow_cannot_pay
 from tfckpt_hooks.training.takeover import Takeover
 from tfckpt_hooks.training.termination import Termination
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS
 
 
 class Engagement:
@@ -37,7 +36,10 @@ class Engagement:
         self.finished = False
         self._options = options
         self._fresh: Resume | None = None  # A recovery that no session has used yet.
-        self._termination = Termination(options.shutdown_grace, self.writer.clock)
+        self._termination = Termination(
+            options.shutdown_grace, self.writer.clock, self._report_losses
+        )
+        self._rebuilds = Rebuilds(options.writer.retry, self.writer.clock, random.Random())
         atexit.register(self._finish_at_exit)
 
     def recover(self) -> Resume:
@@ -48,6 +50,10 @@ class Engagement:
 
     def open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         try:
+            if self.takeover:
+                # First, or recovery would clear the stage under a save that is still going on.
+                cause = self.takeover.close_session()
+                self._rebuilds.pause(self.takeover.furthest_step, cause)
             resume, self._fresh = self._fresh, None
             if resume is None or self.writer.publisher.basename != loop.basename:
                 resume = self.writer.recover(loop.basename)
@@ -57,7 +63,8 @@ class Engagement:
                 )
             self.takeover.resume = resume
             return create()
-        except PREEMPTION_ERRORS:
+        except PREEMPTION_ERRORS as error:
+            self._rebuilds.note_cause(error)
             raise  # TensorFlow comes straight back for another session.
         except BaseException:
             # If it is MonitoredSession's constructor that fails, no close follows.
@@ -147,6 +154,13 @@ class Engagement:
             self.writer.close()
         hurried = failed or self._termination.requested
         self.writer.finish_callbacks(1 if hurried else self.writer.settings.retry.deadline)
+
+    def _report_losses(self) -> None:
+        """At an exit after SIGTERM. It may be called while every other thread hangs."""
+        if self.takeover:
+            self.takeover.report_unsaved_steps()
+        if not self.finished:
+            self.writer.report_uncommitted()
 
     def _may_evaluate(self) -> bool:
         return not self._termination.requested and self.wait()

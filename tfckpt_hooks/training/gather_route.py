@@ -7,89 +7,81 @@ import functools
 import itertools
 import math
 import time
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
+from tfckpt_hooks.policy.pieces import Span, cut
 from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, brief, write_shards
+from tfckpt_hooks.training.capture import Capture, Route, SnapshotLost, write_shards
 from tfckpt_hooks.training.snapshot import Measure, Shard
+from tfckpt_hooks.training.switchboard import Switchboard
+from tfckpt_hooks.training.tf_errors import brief, session_is_gone
 
 # A piece is copied several times on its way out of gRPC, so these two bound the client's memory.
 _PIECE_BYTES = 8 * MIB
-_HOSTS_AT_ONCE = 4
+_SHARDS_AT_ONCE = 4
 _FETCH_ATTEMPTS = 3
-_SNAPSHOT_GONE = (
-    tf.errors.AbortedError,
-    tf.errors.CancelledError,
-    tf.errors.FailedPreconditionError,  # The worker has come back without its variables.
-)
 
 
-class _Span(NamedTuple):
-    position: int  # Of the tensor in its shard.
-    start: int
-    length: int
+class Fetcher:
+    """Fetches any part of one shard: the call says how much of each tensor is wanted."""
 
-
-class _Fetcher:
-    """One signature for a whole shard: feeds say how much of each tensor is wanted."""
-
-    def __init__(self, shard: Shard) -> None:
+    def __init__(self, shard: Shard, board: Switchboard) -> None:
         self._shard = shard
+        self._line = board.add_line(shard.host)
         with tf.device(shard.host):
-            self._starts = tf.placeholder(tf.int64, [len(shard.items), 1], "starts")
-            self._counts = tf.placeholder(tf.int64, [len(shard.items), 1], "counts")
-            starts, counts = tf.unstack(self._starts), tf.unstack(self._counts)
+            bounds = tf.unstack(tf.reshape(self._line.numbers, [2 * len(shard.items), 1]))
             flat = tf.constant([-1], tf.int64)
         by_dtype = collections.defaultdict(list)
-        for item, source, start, count in zip(shard.items, shard.sources, starts, counts):
+        for item, source, start, count in zip(
+            shard.items, shard.sources, bounds[::2], bounds[1::2]
+        ):
             with shard.beside(item):
                 values = tf.raw_ops.Reshape(tensor=source, shape=flat)
                 by_dtype[item.dtype.name].append(tf.slice(values, start, count))
+        self._dtypes = list(by_dtype)
         with tf.device(shard.host):
-            self._outputs = {dtype: tf.concat(slices, 0) for dtype, slices in by_dtype.items()}
+            for slices in by_dtype.values():
+                self._line.add_output(tf.concat(slices, 0))
 
     def pieces(self, capture: Capture) -> Iterator[tuple[int, Any]]:
         """Yields (position, values), at least once for each tensor, in order."""
-        for spans in _batches(capture.measures[self._shard.number]):
-            fetched = self._fetch(capture, spans)
+        for spans in cut(map(_extent, capture.measures[self._shard.number]), _PIECE_BYTES):
+            fetched = dict(zip(self._dtypes, self._fetch(capture, spans)))
             for span in spans:
                 dtype = self._shard.items[span.position].dtype.name
                 yield span.position, fetched[dtype][: span.length]
                 fetched[dtype] = fetched[dtype][span.length :]
             capture.note_progress()
 
-    def _fetch(self, capture: Capture, spans: list[_Span]) -> Any:
-        starts, counts = np.zeros((2, len(self._shard.items), 1), np.int64)
+    def _fetch(self, capture: Capture, spans: list[Span]) -> list[Any]:
+        bounds = np.zeros((len(self._shard.items), 2), np.int64)
         for span in spans:
-            starts[span.position], counts[span.position] = span.start, span.length
+            bounds[span.position] = span.start, span.length
         attempt = 0
         while True:
             attempt += 1
             capture.check()
             try:
-                return capture.run(self._outputs, {self._starts: starts, self._counts: counts})
+                return self._line.call(capture, bounds)
             except tf.errors.OpError as error:
-                if isinstance(error, _SNAPSHOT_GONE) or attempt == _FETCH_ATTEMPTS:
-                    raise self._failure(capture, error) from error
+                if session_is_gone(error, attempt == _FETCH_ATTEMPTS):
+                    raise SnapshotLost(f"{self._shard} is out of reach ({brief(error)})") from error
+                if attempt == _FETCH_ATTEMPTS:
+                    raise CheckpointError(
+                        f"step {capture.step} cannot be fetched from {self._shard}: "
+                        f"{brief(error)}. Check that host, then restart the job."
+                    ) from error
             time.sleep(attempt)
-
-    def _failure(self, capture: Capture, error: Exception) -> Exception:
-        if isinstance(error, (*_SNAPSHOT_GONE, tf.errors.UnavailableError)):
-            return SnapshotLost(f"{self._shard} is out of reach ({brief(error)})")
-        return CheckpointError(
-            f"step {capture.step} cannot be fetched from {self._shard}: {brief(error)}. "
-            "Check that host, then restart the job."
-        )
 
 
 class GatherRoute(Route):
-    def __init__(self, shards: list[Shard]) -> None:
+    def __init__(self, shards: list[Shard], board: Switchboard) -> None:
         opaque = [item.name for s in shards for item in s.items if item.dtype == tf.variant]
         if opaque:
             raise CheckpointError(
@@ -98,20 +90,26 @@ class GatherRoute(Route):
                 "CheckpointInputPipelineHook or a Saver of its own."
             )
         self._shards = shards
-        self._fetchers = [_Fetcher(shard) for shard in shards]
+        self._fetchers = [Fetcher(shard, board) for shard in shards]
 
     def fill(self, draft: Draft, capture: Capture) -> None:
         self.gather(draft, capture, self._shards)
 
     def gather(self, draft: Draft, capture: Capture, shards: list[Shard]) -> None:
+        """Leaves off any shard that reaches the draft by another way meanwhile."""
         draft.reserve(sum(map(capture.size_of, shards)))
-        write_shards(shards, functools.partial(self._write, draft, capture), _HOSTS_AT_ONCE)
+        write_shards(shards, functools.partial(self._write, draft, capture), _SHARDS_AT_ONCE)
 
     def _write(self, draft: Draft, capture: Capture, shard: Shard) -> None:
+        if draft.has_shard(shard.number):
+            return
         path = draft.shard_path(shard.number)
+        pieces = itertools.takewhile(
+            lambda _: not draft.has_shard(shard.number),
+            self._fetchers[shard.number].pieces(capture),
+        )
         with capture.working_on(shard, path), open(path, "wb") as file:
             writer = ShardWriter(file.write)
-            pieces = self._fetchers[shard.number].pieces(capture)
             for position, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
                 item, shape = shard.items[position], capture.measures[shard.number][position].shape
                 spec = TensorSpec(item.name, item.dtype.as_datatype_enum, shape, item.slice_spec)
@@ -122,23 +120,6 @@ class GatherRoute(Route):
         draft.add_shard(shard.number, writer.index)
 
 
-def _batches(measures: list[Measure]) -> Iterator[list[_Span]]:
-    """Cuts large tensors up and puts small ones together, into fetches of about a piece each."""
-    batch: list[_Span] = []
-    room = _PIECE_BYTES
-    for position, (shape, size) in enumerate(measures):
-        elements = math.prod(shape)
-        element_size = max(1, size // max(1, elements))
-        start = 0
-        while True:
-            count = min(elements - start, max(1, room // element_size))
-            batch.append(_Span(position, start, count))
-            start += count
-            room -= count * element_size
-            if room < element_size:
-                yield batch
-                batch, room = [], _PIECE_BYTES
-            if start == elements:
-                break
-    if batch:
-        yield batch
+def _extent(measure: Measure) -> tuple[int, int]:
+    elements = math.prod(measure.shape)
+    return elements, max(1, measure.size // max(1, elements))

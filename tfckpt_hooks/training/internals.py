@@ -56,6 +56,25 @@ class TrainingLoop:
         self.restore_dir: str | None = getattr(self._creator, "_checkpoint_dir", None)
 
     @property
+    def addresses(self) -> dict[str, str]:
+        """Where each task listens, as far as the session's config or TF_CONFIG tells."""
+        config = self._creator._config
+        if config is not None and config.cluster_def.job:
+            cluster = tf.train.ClusterSpec(config.cluster_def)
+        else:
+            cluster = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec()
+        return {
+            f"/job:{job}/task:{task}": cluster.task_address(job, task)
+            for job in cluster.jobs
+            for task in cluster.task_indices(job)
+        }
+
+    @property
+    def master_task(self) -> str | None:
+        address = self.target.rpartition("://")[2]
+        return next((task for task, other in self.addresses.items() if other == address), None)
+
+    @property
     def hooks(self) -> list[Any]:
         return list(self._monitored._hooks)
 
@@ -95,8 +114,8 @@ class TrainingLoop:
         monitored._CoordinatedSessionCreator = make_creator
         monitored._close_internal = close_internal
 
-    def add_hook(self, hook: object) -> None:
-        self._monitored._hooks.append(hook)
+    def add_hook(self, hook: object, first: bool = False) -> None:
+        self._monitored._hooks.insert(0 if first else len(self._monitored._hooks), hook)
 
     def build_saver(self) -> Any:
         """Returns the hook's Saver, built, and leaves the graph open for our ops."""

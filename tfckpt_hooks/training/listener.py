@@ -44,6 +44,7 @@ class StagedCheckpointListener:
         on_event: Called with each CheckpointEvent, in order, on a thread of its own.
         retry: A RetryPolicy.
         rate: A RateLimit.
+        max_loop_time: Shortens a TPU's loops to this time, so that SIGTERM finds the end of one.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -65,6 +66,7 @@ class StagedCheckpointListener:
         on_event: Callable[[CheckpointEvent], object] | None = None,
         retry: RetryPolicy | None = None,
         rate: RateLimit | None = None,
+        max_loop_time: float | str | None = None,
     ) -> None:
         _require(user_project, "user_project", isinstance(user_project, str), "a project id")
         _require(on_event, "on_event", callable(on_event), "a function of one event")
@@ -72,11 +74,14 @@ class StagedCheckpointListener:
         _require(rate, "rate", isinstance(rate, RateLimit), "a RateLimit(...)")
         if max_staged_bytes is not None:
             max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
+        if max_loop_time is not None:
+            max_loop_time = units.parse_seconds(max_loop_time, "max_loop_time")
         self._options = Options(
             route=units.parse_choice(route, "route", ROUTES),
             snapshot=units.parse_flag(snapshot, "snapshot"),
             shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
             save_graph=units.parse_flag(save_graph, "save_graph"),
+            max_loop_time=max_loop_time,
             writer=WriterSettings(
                 staging_dir=parse_staging_dir(staging_dir),
                 retry=retry or RetryPolicy(),

@@ -12,4 +12,5 @@ class Options(NamedTuple):
     snapshot: bool
     shutdown_grace: float
     save_graph: bool
+    max_loop_time: float | None
     writer: WriterSettings

@@ -10,9 +10,9 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.policy.units import GIB, MIB
 
-_MIN_LOCAL_SHARD_BYTES = 32 * MIB
-_REMOTE_SHARD_BYTES = GIB
-_MAX_LOCAL_SHARDS = 8  # Each costs a request in the commit.
+_MIN_STAGED_SHARD_BYTES = 32 * MIB
+_STAGED_SHARDS = 8  # Each costs a request in the commit.
+_DIRECT_SHARD_BYTES = GIB  # What a host writes between two signs of progress.
 
 
 class Saved(NamedTuple):
@@ -33,11 +33,35 @@ class Saved(NamedTuple):
         """0 if it is known only once there are values."""
         return int(self.tensor.shape.num_elements() * self.dtype.size) if self.has_fixed_size else 0
 
-    @property
-    def host(self) -> str:
-        """The CPU of the task that holds it; without a task if the graph leaves that open."""
-        device = tf.DeviceSpec.from_string(self.tensor.device)
+
+class Placer(NamedTuple):
+    """Says which host works on a tensor."""
+
+    remote: bool
+    master_task: str | None = None  # Such as "/job:worker/task:0", if the session's config tells.
+
+    def is_left_open(self, item: Saved) -> bool:
+        """Whether it is for TensorFlow to choose the tensor's task, and that is the master's."""
+        return self.remote and "/job:" not in item.tensor.device
+
+    def host_of(self, item: Saved) -> str:
+        """A CPU. The master has one name, so that its connections are counted once."""
+        task = self.master_task if self.is_left_open(item) else item.tensor.device
+        device = tf.DeviceSpec.from_string((task or "") if self.remote else "")
+        if device.job and not device.replica:
+            device = device.replace(replica=None, task=device.task or 0)
         return str(device.replace(device_type="CPU", device_index=0).to_string())
+
+    def shards(self, saved: list[Saved], route: str) -> list[list[Saved]]:
+        """Staged shards are small, so that the first is uploading while the next is written."""
+        total = sum(item.fixed_size for item in saved)
+        staged_bytes = max(_MIN_STAGED_SHARD_BYTES, total / _STAGED_SHARDS)
+        size = _DIRECT_SHARD_BYTES if route == "direct" else staged_bytes
+        hosts = collections.defaultdict(list)
+        for item in saved:
+            hosts[self.host_of(item)].append(item)
+        in_order = (hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host)))
+        return [shard for items in in_order for shard in _split(items, size)]
 
 
 def saved_tensors(saver: Any) -> list[Saved]:
@@ -64,26 +88,12 @@ def saved_tensors(saver: Any) -> list[Saved]:
     return sorted(saved, key=lambda item: (item.name, item.slice_spec))
 
 
-def shards_by_host(saved: list[Saved]) -> list[list[Saved]]:
-    hosts = collections.defaultdict(list)
-    for item in saved:
-        hosts[item.host].append(item)
-    in_order = (hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host)))
-    # A worker's write is one connection, and shows no progress until it is done.
-    return [shard for items in in_order for shard in _split(items, _REMOTE_SHARD_BYTES)]
-
-
-def shards_by_size(saved: list[Saved]) -> list[list[Saved]]:
-    """Several shards from one host, so that the first is uploading while the next is written."""
-    total = sum(item.fixed_size for item in saved)
-    return _split(saved, max(_MIN_LOCAL_SHARD_BYTES, total / _MAX_LOCAL_SHARDS))
-
-
 def _split(saved: list[Saved], target: float) -> list[list[Saved]]:
     shards: list[list[Saved]] = [[]]
     size = 0
     for item in saved:
-        if size >= target:
+        # A scalar that comes after a full shard is not worth one of its own.
+        if size >= target and item.fixed_size > 8:
             shards.append([])
             size = 0
         shards[-1].append(item)

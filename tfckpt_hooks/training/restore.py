@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.publish.patience import Patience
 from tfckpt_hooks.publish.publisher import Resume
 from tfckpt_hooks.publish.run import step_of
@@ -20,12 +21,8 @@ from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
-from tfckpt_hooks.training.capture import SLOWEST_SOUND_SPEED, brief
+from tfckpt_hooks.training.tf_errors import brief, may_pass
 
-PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
-
-# RestoreV2 meets a failed listing by trying the V1 format, so a 503 can come out as any error.
-_OUTAGE = re.compile(r"retry attempts failed|HTTP response code (408|429|5\d\d)|libcurl code")
 _DENIED = re.compile(r"HTTP response code 40[13]")
 _UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
 _HEADER_VARIABLE = "GCS_ADDITIONAL_REQUEST_HEADER"
@@ -60,10 +57,6 @@ def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any],
             raise TransientError(problem) from error
 
     return keep_trying(writer, attempt)
-
-
-def may_pass(error: BaseException) -> bool:
-    return isinstance(error, PREEMPTION_ERRORS) or bool(_OUTAGE.search(str(error)))
 
 
 def keep_trying(writer: Writer, attempt: Callable[[], Any]) -> Any:

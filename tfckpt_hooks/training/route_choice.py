@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.policy.units import GIB, format_size
+from tfckpt_hooks.policy.units import MIB, format_size
 
 ROUTES = ("auto", "local", "gather", "direct")
-_DIRECT_ABOVE = 2 * GIB
+_DIRECT_ABOVE = 256 * MIB
 
 
 def is_remote(target: str) -> bool:

@@ -2,26 +2,26 @@
 
 from __future__ import annotations
 
-import concurrent.futures
-import functools
-from concurrent.futures import Future
-from typing import Any
+from typing import Callable
 
 from tfckpt_hooks.publish.patience import Patience
-from tfckpt_hooks.publish.workers import in_background
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.training.capture import Capture
-from tfckpt_hooks.training.snapshot import Snapshot
-
-_PING_WAIT = 5.0
+from tfckpt_hooks.training.snapshot import Shard
 
 
 class SaveWatch:
-    def __init__(self, capture: Capture, snapshot: Snapshot, writer: Writer) -> None:
+    def __init__(
+        self,
+        capture: Capture,
+        shards: list[Shard],
+        silent_hosts: Callable[[], list[str]],
+        writer: Writer,
+    ) -> None:
         self.capture = capture
-        self._snapshot = snapshot
+        self._shards = shards
+        self._silent_hosts = silent_hosts
         self._writer = writer
-        self._pings: dict[str, Future[Any]] = {}
         self.patience = Patience(
             writer.clock,
             writer.settings.retry.deadline,
@@ -32,16 +32,13 @@ class SaveWatch:
     def _describe(self) -> str:
         capture = self.capture
         where = f"step {capture.step} is in its {capture.phase} phase"
+        # A silent host holds up every shard, so the list of unfinished ones would not show it.
+        silent = [self._name(host) for host in self._silent_hosts()]
+        if silent:
+            return f"{where}; no answer from {'; '.join(silent)}"
         if capture.phase == "snapshot":
-            silent = self._silent_shards()
-            return f"{where}; no answer from {'; '.join(silent)}" if silent else where
+            return where
         return f"{where}, at {'; '.join(capture.unfinished()) or self._writer.stage.steps}"
 
-    def _silent_shards(self) -> list[str]:
-        """The snapshot is one run over all hosts, so each is asked on its own."""
-        for host, ping in self._snapshot.pings.items():
-            if host not in self._pings or self._pings[host].done():
-                self._pings[host] = in_background("ping", functools.partial(self.capture.run, ping))
-        concurrent.futures.wait(self._pings.values(), _PING_WAIT)
-        silent = {host for host, ping in self._pings.items() if not ping.done() or ping.exception()}
-        return [str(shard) for shard in self._snapshot.shards if shard.host in silent]
+    def _name(self, host: str) -> str:
+        return "; ".join(str(shard) for shard in self._shards if shard.host_name == host) or host

@@ -6,7 +6,7 @@ import functools
 import math
 import time
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Callable
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.policy.units import format_seconds
@@ -28,7 +28,9 @@ _SESSION_ENDED = "its session ended first"
 class Saving:
     """One snapshot at a time: the next waits until this one is staged."""
 
-    def __init__(self, writer: Writer, ops: GraphOps) -> None:
+    def __init__(self, writer: Writer, ops: GraphOps, time_left: Callable[[], float]) -> None:
+        self._time_left = time_left
+        self._silent_hosts: Callable[[], list[str]] = list
         self._writer = writer
         self._ops = ops
         self._stager = Stager(writer)
@@ -42,13 +44,26 @@ class Saving:
         self.stuck: CheckpointError | None = None
         self.pause = 0.0
 
-    def start_session(self, session: Any, restored_step: int | None) -> None:
+    @property
+    def should_not_linger(self) -> bool:
+        """Whether waiting for the session to close would be long, or cost a hurried exit."""
+        return self._must_stop() or self._ops.route.is_writing or math.isfinite(self._time_left())
+
+    def start_session(
+        self, restored_step: int | None, silent_hosts: Callable[[], list[str]]
+    ) -> None:
         self.last_step, self.last_was_lost = restored_step, False
         self._losses_in_a_row = 0
-        if restored_step is not None:
-            # No first save follows, and this keeps the allocations and graph pass out of training.
-            self.capture = Capture(session, restored_step)
+        self._silent_hosts = silent_hosts
+
+    def warm_up(self, session: Any, step: int) -> None:
+        """For a session that begins without a save. Its first may be SIGTERM's, with no time to
+        spare for allocations and graph passes."""
+        capture = self.capture = Capture(session, step)
+        try:
             self._ops.snapshot.take(session)
+            self._ops.warm_up(capture)
+        finally:
             self.capture = None
 
     def begin_pause(self, session: Any, step: int) -> Capture | None:
@@ -65,7 +80,7 @@ class Saving:
             self._paused_at = time.monotonic()
             self.wait_until_staged()
             self._writer.check()
-            capture = self.capture = Capture(session, step)
+            capture = self.capture = Capture(session, step, self._time_left)
         return capture
 
     def save(self, session: Any, prefix: str, step: int) -> None:
@@ -88,7 +103,7 @@ class Saving:
         """`supervise` bounds this wait."""
         give_up = time.monotonic() + timeout
         staging, capture = self._staging, self.capture
-        if capture:
+        if capture and capture.phase != "snapshot":
             capture.awaited = True
         while staging and not is_done(staging, _POLL):
             self._writer.check()
@@ -122,6 +137,13 @@ class Saving:
             self._report_lost(capture, _SESSION_ENDED)
         self.capture = self._staging = None
 
+    def give_up(self, reason: str) -> None:
+        """Reports the snapshot in flight as lost, without waiting for anything."""
+        capture = self.capture
+        if capture:
+            capture.abandon(reason)
+            self._report_lost(capture, reason)
+
     def supervise(self) -> None:
         """Call every second or so. Reports a slow save, and gives it up at the deadline."""
         capture = self.capture
@@ -131,7 +153,7 @@ class Saving:
             self._watch = None
             return
         if self._watch is None or self._watch.capture is not capture:
-            self._watch = SaveWatch(capture, self._ops.snapshot, self._writer)
+            self._watch = SaveWatch(capture, self._ops.shards, self._silent_hosts, self._writer)
         try:
             self._watch.patience.check()
         except Stuck as error:
@@ -145,11 +167,11 @@ class Saving:
     def _stage(self, capture: Capture, prefix: str, taken: float) -> None:
         def fill(draft: Draft) -> None:
             capture.enter("staging")
-            self._ops.route.fill(draft, capture)
+            self._ops.fill(draft, capture)
             capture.enter("syncing")
 
         yield_to_training()
-        shards = self._ops.snapshot.shards
+        shards = self._ops.shards
         job = Job(
             prefix=prefix,
             step=capture.step,

@@ -1,13 +1,13 @@
-"""A copy of every saved tensor, on the CPU of the host that it lives on."""
+"""A still copy of every saved tensor, on the CPU of the host that it lives on."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.plan import Saved
+from tfckpt_hooks.training.plan import Placer, Saved
 
 _STRING_OVERHEAD = 10  # At most this much goes into a string's stored length.
 
@@ -17,7 +17,7 @@ class Shard(NamedTuple):
     host: str
     items: list[Saved]
     sources: list[Any]  # For each item, the tensor that stays still while it is written out.
-    colocated: bool
+    placer: Placer
 
     def __str__(self) -> str:
         return f"shard {self.number} on {self.host_name}"
@@ -28,7 +28,9 @@ class Shard(NamedTuple):
 
     def beside(self, item: Saved) -> Any:
         """Places ops with `item`. T5's TPU config has no soft placement to set things right."""
-        return tf.colocate_with(item.tensor) if self.colocated else tf.device(self.host)
+        if self.placer.is_left_open(item):
+            return tf.colocate_with(item.tensor)
+        return tf.device(self.host)
 
 
 class Measure(NamedTuple):
@@ -37,51 +39,48 @@ class Measure(NamedTuple):
 
 
 class Snapshot:
-    """With `copy` off, the sources are the live tensors, and training must wait for them."""
-
-    def __init__(self, groups: list[list[Saved]], copy: bool, remote: bool) -> None:
+    def __init__(self, placer: Placer) -> None:
         self.shards: list[Shard] = []
+        self._placer = placer
+        self._copies: list[Any] = []
         self._varying: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._fixed: list[list[Measure]] = []
-        self.pings: dict[str, Any] = {}
-        copies = []
-        for number, items in enumerate(groups):
-            host = items[0].host if remote else "/device:CPU:0"
-            shard = Shard(number, host, items, [], colocated=remote and "/job:" not in host)
-            assignments = list(self._add_sources(shard, copy))
-            with tf.device(host):
-                copies.append(tf.group(assignments))
-                if host not in self.pings:
-                    self.pings[host] = tf.no_op("ping")
+
+    def add(self, groups: list[list[Saved]], needs_copy: Callable[[Saved], bool]) -> list[Shard]:
+        """Makes a shard of each group. What is not copied must not change until it is staged."""
+        first = len(self.shards)
+        for number, items in enumerate(groups, first):
+            shard = Shard(number, self._placer.host_of(items[0]), items, [], self._placer)
+            made = [self._add_source(shard, item, needs_copy(item)) for item in items]
+            if any(op is not None for op in made):
+                with tf.device(shard.host):
+                    self._copies.append(tf.group([op for op in made if op is not None]))
             self.shards.append(shard)
             self._fixed.append([_fixed_measure(item) for item in items])
-        self._take = tf.group(copies)
+        return self.shards[first:]
 
     def take(self, session: Any) -> list[list[Measure]]:
         """Returns each shard's tensors' shapes and sizes."""
-        _, varying = session.run((self._take, self._varying))
+        _, varying = session.run((self._copies, self._varying))
         measures = [list(shard) for shard in self._fixed]
         for (number, position), (shape, size) in varying.items():
             measures[number][position] = Measure(tuple(map(int, shape)), int(size))
         return measures
 
-    def _add_sources(self, shard: Shard, copy: bool) -> Iterator[Any]:
-        for position, item in enumerate(shard.items):
-            source = value = item.tensor
-            with (
-                shard.beside(item) if copy or not item.has_fixed_size else contextlib.nullcontext()
-            ):
-                if copy:
-                    # Not a resource variable: assigning to one shares the buffer, and leaves the
-                    # next training step to copy it into fresh, unmapped memory.
-                    shape = item.tensor.shape if item.has_fixed_size else tf.TensorShape(None)
-                    source = tf.raw_ops.VariableV2(shape=shape, dtype=item.dtype, name="copy")
-                    value = tf.raw_ops.Assign(ref=source, value=item.tensor, validate_shape=False)
-                if not item.has_fixed_size:
-                    self._varying[shard.number, position] = _measure(value, item.dtype)
-            shard.sources.append(source)
+    def _add_source(self, shard: Shard, item: Saved, copy: bool) -> Any:
+        """Returns the op that makes the copy, if there is one."""
+        source = value = item.tensor
+        with shard.beside(item) if copy or not item.has_fixed_size else contextlib.nullcontext():
             if copy:
-                yield value.op
+                # Not a resource variable: assigning to one shares the buffer, and leaves the
+                # next training step to copy it into fresh, unmapped memory.
+                shape = item.tensor.shape if item.has_fixed_size else tf.TensorShape(None)
+                source = tf.raw_ops.VariableV2(shape=shape, dtype=item.dtype, name="copy")
+                value = tf.raw_ops.Assign(ref=source, value=item.tensor, validate_shape=False)
+            if not item.has_fixed_size:
+                self._varying[shard.number, len(shard.sources)] = _measure(value, item.dtype)
+        shard.sources.append(source)
+        return value.op if copy else None
 
 
 def _fixed_measure(item: Saved) -> Measure:

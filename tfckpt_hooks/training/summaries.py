@@ -8,13 +8,12 @@ import socket
 import struct
 import time
 import uuid
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.records import CheckpointStatus
 from tfckpt_hooks.training import internals
 
@@ -66,16 +65,18 @@ class IdleEventWriter(NullEventWriter):
 
 
 class StagedEventWriter(NullEventWriter):
-    def __init__(self, logdir: str, folder: str, side_files: SideFiles) -> None:
+    """Hands its records to `append(name, data)`, which must not wait for the bucket."""
+
+    def __init__(self, logdir: str, folder: str, append: Callable[[str, bytes], None]) -> None:
         super().__init__(logdir)
-        self._side_files = side_files
+        self._append = append
         host = socket.gethostname()
         self._name = f"{folder}events.out.tfevents.{int(time.time())}.{host}{_ordered_suffix()}"
         self._header = _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
     def add_event(self, event: Any) -> None:
         header, self._header = self._header, b""
-        self._side_files.append(self._name, header + _record(event))
+        self._append(self._name, header + _record(event))
 
     def add_graph(self, meta_graph: Any, serialized: bytes) -> None:
         graph_def = meta_graph.graph_def.SerializeToString()

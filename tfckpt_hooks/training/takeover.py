@@ -16,17 +16,25 @@ from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.publish.publisher import Resume
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.records import CheckpointStatus
-from tfckpt_hooks.storage.location import parse_location
+from tfckpt_hooks.storage.location import folder_within, parse_location
 from tfckpt_hooks.training import bypasses, internals
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.graph_ops import GraphOps
+from tfckpt_hooks.training.host_summaries import HostSummaries
 from tfckpt_hooks.training.monitor import Monitor
 from tfckpt_hooks.training.options import Options
+from tfckpt_hooks.training.patches import tpu
+from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.restore import require_step, restore
+from tfckpt_hooks.training.roll_call import RollCall
 from tfckpt_hooks.training.route_choice import is_remote
+from tfckpt_hooks.training.run_watch import RunWatch
 from tfckpt_hooks.training.saving import Saving
 from tfckpt_hooks.training.session_guard import SessionGuard
+from tfckpt_hooks.training.switchboard import Switchboard
 from tfckpt_hooks.training.termination import EXIT_STATUS, Termination
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS
+from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 
 class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
@@ -45,20 +53,34 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self._options = options
         self._termination = termination
         self._guard: SessionGuard | None = None
-        self._step = self._first_step = 0
+        self._step = self._first_step = self.furthest_step = 0
+        self._first_save: Callable[[Any, object], None] | None = None
         self._in_hook = False
         self.resume = Resume(None, None)
         self.has_trained = False
         self._saver = loop.build_saver()
         self._stock_save = self._saver.save
         with contextlib.ExitStack() as undo:
-            self._events = undo.enter_context(bypasses.staging_side_files(loop, writer))
+            event_files = undo.enter_context(bypasses.staging_side_files(loop, writer))
+            self._events = event_files.writer_for(loop.save_dir)
             if has_doubled_slash(loop.save_dir):
                 clear_doubled_slash(writer)
-            self._ops = self._add_ops()
-            self._saving = Saving(writer, self._ops)
+            input_hooks = [
+                hook
+                for hook in InputHook.among(loop.hooks)
+                if folder_within(writer.location, hook.folder) == ""
+            ]
+            self._ops = self._add_ops(input_hooks)
+            with internals.free_of_context(), tf.name_scope("tfckpt/"):
+                # Without a snapshot, a call on the saves' board would read every variable.
+                board = self._ops.board if options.snapshot else Switchboard()
+                self._host_summaries = HostSummaries(event_files, board, loop.hooks)
+            self._saving = Saving(writer, self._ops, termination.time_left)
             undo.enter_context(internals.overriding(self._saver, "save", self._save))
             undo.enter_context(loop.without_graph_files())
+            if input_hooks:
+                self._take_over_input(input_hooks, undo)
+            self._tpu_loops = self._take_over_tpu(undo)
             undo.enter_context(loop.wrapping_restore(self._restore))
             undo.enter_context(loop.with_our_listener_first())
             undo.enter_context(loop.gating_evaluation(may_evaluate))
@@ -94,17 +116,47 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         return done and not self._saving.last_was_lost
 
     def after_create_session(self, session: Any, coord: object) -> None:
+        for pipeline in self._ops.input_pipelines:
+            pipeline.restore(session, self._first_step, self._writer)
+        if self._first_save:
+            self._first_save(session, coord)
+        if self.resume.step is not None and self._saving.last_step == self.resume.step:
+            self._saving.warm_up(session, self.resume.step)
         self.has_trained = True
 
     def before_run(self, run_context: Any) -> Any:
         return tf.train.SessionRunArgs(self._loop.global_step)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._step = max(self._step, int(run_values.results) + 1)
+        session = run_context.session
+        # What came with the run was read before it, and a TPU's run is a whole loop of steps.
+        step = session.run(self._loop.global_step) if self._tpu_loops else run_values.results + 1
+        self._step = max(self._step, int(step))
+        self.furthest_step = max(self.furthest_step, self._step)
         self._writer.check()
         if self._termination.requested:
-            self._save_current_step(run_context.session)
+            self._save_current_step(session)
             raise SystemExit(EXIT_STATUS)
+        self._host_summaries.fetch_if_due(session)
+        dead_feed = self._guard and self._guard.watch and self._guard.watch.dead_feed
+        if dead_feed and not run_context.stop_requested:
+            self._save_before_reset(session)
+            raise dead_feed
+
+    def report_unsaved_steps(self) -> None:
+        self._saving.give_up("the process is exiting")
+        status = self._writer.status()
+        safe = max(self._first_step, status.committed_step or 0, *status.pending_steps)
+        running = self._tpu_loops.running_steps if self._tpu_loops else 0
+        if self._step > safe or running:
+            unfinished = f" (the last {running} in a loop that had not ended)" if running else ""
+            logger.error(
+                "SIGTERM: steps %d to %d are lost%s. A restart goes on from step %d.",
+                safe + 1,
+                self._step + running,
+                unfinished,
+                safe,
+            )
 
     def status(self) -> CheckpointStatus:
         capture, status = self._saving.capture, self._writer.status()
@@ -122,14 +174,43 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
     def record_status(self) -> None:
         self._events.add_status(self.status(), self._step)
 
-    def _add_ops(self) -> GraphOps:
+    def _take_over_input(self, input_hooks: list[InputHook], undo: contextlib.ExitStack) -> None:
+        for hook in input_hooks:
+            undo.enter_context(hook.silenced())
+        self._writer.publisher.cleaner.companion_basenames = [h.basename for h in input_hooks]
+        # Put off until every hook has started, since one of them initialises the iterators.
+        saver_hook = self._loop.saver_hook
+        self._first_save = saver_hook.after_create_session
+        undo.enter_context(internals.overriding(saver_hook, "after_create_session", lambda *_: 0))
+
+    def _take_over_tpu(self, undo: contextlib.ExitStack) -> TpuLoops | None:
+        tpu.intercept_feed_errors(self._loop.hooks, self._handle_feed_error)
+        setter = tpu.LoopSetter.among(self._loop.hooks)
+        if setter is None:
+            return None
+        loops = TpuLoops(
+            self._loop, setter, self._options.max_loop_time, self._options.shutdown_grace
+        )
+        undo.enter_context(loops.installed())
+        self._loop.add_hook(loops, first=True)
+        return loops
+
+    def _handle_feed_error(self, feed: str, error: Exception, session: Any) -> bool:
+        guard = self._guard
+        if guard is None or guard.session is not session or guard.closed:
+            return True  # Closing its session is what ended the thread.
+        if guard.watch and isinstance(error, PREEMPTION_ERRORS):
+            guard.watch.note_dead_feed(feed, error)
+        return False
+
+    def _add_ops(self, input_hooks: list[InputHook]) -> GraphOps:
         loop, writer, saver = self._loop, self._writer, self._saver
         meta_graph = None
         if self._options.save_graph and loop.saves_graph:
             # Before our ops are added, so that the stored graph is the stock one.
             meta_graph = bypasses.stage_graph(saver.export_meta_graph(), writer, self._events)
         bypasses.warn_of_other_writers(loop)
-        ops = GraphOps(saver, loop.target, self._options, writer, meta_graph)
+        ops = GraphOps(loop, saver, input_hooks, self._options, writer, meta_graph)
         writer.backlog.require_room_for(ops.tensor_bytes + ops.other_bytes)
         writer.publisher.retention = Retention(
             saver.saver_def.max_to_keep, saver.saver_def.keep_checkpoint_every_n_hours * 3600
@@ -144,20 +225,32 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         return ops
 
     def _restore(self, create: Callable[[str | None], Any]) -> Any:
-        self.close_session()  # TensorFlow leaves a session open if a hook failed to start in it.
-        session = restore(self._writer, self.resume, create, self._ops.tensor_bytes)
-        remote = is_remote(self._loop.target)
-        self._guard = SessionGuard(session, self._saving, self._options.shutdown_grace, remote)
+        writer, remote = self._writer, is_remote(self._loop.target)
+        session = restore(writer, self.resume, create, self._ops.tensor_bytes)
+        if self._tpu_loops:
+            self._tpu_loops.share_reads(session)
+        silent_hosts = RollCall(self._loop.addresses).silent_hosts if remote else list
+        deadline = writer.settings.retry.deadline
+        self._guard = SessionGuard(
+            session,
+            self._saving,
+            self._options.shutdown_grace,
+            self._ops.masters.are_written_by,
+            RunWatch(silent_hosts, writer.clock, deadline) if remote or self._tpu_loops else None,
+            self._host_summaries.fetch_last,
+        )
         self._step = self._first_step = int(session.run(self._loop.global_step))
         require_step(self.resume, self._step, shared_workers=remote)
         self._in_hook = False
-        self._saving.start_session(session, self.resume.step)
+        self._saving.start_session(self.resume.step, silent_hosts)
         return session
 
-    def close_session(self) -> None:
+    def close_session(self) -> Exception | None:
+        """TensorFlow leaves it open if a hook failed to start. Returns a dead feed's error."""
         guard, self._guard = self._guard, None
         if guard:
             guard.close()
+        return guard.watch.dead_feed if guard and guard.watch else None
 
     def _save_current_step(self, session: Any) -> None:
         step = session.run(self._loop.global_step)

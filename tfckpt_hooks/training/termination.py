@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, Callable
 
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.units import format_seconds
@@ -24,8 +25,10 @@ class Termination:
     """Python runs a handler only once `session.run` has returned, which may be never. So a
     thread also hears the signal, through the wake-up descriptor, and keeps the time."""
 
-    def __init__(self, grace: float, clock: Clock) -> None:
+    def __init__(self, grace: float, clock: Clock, report_losses: Callable[[], None]) -> None:
         self.requested = False
+        self._report_losses = report_losses
+        self._exit_at = math.inf
         self._grace = grace
         self._clock = clock
         self._over = threading.Event()
@@ -35,6 +38,10 @@ class Termination:
             logger.warning("train() is not on the main thread, so SIGTERM will not save.")
         elif self._previous not in (signal.SIG_IGN, None):
             self._install()
+
+    def time_left(self) -> float:
+        """Infinite until SIGTERM comes."""
+        return self._exit_at - self._clock.monotonic()
 
     def conclude(self) -> None:
         """Hands SIGTERM back. If one came, runs the earlier handler and exits."""
@@ -49,6 +56,7 @@ class Termination:
             os.close(self._write_end)
         self._watcher = None
         if self.requested:
+            self._report_losses()
             if callable(self._previous):
                 with contextlib.suppress(SystemExit):  # It may say 0, and the job is not done.
                     self._previous(signal.SIGTERM, None)
@@ -90,6 +98,7 @@ class Termination:
 
     def _count_down(self) -> None:
         self.requested = True
+        self._exit_at = self._clock.monotonic() + self._grace
         grace = format_seconds(self._grace)
         logger.warning("SIGTERM: saving at the next step, and exiting within %s.", grace)
         self._clock.hurry()
@@ -97,7 +106,10 @@ class Termination:
             self._clock.cancel()
             if not self._over.wait(_UNWIND_SECONDS):
                 logger.error("SIGTERM: the training step did not end within %s. Exiting.", grace)
-                os._exit(EXIT_STATUS)
+                try:
+                    self._report_losses()
+                finally:
+                    os._exit(EXIT_STATUS)
 
 
 def _forget_in_child() -> None:

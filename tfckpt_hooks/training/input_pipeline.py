@@ -1,0 +1,91 @@
+"""The input pipeline's state: taken with the snapshot, and committed with the weights.
+
+Its own Saver would write from a worker straight to the bucket, and on a schedule of its own. The
+files are the ones that it writes, so stock TensorFlow resumes from them too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.formats import bundle, names
+from tfckpt_hooks.formats.index import serialize_index
+from tfckpt_hooks.formats.state import State, serialize_state
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.draft import Draft
+from tfckpt_hooks.publish.survey import read_state
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.storage.store import Store, TransientError
+from tfckpt_hooks.training import plan
+from tfckpt_hooks.training.capture import Capture
+from tfckpt_hooks.training.gather_route import Fetcher
+from tfckpt_hooks.training.patches.input_hook import InputHook
+from tfckpt_hooks.training.restore import keep_trying
+from tfckpt_hooks.training.snapshot import Shard
+from tfckpt_hooks.training.switchboard import Switchboard
+from tfckpt_hooks.training.tf_errors import brief, is_from_bucket
+
+
+def serialized_states(hook: InputHook) -> list[plan.Saved]:
+    """Each iterator's state as a string, since a variant cannot be fetched."""
+    states = []
+    for item in plan.saved_tensors(hook.saver):
+        with tf.device(item.tensor.device):
+            states.append(item._replace(tensor=tf.io.serialize_tensor(item.tensor)))
+    return states
+
+
+class InputPipeline:
+    """`shards` are the snapshot's copies of `serialized_states`."""
+
+    def __init__(self, hook: InputHook, shards: list[Shard], board: Switchboard) -> None:
+        self._hook = hook
+        self._fetchers = [(shard, Fetcher(shard, board)) for shard in shards]
+
+    def add_to(self, draft: Draft, capture: Capture) -> None:
+        draft.reserve(sum(capture.size_of(shard) for shard, _ in self._fetchers))
+        chunks: list[bytes] = []
+        writer = bundle.ShardWriter(chunks.append)
+        for shard, fetcher in self._fetchers:
+            with capture.working_on(shard, draft.save.folder):
+                for position, (serialized,) in fetcher.pieces(capture):
+                    writer.add_serialized_variants(shard.items[position].name, serialized)
+        prefix = f"{self._hook.basename}-{capture.step}"
+        draft.add_companion(f"{prefix}.{names.data_suffix(0, 1)}", chunks)
+        draft.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(writer.index)])
+        draft.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
+
+    def restore(self, session: Any, step: int, writer: Writer) -> None:
+        """Waits out an outage, where the hook's own restore would end the session."""
+        path = self._find(writer.publisher.run.store, step)
+
+        def attempt() -> None:
+            try:
+                self._hook.saver.restore(session, path)
+            except (tf.errors.OpError, ValueError) as error:
+                # TensorFlow takes a file that it cannot list for one that is not there.
+                if not is_from_bucket(error) and "not a valid checkpoint" not in str(error):
+                    raise
+                raise TransientError(f"cannot restore {path}: {brief(error)}") from error
+
+        if path is not None:
+            keep_trying(writer, attempt)
+
+    def _find(self, store: Store, step: int) -> str | None:
+        """Failing the state of this very step, the one that stock TensorFlow would take."""
+        own = f"{self._hook.basename}-{step}"
+        if store.stat(f"{own}.{names.INDEX}"):
+            return store.url(own)
+        state = read_state(store, self._hook.state_name).state
+        latest = state.latest.rpartition("/")[2] if state else None
+        if latest and store.stat(f"{latest}.{names.INDEX}"):
+            logger.warning(
+                "The input pipeline was not saved at step %d. It goes on from %s, as it would "
+                "without this package, so some batches are skipped or repeated.",
+                step,
+                store.url(latest),
+            )
+            return store.url(latest)
+        return None

@@ -1,0 +1,51 @@
+"""TPUEstimator's own hooks: its feed threads, and the length of its loops."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any, Callable, Iterator
+
+from tfckpt_hooks.training.internals import named, overriding
+
+
+def intercept_feed_errors(hooks: list[Any], handle: Callable[[str, Any, Any], bool]) -> None:
+    """Keeps from TPUEstimator each error for which `handle(feed, error, session)` is true.
+
+    This is never undone: a feed thread can fail after its session has closed, and `train()` would
+    raise that in place of its own outcome. The object patched lasts for one `train()`.
+    """
+    for hook in named(hooks, "TPUInfeedOutfeedSessionHook"):
+        stock = hook._rendezvous.record_error
+        hook._rendezvous.record_error = functools.partial(_record_error, stock, handle)
+
+
+def _record_error(stock: Any, handle: Any, source: str, exc_info: Any, session: Any = None) -> None:
+    if session is None or not handle(source, exc_info[1], session):
+        stock(source, exc_info, session)
+
+
+class LoopSetter:
+    """The hook that sets the number of steps in each of the TPU's loops."""
+
+    def __init__(self, hook: Any) -> None:
+        self._hook = hook
+        value, unit = hook._iterations_per_loop_counter
+        self.configured: int | None = value if unit == "count" else None  # None if given as time.
+        self.variable = hook._iterations_per_loop_var
+
+    @staticmethod
+    def among(hooks: list[Any]) -> LoopSetter | None:
+        return next(map(LoopSetter, named(hooks, "_TPUStopAtStepHook")), None)
+
+    @contextlib.contextmanager
+    def deciding(self, choose: Callable[[Callable[[], int]], int]) -> Iterator[None]:
+        """Has each loop's length come from `choose(stock)`."""
+        hook, stock = self._hook, self._hook._next_iterations
+
+        def next_iterations(step: int, final_step: int) -> int:
+            steps = hook._next_iteration_count = choose(lambda: int(stock(step, final_step)))
+            return steps
+
+        with overriding(hook, "_next_iterations", next_iterations):
+            yield

@@ -1,0 +1,72 @@
+"""Decides that a run on remote workers will never return."""
+
+from __future__ import annotations
+
+import math
+import time
+from concurrent.futures import Future
+from typing import Callable
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.patience import Patience, Stuck
+from tfckpt_hooks.publish.workers import in_background
+from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.training.tf_errors import brief
+
+_ROLL_CALL_INTERVAL = 10.0
+_UNFED_SECONDS = 5.0  # A loop may still end on what its feeds have queued, and can then be saved.
+
+
+class RunWatch:
+    """A long run proves nothing, as a TPU may be compiling. A silent host or a dead feed does."""
+
+    def __init__(self, silent_hosts: Callable[[], list[str]], clock: Clock, limit: float) -> None:
+        self.gave_up = False
+        self.dead_feed: Exception | None = None
+        self._silent_hosts = silent_hosts
+        self._clock = clock
+        self._limit = limit
+        self._unfed_since = math.inf
+        self._roll_call: Future[list[str]] | None = None
+        self._called = -math.inf
+        self._silent: list[str] = []
+        self._silence: Patience | None = None
+
+    def note_dead_feed(self, feed: str, error: Exception) -> None:
+        """TPUEstimator expects the step to fail of the same cause, which it need not."""
+        if self.dead_feed is None:
+            cause = f"The TPU's {feed} thread has died of {brief(error)}"
+            logger.warning("%s. Training goes on in a new session.", cause.rstrip("."))
+            self.dead_feed = tf.errors.AbortedError(None, None, cause)
+            self._unfed_since = time.monotonic()
+
+    def check(self, started: float, saving: bool) -> None:
+        """Call while a run that began at `started` goes on. A save has a watch of its own."""
+        self._clock.check()
+        now = time.monotonic()
+        if self.dead_feed and now - max(started, self._unfed_since) >= _UNFED_SECONDS:
+            raise self.dead_feed
+        if saving or self._called < started:
+            self._called, self._roll_call, self._silence = now, None, None
+        elif self._roll_call is None:
+            if now - self._called >= min(_ROLL_CALL_INTERVAL, self._limit / 4):
+                self._called, self._roll_call = now, in_background("roll-call", self._silent_hosts)
+        elif self._roll_call.done():
+            self._silent, self._roll_call = self._roll_call.result(), None
+            if not self._silent:
+                self._silence = None
+            elif self._silence is None:
+                logger.warning("Training stands still: %s.", self._describe())
+                self._silence = Patience(self._clock, self._limit, self._describe)
+        if self._silence:
+            try:
+                self._silence.check()
+            except Stuck as error:
+                self.gave_up = True
+                raise CheckpointError(f"{error} Check that host, then restart the job.") from None
+
+    def _describe(self) -> str:
+        return f"no answer from {'; '.join(self._silent)}"

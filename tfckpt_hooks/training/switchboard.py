@@ -1,0 +1,72 @@
+"""One fetch signature for everything that a route asks of the hosts.
+
+Each new set of feeds and fetches costs the master a pass over the whole graph, and training waits
+meanwhile. A signature for each shard is the obvious way to address one host, but a pod's graph has
+millions of ops and dozens of hosts. So every call runs the same ops, and a feed switches all but
+one *line* of them off. The price: a call needs an answer from every host, however brief.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+
+class Switchboard:
+    def __init__(self) -> None:
+        # The line, its numbers, then its texts. One feed, as each is a request from every host.
+        self.order = tf.placeholder(tf.string, [None], "order")
+        self.targets: list[Any] = []
+        self.outputs: list[Any] = []
+        self._line_count = 0
+
+    def add_line(self, host: str) -> Line:
+        self._line_count += 1
+        return Line(self, str(self._line_count).encode(), host)
+
+    def warm_up(self, session: Any) -> None:
+        """Makes the graph pass now, or several first calls at once would each make it."""
+        self.run(session, [b"", b""])
+
+    def run(self, session: Any, order: list[bytes], **options: Any) -> list[Any]:
+        feed = {self.order: np.array(order, object)}
+        outputs: list[Any] = session.run((self.targets, self.outputs), feed, **options)[1]
+        return outputs
+
+
+class Line:
+    """Ops that depend on `numbers` or `texts` run only when this line is called."""
+
+    def __init__(self, board: Switchboard, name: bytes, host: str) -> None:
+        self._board = board
+        self._name = name
+        self._host = host
+        self._positions: list[int] = []
+        with tf.device(host):
+            called = tf.equal(board.order[0], name)
+            self._unused, order = tf.raw_ops.Switch(data=board.order, pred=called)
+            self.numbers = tf.io.decode_raw(order[1], tf.int64)
+            self.texts = order[2:]
+
+    def add_target(self, op: Any) -> None:
+        self._board.targets.append(op)
+
+    def add_output(self, tensor: Any) -> None:
+        """A fetch must have a value in every call, so it is empty while the line is off."""
+        with tf.device(self._host):
+            with tf.control_dependencies([tf.identity(self._unused)]):
+                empty = tf.constant(np.zeros(0, tensor.dtype.as_numpy_dtype), tensor.dtype)
+            self._positions.append(len(self._board.outputs))
+            self._board.outputs.append(tf.raw_ops.Merge(inputs=[tensor, empty])[0])
+
+    def call(
+        self, session: Any, numbers: Any = (), texts: Sequence[str] = (), **options: Any
+    ) -> list[Any]:
+        """Returns the values of this line's outputs. A Capture will do for a session."""
+        packed = np.asarray(numbers, "<i8").tobytes()
+        order = [self._name, packed, *map(os.fsencode, texts)]
+        outputs = self._board.run(session, order, **options)
+        return [outputs[position] for position in self._positions]

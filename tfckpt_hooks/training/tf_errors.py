@@ -1,0 +1,43 @@
+"""What TensorFlow's errors say. A failing bucket and a lost worker raise the same types."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+# On these, MonitoredSession makes a new session.
+PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
+
+# RestoreV2 meets a failed listing by trying the V1 format, so a 503 can come out as any error.
+_OUTAGE = re.compile(r"retry attempts failed|HTTP response code (408|429|5\d\d)|libcurl code")
+_SESSION_GONE = (
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.FailedPreconditionError,  # The worker has come back without its variables.
+)
+
+
+def is_from_bucket(error: BaseException) -> bool:
+    """Whether TensorFlow's own client met an outage."""
+    return bool(_OUTAGE.search(str(error)))
+
+
+def may_pass(error: BaseException) -> bool:
+    return isinstance(error, PREEMPTION_ERRORS) or is_from_bucket(error)
+
+
+def session_is_gone(error: Any, tried_enough: bool) -> bool:
+    """An unreachable host may be a hiccup. One that has forgotten the session is not."""
+    if is_from_bucket(error) or "HTTP response code" in error.message:
+        return False
+    unreachable = isinstance(error, tf.errors.UnavailableError)
+    return isinstance(error, _SESSION_GONE) or (unreachable and tried_enough)
+
+
+def brief(error: Any) -> str:
+    """A TensorFlow error without its Python stack."""
+    text = getattr(error, "message", None) or str(error)
+    text = text.partition("Original stack trace")[0].rpartition("Node: '")[2].partition("\n\n\n")[0]
+    return f"{type(error).__name__}: {' '.join(text.split())[:600]}"

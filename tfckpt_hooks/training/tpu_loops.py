@@ -1,0 +1,97 @@
+"""Times the TPU's loops, and shortens them or warns if SIGTERM would find no end of one."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from typing import Any, Callable, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.policy import loops
+from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.training.internals import TrainingLoop, overriding
+from tfckpt_hooks.training.patches import signatures
+from tfckpt_hooks.training.patches.tpu import LoopSetter
+
+
+class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
+    """Must be the first hook, so that no other hook's work is taken for part of a loop."""
+
+    def __init__(
+        self, loop: TrainingLoop, setter: LoopSetter, max_loop_time: float | None, grace: float
+    ) -> None:
+        self.running_steps = 0  # Of the loop that is running now.
+        self._loop = loop
+        self._occasional = signatures.fetched_now_and_then(loop.hooks)
+        self._setter = setter
+        self._max_loop_time = max_loop_time
+        self._grace = grace
+        self._warned = False
+        self._next_steps = 0
+        self._steps_left = 0  # After the next loop, of the one that TPUEstimator would have run.
+        self._cut_short = False
+        self._started = 0.0
+        self._step_seconds: float | None = None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        saver_hook = self._loop.saver_hook
+        stock_after_run = saver_hook.after_run
+
+        def after_run(run_context: Any, run_values: Any) -> None:
+            # It saves at the first end of a loop that is late enough, so it is shown no new ones.
+            if not self._cut_short:
+                stock_after_run(run_context, run_values)
+
+        with self._setter.deciding(self._choose), overriding(saver_hook, "after_run", after_run):
+            yield
+
+    def share_reads(self, session: Any) -> None:
+        reads = [self._loop.global_step, tf.train.get_global_step(), self._setter.variable]
+        signatures.share_reads(session, reads)
+
+    def after_create_session(self, session: Any, coord: object) -> None:
+        self._steps_left, self.running_steps, self._step_seconds = 0, 0, None
+
+    def before_run(self, run_context: Any) -> Any:
+        self.running_steps, self._cut_short = self._next_steps, self._steps_left > 0
+        self._started = time.monotonic()
+        return tf.train.SessionRunArgs(self._occasional)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        steps, self.running_steps = max(1, self.running_steps), 0
+        before, self._step_seconds = self._step_seconds, (time.monotonic() - self._started) / steps
+        # The first loop compiles, and either may wait for a graph pass, so the faster one counts.
+        if before is not None and not self._warned:
+            self._warn_if_too_long(steps, min(before, self._step_seconds))
+
+    def _choose(self, stock: Callable[[], int]) -> int:
+        steps = left = self._steps_left or stock()
+        if self._max_loop_time is not None:
+            steps = loops.next_steps(left, self._step_seconds, self._max_loop_time)
+        # Loops that are given as a time end at no particular steps.
+        self._next_steps, self._steps_left = steps, left - steps if self._setter.configured else 0
+        return steps
+
+    def _warn_if_too_long(self, steps: int, step_seconds: float) -> None:
+        if not loops.is_too_long(steps * step_seconds, self._grace):
+            return
+        self._warned = True
+        remedy = f'Set max_loop_time="{loops.advised_time(self._grace):g}s"'
+        if loops.is_too_long(step_seconds, self._grace):
+            remedy = "Even one step is too long, so raise shutdown_grace if the machine allows"
+        elif self._max_loop_time is None:
+            fitting = loops.advised_steps(
+                self._setter.configured or steps, step_seconds, self._grace
+            )
+            remedy += f", or iterations_per_loop={fitting}"
+        logger.warning(
+            "A loop of %d steps takes %s. SIGTERM can save only between loops, and shutdown_grace "
+            "is %s, so a preemption may cost every step since the last save. %s.",
+            steps,
+            format_seconds(steps * step_seconds),
+            format_seconds(self._grace),
+            remedy,
+        )
