@@ -1,6 +1,7 @@
 """Trains a small real T5 through the same bucket outage twice, stock and with our gin file."""
 
 import argparse
+import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -8,7 +9,6 @@ from pathlib import Path
 from . import report, scenario
 
 LOGS = scenario.ROOT / "build" / "demo"
-OUR_FLAGS = ["--gin_file=gin/staged_gcs.gin", "--gin_param=RetryPolicy.max_delay=5"]
 
 INTRODUCTION = f"""\
 A tiny real T5 trains for {scenario.TRAIN_STEPS} steps and saves every {scenario.SAVE_EVERY} to \
@@ -23,9 +23,17 @@ Our writer waits at most 5 s between attempts (RetryPolicy.max_delay), not 60 s.
 Full logs: {LOGS}"""
 
 
-def train(name, emulator, flags):
+POD = f"""
+T5 runs with --tpu, on {scenario.POD_HOSTS} worker processes that hold its variables. Only the TPU \
+itself is pretend."""
+
+
+def train(name, emulator, flags, scratch, pod):
     path = LOGS / f"{name}.log"
-    with path.open("w", encoding="utf-8") as log:
+    with path.open("w", encoding="utf-8") as log, contextlib.ExitStack() as workers:
+        if pod:
+            started = scenario.pretend_pod(emulator, scratch, LOGS / f"{name}-workers.log")
+            flags = [*flags, *workers.enter_context(started)]
         run = scenario.train_through_outage(emulator, flags, log)
     if not run.refused_requests or scenario.OUTAGE_SAVE in run.bucket_before_outage:
         sys.exit(f"The {name} run did not meet the outage at the planned save: see {path}")
@@ -42,19 +50,21 @@ def broken_promises(run, restored_step):
     return [complaint for complaint, broken in checks.items() if broken]
 
 
-def main(scratch):
+def main(scratch, pod):
     LOGS.mkdir(parents=True, exist_ok=True)
-    print(INTRODUCTION)
+    print(INTRODUCTION + (f"\n{POD}" if pod else ""))
+    gin_file = "large_pod.gin" if pod else "staged_gcs.gin"
+    our_flags = [f"--gin_file=gin/{gin_file}", "--gin_param=RetryPolicy.max_delay=5"]
 
     print("\nStock TensorFlow")
     with scenario.fresh_bucket(scratch / "stock") as emulator:
-        stock = train("stock", emulator, [])
+        stock = train("stock", emulator, [], scratch, pod)
 
-    print("\nThe same, plus", *OUR_FLAGS)
+    print("\nThe same, plus", *our_flags)
     # A stage of its own, so that an interrupted demo leaves nothing for the next to recover.
     stage = f"--gin_param=StagedCheckpointListener.staging_dir={str(scratch / 'stage')!r}"
     with scenario.fresh_bucket(scratch / "staged") as emulator:
-        ours = train("staged", emulator, [*OUR_FLAGS, stage])
+        ours = train("staged", emulator, [*our_flags, stage], scratch, pod)
         report.print_table({"stock": stock, "tfckpt-hooks": ours})
         with (LOGS / "restore.log").open("w") as log:
             step = scenario.restore_with_stock_tensorflow(emulator, log)
@@ -67,6 +77,8 @@ def main(scratch):
 
 
 if __name__ == "__main__":
-    argparse.ArgumentParser(prog="scripts/demo", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
+    parser.add_argument("--pod", action="store_true", help="on the TPU branch, with remote workers")
+    pod = parser.parse_args().pod
     with tempfile.TemporaryDirectory(prefix="tfckpt-demo-") as folder:
-        main(Path(folder))
+        main(Path(folder), pod)

@@ -9,6 +9,7 @@ from typing import Dict, List, Optional, Set
 PAUSE_FACTOR = 10
 
 STEP = re.compile(r"step, tf_loss\[[^\]]*\]\[(\d+)\]")
+LOOP = re.compile(r"INFO:tensorflow:Enqueue next \((\d+)\) batch")  # A TPU prints no steps.
 SAVE_BEGUN = re.compile(r"INFO:tensorflow:Saving checkpoints for (\d+) into")
 SAVE_DONE = re.compile(
     r"INFO:tensorflow:Calling checkpoint listeners after saving checkpoint (\d+)"
@@ -21,7 +22,8 @@ class Run:
 
     planned_steps: int
     planned_saves: Set[int]
-    step_times: List[float] = field(default_factory=list)
+    step_times: List[float] = field(default_factory=list)  # On a TPU, one for each loop.
+    steps_run: int = 0
     highest_printed_step: int = 0
     saves_begun: List[int] = field(default_factory=list)
     saves_done: List[int] = field(default_factory=list)
@@ -35,7 +37,11 @@ class Run:
     def read(self, line, now):
         for step in STEP.findall(line):
             self.step_times.append(now)
+            self.steps_run += 1
             self.highest_printed_step = max(self.highest_printed_step, int(step))
+        for steps in LOOP.findall(line):
+            self.step_times.append(now)
+            self.steps_run += int(steps)
         self.saves_begun += map(int, SAVE_BEGUN.findall(line))
         self.saves_done += map(int, SAVE_DONE.findall(line))
 
@@ -43,7 +49,7 @@ class Run:
     def steps_redone(self):
         # Lines are counted, since the number in them races with its increment and may be one low.
         reached = self.planned_steps if self.exit_status == 0 else self.highest_printed_step
-        return max(0, len(self.step_times) - reached)
+        return max(0, self.steps_run - reached)
 
     @property
     def overwritten(self):

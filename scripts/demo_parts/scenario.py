@@ -1,5 +1,6 @@
 """Trains the tiny T5 against a fresh emulator, and takes the bucket down on the way."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -20,6 +21,7 @@ SAVE_EVERY = 400
 OUTAGE_SAVE = 800
 OUTAGE_LEAD_STEPS = 100
 OUTAGE_SECONDS = 20
+POD_HOSTS = 2
 GIVE_UP_SECONDS = 600
 
 # By default TensorFlow retries for about 200 s, which would need an outage of minutes.
@@ -61,6 +63,26 @@ def fresh_bucket(folder):
     return Emulator(folder, name_interval=0)
 
 
+@contextlib.contextmanager
+def pretend_pod(emulator, scratch, log):
+    """Starts worker processes, and yields the flags that put T5 on its TPU branch with them."""
+    sys.path.insert(0, str(ROOT))
+    os.environ.update(SHORT_RETRIES, NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2")
+    from tests.training.cluster import Cluster
+
+    stage = scratch / "stage"  # Hidden from the workers, as on a pod.
+    stage.mkdir(exist_ok=True)
+    log.write_text("")
+    with Cluster(emulator, stage, POD_HOSTS, modules=["tensorflow_text"], log=log) as cluster:
+        yield [
+            "--module_import=tests.training.pod.pretend_tpu",
+            "--tpu=" + ",".join(f"grpc://{address}" for address in cluster.addresses),
+            f"--gin_param=utils.run.mesh_shape='batch:{2 * POD_HOSTS}'",
+            "--gin_param=utils.run.mesh_devices=None",
+            "--gin_param=utils.run.iterations_per_loop=20",
+        ]
+
+
 def start_python(emulator, arguments, **options):
     return subprocess.Popen(
         emulator.command([sys.executable, *arguments]),
@@ -99,7 +121,7 @@ def train_through_outage(emulator, flags, log):
             if news and news != last_news:  # TensorFlow logs most lines twice.
                 last_news = news
                 tell(news)
-            if not outage_begun and len(run.step_times) >= OUTAGE_SAVE - OUTAGE_LEAD_STEPS:
+            if not outage_begun and run.steps_run >= OUTAGE_SAVE - OUTAGE_LEAD_STEPS:
                 outage_begun = True
                 emulator.set_faults(FaultPlan(Fault("error", seconds=OUTAGE_SECONDS)))
                 run.bucket_before_outage = checkpoints(emulator)

@@ -30,7 +30,8 @@ def pod(lasting_emulator, tmp_path_factory):
 
     hidden = tmp_path_factory.mktemp("hidden")
     options = {"processes": 1, "modules": ["tensorflow_text"], "long_retries": True}
-    with Cluster(lasting_emulator, hidden, 2, **options) as cluster:
+    log = tmp_path_factory.mktemp("workers") / "log"
+    with Cluster(lasting_emulator, hidden, 2, log=log, **options) as cluster:
         yield cluster
 
 
@@ -71,6 +72,7 @@ def test_t5_keeps_every_step_checkpoint_and_summary_through_an_outage(
         bind("RetryPolicy.max_delay", "0.5s"),
     ]
     emulator.set_faults(FaultPlan(Fault("error", name=r"ckpt-[1-9]")))
+    passes_before = pod.graph_passes()
     with launcher.running(on_tpu(pod, model_dir, *flags), cwd=ROOT) as job:
         job.wait_for("Enqueue next")
         emulator.set_faults(FaultPlan(Fault("error")))
@@ -79,6 +81,7 @@ def test_t5_keeps_every_step_checkpoint_and_summary_through_an_outage(
         assert job.wait() == 0
     assert "new session will be created" not in job.output()
     assert steps_committed(job.output()) == saves
+    assert 8 <= pod.graph_passes() - passes_before <= 14
     run = launcher.stock_view(model_dir)
     assert (run.steps, run.latest_step) == (saves, saves[-1])
     assert len(set(run.weights.values())) == len(saves)

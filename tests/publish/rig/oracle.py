@@ -34,6 +34,7 @@ class Oracle:
         self.retired = {}  # By step: when a state file first marked it for deletion.
         self.ledger_was_lost = False
         self.grace = 0
+        self.unjudged = ()  # Names that start so are no step's weights.
         self._before_damage = {}
         self._bucket = bucket
         self._now = now
@@ -85,7 +86,7 @@ class Oracle:
             self._judge_state()
         elif name.startswith(names.ASIDE):
             require(old is None, f"{name} was set aside, and then changed")
-        elif not name.startswith((names.OWNER, names.PARTS, names.TEMP)):
+        elif not name.startswith((names.OWNER, names.PARTS, names.TEMP, *self.unjudged)):
             file = names.parse_file_name(name)
             ours = file and file.prefix == prefix(file.step) and self.versions[file.step]
             require(ours, f"{name} is not ours to change")

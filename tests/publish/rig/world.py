@@ -169,7 +169,7 @@ class Job:
         reached = -1 if self.resume.step is None else self.resume.step
         require(reached >= max(still_safe, default=-1), f"resumed at {reached}, behind {safe}")
 
-    def stage(self, step, remote=(), early=False, part_size=128, **shape):
+    def stage(self, step, remote=(), early=False, part_size=128, companions=None, **shape):
         """Workers write the shards in `remote`. With `early`, uploads begin before the seal."""
         publisher = self.publisher
         version = self.world.new_version(step, **shape)
@@ -183,6 +183,8 @@ class Job:
 
         try:
             draft = Draft(save, len(version.shards), self.host.disk, lambda size: None, on_file)
+            for name, data in (companions or {}).items():
+                draft.add_companion(name, [data])
             for number, (data, index) in enumerate(version.shards):
                 if number in remote:
                     draft.add_remote_shard(number, index, self._write_as_worker(save, number, data))
