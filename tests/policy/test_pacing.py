@@ -55,7 +55,9 @@ def test_limits_take_text():
     assert typed == RateLimit(bytes_per_second=1.5e9, requests_per_second=50)
 
 
-@pytest.mark.parametrize("name", ["bytes_per_second", "requests_per_second", "max_concurrency", "connections_per_host"])
+@pytest.mark.parametrize(
+    "name", ["bytes_per_second", "requests_per_second", "max_concurrency", "connections_per_host"]
+)
 def test_a_limit_of_zero_is_refused_by_name(name):
     with pytest.raises(SettingError, match=f"RateLimit.{name}"):
         RateLimit(**{name: 0})

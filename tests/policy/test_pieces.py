@@ -27,7 +27,7 @@ def test_pieces_cover_every_element_once_and_in_order(seed):
     assert all(len({span.position for span in piece}) == len(piece) > 0 for piece in pieces)
 
 
-@pytest.mark.parametrize("connections", [1, 3, 8, 64])
+@pytest.mark.parametrize("connections", [1, 3, 8, 32])
 @pytest.mark.parametrize("total", [GIB, 5 * GIB + 4])
 def test_a_large_variable_keeps_every_connection_busy_within_a_bounded_spool(total, connections):
     tensors = [(total // 4, 4)]

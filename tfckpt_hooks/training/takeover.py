@@ -14,6 +14,7 @@ from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.publish.publisher import Resume
+from tfckpt_hooks.publish.workers import in_background
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.records import CheckpointStatus
 from tfckpt_hooks.storage.location import folder_within, parse_location
@@ -237,13 +238,18 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
             self._options.shutdown_grace,
             self._ops.masters.are_written_by,
             RunWatch(silent_hosts, writer.clock, deadline) if remote or self._tpu_loops else None,
-            self._host_summaries.fetch_last,
+            self._before_close,
         )
         self._step = self._first_step = int(session.run(self._loop.global_step))
         require_step(self.resume, self._step, shared_workers=remote)
         self._in_hook = False
         self._saving.start_session(self.resume.step, silent_hosts)
         return session
+
+    def _before_close(self, session: Any) -> None:
+        for other in tpu.heartbeat_sessions(self._loop.hooks):
+            in_background("close", other.close)
+        self._host_summaries.fetch_last(session)
 
     def close_session(self) -> Exception | None:
         """TensorFlow leaves it open if a hook failed to start. Returns a dead feed's error."""

@@ -49,3 +49,10 @@ class LoopSetter:
 
         with overriding(hook, "_next_iterations", next_iterations):
             yield
+
+
+def heartbeat_sessions(hooks: list[Any]) -> list[Any]:
+    """The maintenance hook never closes its own. The garbage collector would, on any thread, and
+    wait for ever if the master is gone by then."""
+    sessions = (getattr(hook, "_session", None) for hook in named(hooks, "GracefulShutdownHook"))
+    return [session for session in sessions if session is not None]
