@@ -130,8 +130,11 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         session = run_context.session
-        # What came with the run was read before it, and a TPU's run is a whole loop of steps.
-        step = session.run(self._loop.global_step) if self._tpu_loops else run_values.results + 1
+        # What came with the run was read before its increment or after. A TPU's run is a whole loop.
+        read = run_values.results
+        step = (
+            session.run(self._loop.global_step) if self._tpu_loops else read + (read <= self._step)
+        )
         self._step = max(self._step, int(step))
         self.furthest_step = max(self.furthest_step, self._step)
         self._writer.check()

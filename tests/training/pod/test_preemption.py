@@ -57,6 +57,7 @@ def test_writes_that_take_most_of_the_grace_are_not_given_up(start, bucket_dir, 
     emulator.set_faults(FaultPlan(bytes_per_second=10**6 / 8.5))
     assert job.stop(signal.SIGTERM) == 143
     assert "Gathering" not in job.log
+    emulator.set_faults(None)
     model.assert_as_if_unbroken(bucket_dir, [0, job.trained[-1]])
 
 
