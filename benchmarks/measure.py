@@ -11,10 +11,10 @@ from benchmarks.report import ratio
 from tfckpt_hooks.policy.units import MIB
 
 
-def baseline(bench: Bench, job: Job) -> Row:
+def baseline(bench: Bench, job: Job, env: dict[str, str] | None = None) -> Row:
     """The same training without saves."""
     job = dataclasses.replace(_with_options(bench, job), contender="none", faults=None)
-    row = bench.child(_child(job), job=job)
+    row = bench.child(_child(job), env=env, job=job)
     bench.free()
     return row
 

@@ -28,10 +28,10 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     cluster = training.start_cluster(emulator, work, job, log=work / "workers.log")
     os.environ["TMPDIR"] = str(work)
     host = probes.HostUse(cluster.pid(0), work / "spool")
-    contender, built = None, 0.0
+    contender, built, copy_to_masters = None, 0.0, []
 
     def model_fn(features: Any, labels: None, mode: str, params: dict[str, Any]) -> Any:
-        nonlocal contender, built
+        nonlocal contender, built, copy_to_masters
         lowering = None
         if job.mesh:
             lowering, step = _build_mesh(job, params["context"])
@@ -45,6 +45,8 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
                 contender = training.CONTENDERS[job.contender](job, work)
                 tf.add_to_collection(tf.GraphKeys.SAVERS, contender.saver)
                 hooks.append(contender.hook)
+            if lowering and not contender:
+                copy_to_masters = lowering.copy_slices_to_masters()
             if lowering and contender:
                 contender.hook._listeners.append(mtf.MtfCheckpointSaverListener(lowering))
                 contender.mesh_copies = probes.time_calls(
@@ -60,6 +62,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     def measure(session: Any, fetches: Any) -> None:
         """Takes over from Estimator's loop at its first step."""
         stock_run(session, fetches)
+        session._tf_sess().run(copy_to_masters)  # Until then they share their initialisers' memory.
         row: Row = {"startup": time.monotonic() - built}
         row |= training.train(
             emulator, job, contender, lambda: stock_run(session, fetches), host.start

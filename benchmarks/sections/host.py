@@ -9,10 +9,12 @@ from benchmarks.job import Job
 from benchmarks.measure import baseline, measure
 from benchmarks.report import Table, Targets, ratio
 from benchmarks.sections.compare import SPEED
+from tfckpt_hooks import RateLimit
 from tfckpt_hooks.policy.units import GIB, MIB
 from tfckpt_hooks.testing import FaultPlan
 from tfckpt_hooks.training.route_choice import choose_route
 
+_GIVING_BACK = {"MALLOC_MMAP_THRESHOLD_": str(MIB)}  # Or glibc keeps gigabytes of freed tensors.
 _CAPPED = FaultPlan(bytes_per_second=SPEED)
 # A real TPU's step takes no CPU from its host, so the pretend one's are further apart.
 _ON_TPU = {"workers": 1, "tpu": True, "pace": 4, "steps_before": 3, "faults": _CAPPED}
@@ -22,44 +24,65 @@ def run(bench: Bench) -> Row:
     return bench.run_parts(PARTS)
 
 
+def _models(size: int) -> dict[str, Job]:
+    return {
+        "mesh, 128 variables": Job(
+            size, 128, mesh=True, route="direct", **_ON_TPU
+        ),  # As T5-Large's.
+        "plain, 1 variable": Job(size, 1, route="direct", **_ON_TPU),
+    }
+
+
+def _memory(bench: Bench) -> Row:
+    size = bench.pick(GIB, 16 * MIB)
+    table = Table(
+        "The peak of a host's memory and temporary files together, over that of training without "
+        "saves. Its allocator is set to give back what is freed.",
+        model="",
+        host_extra="host's extra, MiB",
+        temporary_mib="of it files, MiB",
+    )
+    checks = []
+    for model, job in _models(size).items():
+        at_rest = baseline(bench, job, _GIVING_BACK).get("host_mib", 0)
+        row = measure(bench, dataclasses.replace(job, saves=bench.pick(3, 1)), env=_GIVING_BACK)
+        extra = row["host_mib"] - at_rest if "host_mib" in row else None
+        table.add({"model": model, "host_extra": extra, **row})
+        checks.append((f"{model}: MiB", extra, "<=", (GIB + (0 if job.mesh else size)) / MIB))
+    targets = Targets()
+    for check in checks:
+        targets.check(*check)
+    return {"rows": table.rows, "targets": targets.rows}
+
+
 def _remote(bench: Bench) -> Row:
     size = bench.pick(GIB, 16 * MIB)
     table = Table(
         f"{size // MIB} MiB on one remote worker, {SPEED / 1e6:g} MB/s a connection. The pause "
-        "counts mesh's copy to the masters. The host's extra is the peak of its memory and "
-        "temporary files together, over that of the same training without saves.",
+        "is the time in the saver hook, with mesh's copy to the masters. Lost adds what later steps "
+        "lose, which here share their cores with the upload and the bucket.",
         model="",
         contender="",
         save_count="saves",
-        pause="pause, s",
+        blocked="pause, s",
         own_pause="without mesh's copy, s",
+        lost="lost, s",
         committed="step to committed, s",
         committed_range="its range",
-        host_extra="host's extra, MiB",
-        temporary_mib="of it files, MiB",
         restores="restores",
     )
     checks = []
-    for model, job in {
-        "mesh": Job(size, mesh=True, **_ON_TPU),
-        "plain, 1 variable": Job(size, variables=1, **_ON_TPU),
-    }.items():
-        at_rest = baseline(bench, job).get("host_mib", 0)
-        for contender, saves in [("ours", bench.pick(3, 1)), ("stock", 1)]:
+    for model, job in _models(size).items():
+        for contender, saves in [("ours", bench.pick(5, 1)), ("stock", 1)]:
             row = measure(bench, dataclasses.replace(job, contender=contender, saves=saves))
             if "error" not in row:
-                # Noise in the steps can make the difference smaller than the call that it contains.
-                row["pause"] = max(row["pause"], row["blocked"])
                 row["own_pause"] = row["blocked"] - row["mesh_copy"]
-                row["host_extra"] = row["host_mib"] - at_rest
             table.add({"model": model, **row})
         ours, stock = table.rows[-2:]
-        allowed = (GIB + (0 if job.mesh else size)) / MIB
         checks += [
             (f"{model}: {key}, stock / ours", ratio(stock.get(key), ours.get(key)), ">=", bound)
-            for key, bound in [("committed", 5), ("pause", 100)]
+            for key, bound in [("committed", 5), ("blocked", 100)]
         ]
-        checks.append((f"{model}: host's extra, MiB", ours.get("host_extra"), "<=", allowed))
     targets = Targets()
     for check in checks:
         targets.check(*check)
@@ -68,17 +91,25 @@ def _remote(bench: Bench) -> Row:
 
 def _routes(bench: Bench) -> Row:
     table = Table(
-        f"Step to committed on one remote worker by each route, {SPEED / 1e6:g} MB/s a connection.",
+        "Step to committed by each route. Four workers have slower connections, or the cores of "
+        "one machine would be the limit.",
+        workers="workers",
+        speed="MB/s a connection",
         mib="MiB",
         gather="gather, s",
         direct="direct, s",
         auto="auto picks",
     )
-    for mib in bench.pick([32, 128, 512, 1024], [4]):
-        row: Row = {"mib": mib, "auto": choose_route("auto", "grpc://", mib * MIB, True)[0]}
+    for workers, mib in bench.pick([(1, 32), (1, 1024), (4, 64), (4, 512)], [(1, 4)]):
+        speed, sizes = SPEED if workers == 1 else SPEED / 5, [mib * MIB // workers] * workers
+        auto = choose_route("auto", "grpc://", sizes, True, RateLimit())[0]
+        row: Row = {"workers": workers, "speed": speed / 1e6, "mib": mib, "auto": auto}
+        faults = FaultPlan(bytes_per_second=speed)
         for route in ("gather", "direct"):
             job = Job(mib * MIB, route=route, saves=bench.pick(3, 1), **_ON_TPU)
-            row[route] = measure(bench, job).get("committed")
+            row[route] = measure(
+                bench, dataclasses.replace(job, workers=workers, faults=faults)
+            ).get("committed")
         table.add(row)
     targets = Targets()
     for row in table.rows:
@@ -109,4 +140,4 @@ def _busy(bench: Bench) -> Row:
     return {"rows": table.rows, "targets": targets.rows}
 
 
-PARTS = {"remote": _remote, "routes": _routes, "busy": _busy}
+PARTS = {"remote": _remote, "memory": _memory, "routes": _routes, "busy": _busy}

@@ -64,8 +64,12 @@ def test_auto_gathers_a_small_remote_state_and_resumes(pod, bucket_dir, hidden_s
 def test_auto_goes_direct_for_a_large_one_and_no_name_is_shared(
     pod, bucket_dir, hidden_stage, emulator, log, monkeypatch
 ):
-    assert route_choice.choose_route("auto", "grpc://x", 2**30, True)[0] == "direct"
-    monkeypatch.setattr(route_choice, "_DIRECT_ABOVE", 1000)
+    picks = [
+        route_choice.choose_route("auto", "grpc://x", [mib * 2**20] * hosts, True, RateLimit())[0]
+        for hosts, mib in [(1, 1024), (4, 16), (4, 128), (1, 3000)]
+    ]
+    assert picks == ["gather", "gather", "direct", "direct"]
+    monkeypatch.setattr(route_choice, "_MOST_TO_GATHER", 1000)
     train(pod, Listener(staging_dir=hidden_stage), 4)
     assert re.search(r'route "direct" \(.* lives on remote workers', log.text)
     assert not shards_sent_by_the_client(emulator)

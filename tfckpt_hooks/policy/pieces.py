@@ -29,6 +29,11 @@ def cut_into_pieces(tensors: Sequence[Extent], connections: int) -> list[list[Sp
     return list(cut(tensors, max(1, math.ceil(total / count))))
 
 
+def connections_used(total: int, connections: int) -> int:
+    """By a host that holds `total` bytes."""
+    return min(connections, len(cut_into_pieces([(total, 1)], connections)))
+
+
 def cut(tensors: Iterable[Extent], piece_bytes: int) -> Iterator[list[Span]]:
     """Names every tensor at least once, in order. Only the last piece is smaller than asked."""
     piece: list[Span] = []

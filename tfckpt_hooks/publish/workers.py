@@ -12,7 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Callable, Iterable, TypeVar
 
 T = TypeVar("T")
-_NICER_BY = 10
+_NICER_BY = 4  # At 10, steps that fill every core leave a save a tenth of one.
 
 
 class Workers:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -47,10 +48,13 @@ class GraphOps:
         index_bytes = sum(2 * len(item.name) + _INDEX_BYTES_PER_TENSOR for item in saved)
         self.other_bytes = index_bytes + _MANIFEST_BYTES + len(meta_graph or b"")
         to_bucket = writer.location.bucket is not None
-        self.route_name, self.reason = choose_route(
-            options.route, loop.target, self.tensor_bytes, to_bucket
-        )
         placer = plan.Placer(is_remote(loop.target), loop.master_task)
+        host_sizes: collections.Counter[str] = collections.Counter()
+        for item in saved:
+            host_sizes[placer.host_of(item)] += item.fixed_size
+        self.route_name, self.reason = choose_route(
+            options.route, loop.target, host_sizes.values(), to_bucket, writer.settings.rate
+        )
         with internals.free_of_context(), tf.name_scope("tfckpt/"):
             self.snapshot, self.board = Snapshot(placer), Switchboard()
             self.shards = self.snapshot.add(

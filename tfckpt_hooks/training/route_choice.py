@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import Collection
+
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.policy.units import MIB, format_size
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.pieces import connections_used
+from tfckpt_hooks.policy.units import GIB, format_size
 
 ROUTES = ("auto", "local", "gather", "direct")
-_DIRECT_ABOVE = 256 * MIB
+_MOST_TO_GATHER = 2 * GIB  # It all passes through the client's network and disk.
 
 
 def is_remote(target: str) -> bool:
@@ -14,8 +18,10 @@ def is_remote(target: str) -> bool:
     return target not in ("", "local")
 
 
-def choose_route(asked: str, target: str, size: int, to_bucket: bool) -> tuple[str, str]:
-    """Returns the route, and the reason for it."""
+def choose_route(
+    asked: str, target: str, host_sizes: Collection[int], to_bucket: bool, rate: RateLimit
+) -> tuple[str, str]:
+    """Returns the route, and the reason for it. The one with more connections measures faster."""
     if asked == "local" and is_remote(target):
         raise SettingError(
             f'route="local" cannot work: the variables live on workers behind {target}, which do '
@@ -27,9 +33,12 @@ def choose_route(asked: str, target: str, size: int, to_bucket: bool) -> tuple[s
         return asked, "as set"
     if not is_remote(target):
         return "local", "the variables live in this process"
-    state = f"{format_size(size)} of state lives on remote workers"
-    if size <= _DIRECT_ABOVE:
-        return "gather", f"{state}, little enough to fetch"
+    state = f"{format_size(sum(host_sizes))} of state lives on remote workers"
     if not to_bucket:
         return "gather", f"{state}, which may not see model_dir"
-    return "direct", f"{state}, too much to pass through this client"
+    if sum(host_sizes) > _MOST_TO_GATHER:
+        return "direct", f"{state}, too much to pass through this client"
+    theirs = sum(connections_used(size, rate.connections_per_host) for size in host_sizes)
+    if theirs > rate.max_concurrency:
+        return "direct", f"{state}, which have more connections than this client"
+    return "gather", f"{state}, little enough to fetch"

@@ -130,7 +130,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         session = run_context.session
-        # What came with the run was read before its increment or after. A TPU's run is a whole loop.
+        # What came with the run was read before or after its increment. A TPU runs a whole loop.
         read = run_values.results
         step = (
             session.run(self._loop.global_step) if self._tpu_loops else read + (read <= self._step)
