@@ -25,10 +25,9 @@ def run(bench: Bench) -> Row:
 
 
 def _models(size: int) -> dict[str, Job]:
+    """Variables of 8 MiB are those of T5-Large."""
     return {
-        "mesh, 128 variables": Job(
-            size, 128, mesh=True, route="direct", **_ON_TPU
-        ),  # As T5-Large's.
+        "mesh, 128 variables": Job(size, 128, mesh=True, route="direct", **_ON_TPU),
         "plain, 1 variable": Job(size, 1, route="direct", **_ON_TPU),
     }
 
