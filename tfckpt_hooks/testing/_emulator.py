@@ -11,9 +11,10 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
-from typing import Iterable, Iterator
+from typing import Any, Iterable, Iterator
 from urllib.parse import urlencode
 
+from tfckpt_hooks.testing._checks import check_number
 from tfckpt_hooks.testing._faults import FaultPlan, plan_to_json
 from tfckpt_hooks.testing._redirect import client_environment, trusting_command
 from tfckpt_hooks.testing._request import Request
@@ -35,6 +36,11 @@ class Emulator:
         page_size: The most entries on a page of a listing.
         requester_pays: Whether to refuse requests that name no billing project.
         tokens: The bearer tokens to accept. By default none is needed.
+        soft_delete_seconds: For how long a deleted or replaced object stays billable.
+        versioning: Whether it stays for good, unless it is deleted by its generation.
+        autoclass: Whether objects of 128 KiB or more cool after 30 days unread, beyond compose.
+        hierarchical: Whether folders outlive their objects.
+        default_hold: Whether every new object gets an event-based hold.
     """
 
     def __init__(
@@ -46,6 +52,11 @@ class Emulator:
         page_size: int = 1000,
         requester_pays: bool = False,
         tokens: Iterable[str] | None = None,
+        soft_delete_seconds: float = 0,
+        versioning: bool = False,
+        autoclass: bool = False,
+        hierarchical: bool = False,
+        default_hold: bool = False,
     ) -> None:
         if isinstance(tokens, str):
             tokens = [tokens]
@@ -56,6 +67,11 @@ class Emulator:
             page_size=page_size,
             requester_pays=requester_pays,
             tokens=None if tokens is None else list(tokens),
+            soft_delete_seconds=soft_delete_seconds,
+            versioning=versioning,
+            autoclass=autoclass,
+            hierarchical=hierarchical,
+            default_hold=default_hold,
         )
         self._process: subprocess.Popen[bytes] | None = None
         self._port = 0
@@ -131,6 +147,27 @@ class Emulator:
     def delete(self, url: str) -> None:
         """Deletes an object. Raises FileNotFoundError if there is none."""
         self._ask("delete", url)
+
+    def update(self, url: str, **fields: object) -> None:
+        """Sets fields of an object's JSON resource, such as `temporaryHold` or `metadata`."""
+        self._ask("update", url, json.dumps(fields).encode())
+
+    def describe(self, url: str) -> dict[str, Any]:
+        """An object's JSON resource."""
+        return dict(json.loads(self._ask("describe", url)))
+
+    def billable_bytes(self, url_prefix: str) -> int:
+        """Of the objects that start so: live, noncurrent and soft-deleted."""
+        return int(self._ask("billable_bytes", url_prefix))
+
+    def folders(self, url_prefix: str) -> list[str]:
+        """Like `names`, for the folders of a hierarchical bucket."""
+        return list(json.loads(self._ask("folders", url_prefix)))
+
+    def advance(self, seconds: float) -> None:
+        """Lets that time pass for soft delete and Autoclass."""
+        check_number("seconds", seconds, 0)
+        self._ask("advance", body=json.dumps(seconds).encode())
 
     def download(self, url_prefix: str, folder: str | os.PathLike[str]) -> None:
         """Copies what is below the directory `url_prefix` into the local `folder`."""

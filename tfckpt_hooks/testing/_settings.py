@@ -20,11 +20,19 @@ class Settings:
     page_size: int = 1000
     requester_pays: bool = False
     tokens: list[str] | None = None
+    soft_delete_seconds: float = 0
+    versioning: bool = False
+    autoclass: bool = False
+    hierarchical: bool = False
+    default_hold: bool = False
 
     def __post_init__(self) -> None:
         check_number("port", self.port, 0, 65535, whole=True)
         check_number("name_interval", self.name_interval, 0)
         check_number("page_size", self.page_size, 1, whole=True)
+        check_number("soft_delete_seconds", self.soft_delete_seconds, 0)
+        if self.hierarchical and (self.versioning or self.default_hold):
+            raise ValueError("A hierarchical bucket has neither versioning nor holds")
         if not all(isinstance(token, str) and token for token in self.tokens or ()):
             raise ValueError("tokens must be non-empty strings")
 

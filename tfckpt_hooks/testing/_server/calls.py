@@ -12,7 +12,7 @@ from tfckpt_hooks.testing._server.replies import ApiError, Reply
 from tfckpt_hooks.testing._server.store import Target
 from tfckpt_hooks.testing._server.wire import Exchange
 
-_WRITABLE_FIELDS = ("contentType", "cacheControl", "metadata")
+_WRITABLE_FIELDS = ("contentType", "cacheControl", "contentEncoding", "metadata")
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from tfckpt_hooks.testing._server.calls import (
     optional_int,
     target_of,
 )
-from tfckpt_hooks.testing._server.replies import ApiError, Reply
+from tfckpt_hooks.testing._server.features import require_not_held
+from tfckpt_hooks.testing._server.replies import ApiError, Reply, json_reply
 from tfckpt_hooks.testing._server.resources import media_reply, object_resource, resource_reply
 from tfckpt_hooks.testing._server.store import Store, Target
 from tfckpt_hooks.testing._server.wire import Exchange
@@ -47,6 +48,11 @@ class JsonApi:
         if request == "GET */o":
             prefix = exchange.query.get("prefix", "")
             return Call("list", bucket, prefix, lambda: self._list(exchange, bucket, prefix))
+        if request == "GET */folders":
+            prefix = exchange.query.get("prefix", "")
+            return Call("list", bucket, prefix, lambda: self._list_folders(bucket, prefix))
+        if request == "DELETE */folders/*":
+            return Call("delete", bucket, words[2], lambda: self._delete_folder(bucket, words[2]))
         if len(words) > 2:
             return self._route_object(exchange, request, words)
         raise _unsupported(exchange)
@@ -89,10 +95,21 @@ class JsonApi:
         return resource_reply(exchange, object_resource(self._store.get(target)))
 
     def _read(self, exchange: Exchange, target: Target) -> Reply:
-        return media_reply(exchange, self._store.get(target))
+        return media_reply(exchange, self._store.read(target))
 
     def _delete(self, target: Target) -> Reply:
         self._store.delete(target)
+        return Reply(204)
+
+    def _list_folders(self, bucket: str, prefix: str) -> Reply:
+        with self._store.lock:
+            found = self._store.features.folders(bucket, prefix)
+        return json_reply({"kind": "storage#folders", "items": [{"name": name} for name in found]})
+
+    def _delete_folder(self, bucket: str, name: str) -> Reply:
+        with self._store.lock:
+            has_objects = bool(self._store.entries(bucket, name, limit=1))
+            self._store.features.remove_folder(bucket, name, has_objects)
         return Reply(204)
 
     def _list(self, exchange: Exchange, bucket: str, prefix: str) -> Reply:
@@ -136,17 +153,26 @@ class JsonApi:
             parts = [self._store.get(source) for source in sources]
             components = sum(part.attributes.get("componentCount", 1) for part in parts)
             blobs = [blob for part in parts for blob in part.blobs]
-            stored = self._store.put(target, blobs, {**attributes, "componentCount": components})
-            if request.get("deleteSourceObjects"):
-                for name in {part.name for part in parts} - {target.name}:
-                    self._store.delete(Target(target.bucket, name, rate_limited=False))
+            if any(map(self._store.features.is_cold, parts)):
+                raise ApiError(
+                    400, "Compose needs all sources to be in the Standard storage class."
+                )
+            consumed = {p.name: p for p in parts} if request.get("deleteSourceObjects") else {}
+            for part in consumed.values():
+                require_not_held(part)
+            attributes["componentCount"] = components
+            stored = self._store.put(target, blobs, attributes, purge=target.name in consumed)
+            for name in consumed.keys() - {target.name}:
+                source = Target(target.bucket, name, consumed[name].generation, rate_limited=False)
+                self._store.delete(source, purge=True)
         return resource_reply(exchange, object_resource(stored))
 
     def _copy(self, exchange: Exchange, source: Target, target: Target, verb: str) -> Reply:
         overrides = attributes_of(json_object(exchange.document()))
         with self._store.lock:
             original = self._store.get(source)
-            stored = self._store.put(target, original.blobs, {**original.attributes, **overrides})
+            kept = {k: v for k, v in original.attributes.items() if not k.endswith("Hold")}
+            stored = self._store.put(target, original.blobs, {**kept, **overrides})
         resource = object_resource(stored)
         if verb == "rewriteTo":
             resource = {

@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import fcntl
 import itertools
 import re
 import threading
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Sequence
 
 from tfckpt_hooks.testing._server.blobs import Blob, BlobFolder, total_crc32c, total_size
 from tfckpt_hooks.testing._server.catalog import Catalog, StoredObject
+from tfckpt_hooks.testing._server.features import Features, require_not_held
 from tfckpt_hooks.testing._server.replies import ApiError
 from tfckpt_hooks.testing._settings import Settings
 
 _BUCKET_NAME = re.compile(r"[a-z0-9][a-z0-9._-]{1,220}[a-z0-9]")
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Target:
     """An object's name, and what a request demands of the object under it."""
 
@@ -36,6 +37,8 @@ class Store:
 
     def __init__(self, settings: Settings) -> None:
         self.lock = threading.RLock()
+        self.features = Features(settings)
+        self._defaults = {"eventBasedHold": True} if settings.default_hold else {}
         self._folder = Path(settings.folder)
         self._name_interval = settings.name_interval
         self._changed_at: collections.OrderedDict[tuple[str, str], float]
@@ -78,14 +81,30 @@ class Store:
     def get(self, target: Target) -> StoredObject:
         with self.lock:
             stored = self._catalog(target.bucket).objects.get(target.name)
+            old = (target.bucket, target.name, target.generation or 0)
+            stored = self.features.noncurrent.get(old, stored)
         if stored is None or target.generation not in (None, stored.generation):
             raise ApiError(404, f"No such object: {target.bucket}/{target.name}")
         _check_precondition(target, stored)
         return stored
 
+    def read(self, target: Target) -> StoredObject:
+        with self.lock:
+            stored = self.get(target)
+            self.features.used(stored)
+        return stored
+
+    def update(self, target: Target, fields: dict[str, Any]) -> None:
+        with self.lock:
+            stored = self.get(target)
+            attributes = {k: v for k, v in {**stored.attributes, **fields}.items() if v}
+            self._catalog(target.bucket).put(dataclasses.replace(stored, attributes=attributes))
+
     def put(
-        self, target: Target, blobs: Sequence[Blob], attributes: dict[str, Any]
+        self, target: Target, blobs: Sequence[Blob], attributes: dict[str, Any], purge: bool = False
     ) -> StoredObject:
+        """With `purge`, no billable copy stays of the object that is replaced."""
+        attributes = {**self._defaults, **attributes}
         check_object_name(target.name)
         size, checksum = total_size(blobs), total_crc32c(blobs)
         with self.lock:
@@ -93,19 +112,30 @@ class Store:
             # Holding the old object until we return frees its files outside the lock.
             replaced = catalog.objects.get(target.name)
             _check_precondition(target, replaced)
+            if replaced:
+                require_not_held(replaced)
             self._admit_change(target)
             self._generation = generation = max(self._generation + 1, time.time_ns() // 1000)
             stored = StoredObject(
                 target.bucket, target.name, generation, size, checksum, tuple(blobs), attributes
             )
             catalog.put(stored)
+            self.features.created(stored)
+            if replaced and not purge:
+                self.features.removed(replaced, by_generation=False)
         return stored
 
-    def delete(self, target: Target) -> None:
+    def delete(self, target: Target, purge: bool = False) -> None:
         with self.lock:
             stored = self.get(target)
+            require_not_held(stored)
             self._admit_change(target)
-            self._catalog(target.bucket).remove(stored.name)
+            if not self.features.noncurrent.pop(
+                (stored.bucket, stored.name, stored.generation), None
+            ):
+                self._catalog(target.bucket).remove(stored.name)
+            if not purge:
+                self.features.removed(stored, by_generation=target.generation is not None)
 
     def entries(
         self,

@@ -57,7 +57,7 @@ class XmlApi:
         )
 
     def _read(self, exchange: Exchange, target: Target) -> Reply:
-        return media_reply(exchange, self._store.get(target))
+        return media_reply(exchange, self._store.read(target))
 
     def _initiate(self, exchange: Exchange, target: Target) -> Reply:
         _refuse_preconditions(target)
