@@ -34,6 +34,7 @@ def measure(
         row["save_count"] = len(each)
         seconds = [figures["committed"] for figures in each]
         if len(seconds) > 1 and None not in seconds:
+            row["fastest"], row["slowest"] = min(seconds), max(seconds)
             row["committed_range"] = f"{min(seconds):.1f} to {max(seconds):.1f}"
         row["buffers_mib"] = (row["peak_bytes"] - row["saves"][0]["resident_before"]) / MIB
         if base and "peak_bytes" in base:

@@ -132,6 +132,15 @@ def _targets(rows: list[Row]) -> list[Row]:
         seconds, rival = min(rivals, default=(None, "none"))
         name = f"{condition}: step to committed, best alternative ({rival}) / ours"
         targets.check(name, ratio(seconds, own.get("committed")), ">", 1)
+        if condition == "errors":
+            transfer = [
+                r for r in rows if (r["condition"], r["contender"]) == (condition, "transfer")
+            ]
+            fastest = transfer[0].get("fastest") if transfer else None
+            name = "errors: transfer's fastest save / our slowest"
+            targets.check(name, ratio(fastest, own.get("slowest")), ">", 1)
+        if condition == "outage":
+            targets.check("outage: sent / stored", own.get("sent_over_stored"), "<=", 1.2)
         name = f"{condition}: memory beyond the snapshot, MiB"
         targets.check(name, own.get("beyond_snapshot_mib"), "<=", 256)
     return targets.rows
