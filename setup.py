@@ -19,6 +19,7 @@ setup(
         "google-auth>=1.18",
         "google-cloud-storage>=1.29",
         "google-crc32c>=1.1",
+        "protobuf>=3.12",
         "requests",
         "tqdm>=4.40",
     ],

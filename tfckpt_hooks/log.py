@@ -5,6 +5,15 @@ import logging
 logger = logging.getLogger("tfckpt_hooks")
 
 
+def _name_the_package(record: logging.LogRecord) -> bool:
+    """absl, which T5 logs through, tags a line with its file and not with its logger."""
+    record.filename = f"{logger.name}/{record.filename}"
+    return True
+
+
+logger.addFilter(_name_the_package)
+
+
 def make_visible() -> None:
     """Makes "staged" and "committed" show in a script that never set logging up."""
     if logger.level == logging.NOTSET:

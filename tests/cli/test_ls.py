@@ -35,10 +35,11 @@ def test_finds_any_basename_and_ignores_input_checkpoints(tfckpt, folder, with_s
     assert result.status == (0 if with_state else 1)
 
 
-def test_a_seeded_run_is_sound(tfckpt, folder):
-    folder.set_state("/pretrained/model.ckpt-1000")
+def test_a_seeded_run_is_sound(tfckpt, folder, source):
+    seed = f"{source.add_run(1000)}/model.ckpt-1000"
+    folder.set_state(seed)
     result = tfckpt("ls", folder, "--json")
-    assert (result.status, result.json["starts_from"]) == (0, "/pretrained/model.ckpt-1000")
+    assert (result.status, result.json["starts_from"]) == (0, seed)
 
 
 def test_a_step_that_is_being_deleted_is_no_fault(tfckpt, folder):
@@ -64,7 +65,8 @@ def test_shows_what_is_staged_and_who_holds_it(tfckpt, folder, tmp_path):
 
 
 def add_empty_steps(place, count):
-    for step in range(count):
+    place.add_steps(count - 1)
+    for step in range(count - 1):
         for suffix in ("index", "data-00000-of-00001"):
             place.write(f"model.ckpt-{step}.{suffix}", b"")
     prefixes = [f"model.ckpt-{step}" for step in range(count)]
@@ -78,10 +80,13 @@ def assert_only_lists(tfckpt, bucket, count):
     ]
     requests = bucket.emulator.requests()
     assert sum(request.operation == "list" for request in requests) > 10
-    assert {r.name for r in requests if r.operation != "list"} == {f"{bucket.prefix}/checkpoint"}
+    assert {r.name for r in requests if r.operation != "list"} == {
+        f"{bucket.prefix}/checkpoint",
+        f"{bucket.prefix}/model.ckpt-{count - 1}.index",
+    }
 
 
-def test_reads_only_listings_and_the_state_file(tfckpt, bucket):
+def test_reads_only_listings_the_state_file_and_the_latest_index(tfckpt, bucket):
     assert_only_lists(tfckpt, bucket, 40)
 
 
@@ -100,7 +105,7 @@ def test_ten_thousand_checkpoints_in_a_folder(tfckpt, folder, monkeypatch):
 
     monkeypatch.setattr(FolderStore, "read", recording_read)
     result = tfckpt("ls", folder)
-    assert (result.status, opened) == (0, {"checkpoint"})
+    assert (result.status, opened) == (0, {"checkpoint", "model.ckpt-9999.index"})
     assert "10,000 steps" in result.out
 
 

@@ -40,7 +40,7 @@ def test_an_empty_dir_is_a_wrong_call(tfckpt, place, call):
         (["ls", "gs://bucket/run/model.ckpt-5"], "the folder that holds it"),
         (["ls", "x", "--deadline", "soon"], "--deadline must be a time"),
         (["gc", "x", "--older-than", "-1"], "--older-than must be"),
-        (["pin", "x", "latest"], "STEP"),
+        (["pin", "x"], "STEP"),
         (["gin-path", "other"], "staged_gcs.gin"),
         (["emulator", "gs://bucket"], "Give a folder"),
         (["emulator", "x", "--faults", __file__], "fault plan"),

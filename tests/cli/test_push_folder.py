@@ -60,7 +60,6 @@ def test_finishes_a_push_that_died_before_the_state_file(tfckpt, source, folder)
 REFUSALS = {
     "is not whole": lambda source, run: source.flip(shard_name(3)),
     "has a different step 2": lambda source, run: run.add_run(2, seed=1),
-    "checkpoints named net": lambda source, run: run.add_run(1, basename="net"),
     "asks for a rollback": lambda source, run: run.add_run(0, 1).set_state(
         "model.ckpt-0", "model.ckpt-0", "model.ckpt-1"
     ),

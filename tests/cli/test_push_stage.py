@@ -87,7 +87,8 @@ def test_a_run_that_moved_on_is_not_taken_over(tfckpt, folder, source, staging_d
 def test_reports_damaged_and_unfinished_steps(tfckpt, folder, staging_dir):
     stage = leave_stage(staging_dir, folder.add_run(1), 2, 3, 4)
     Folder(stage.steps).flip("3-ab/data-00000-of-00002")
-    (stage.steps / "4-ab" / "manifest.json").unlink()
+    for name in ("manifest.json", "index"):
+        (stage.steps / "4-ab" / name).unlink()
     result = tfckpt("push", staging_dir, folder, "--json")
     assert (result.status, result.json["published"], len(result.json["problems"])) == (1, [2], 2)
 

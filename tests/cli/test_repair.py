@@ -61,9 +61,9 @@ def test_rolls_back_a_step_committed_just_before_the_takeover(tfckpt, folder, mo
     folder.add_run(1, 2).write(".tfckpt/owner", OWNER)
     take_over = Connection.take_over
 
-    def after_a_commit(connection, run):
+    def after_a_commit(*arguments):
         folder.add_run(1, 2, 3)
-        take_over(connection, run)
+        take_over(*arguments)
 
     monkeypatch.setattr(Connection, "take_over", after_a_commit)
     assert tfckpt("repair", folder, "--step", 1, "--yes", "--json").json["rolled_back"] == [2, 3]

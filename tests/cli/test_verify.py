@@ -43,7 +43,6 @@ STATE_FAULTS = {
     ),
     "which is not here": lambda run: run.set_state("model.ckpt-3"),
     "which is not whole": lambda run: run.flip(shard_name(2)),
-    "newer and whole": lambda run: run.set_state("model.ckpt-1"),
     "in another folder": lambda run: run.set_state("/old/model.ckpt-2"),
 }
 
@@ -60,13 +59,13 @@ def test_finds_each_state_fault_and_repair_mends_it(tfckpt, folder, words):
 
 def test_a_step_retired_during_the_check_is_left_out(tfckpt, folder, monkeypatch):
     folder.add_run(1, 2)
-    find_damage = damage.survey.find_damage
+    examine = damage.integrity.examine
 
     def retire_first(store, step, *more):
         for info in step.files.values() if step.step == 1 else ():
             folder.delete(info.name)
-        return find_damage(store, step, *more)
+        return examine(store, step, *more)
 
-    monkeypatch.setattr(damage.survey, "find_damage", retire_first)
+    monkeypatch.setattr(damage.integrity, "examine", retire_first)
     result = tfckpt("verify", folder, "--json")
     assert (result.status, [step["step"] for step in result.json["steps"]]) == (0, [2])

@@ -79,7 +79,7 @@ def test_checksummed_garbage_is_refused_or_usable(record):
     ("items", "complaint"),
     [
         ([], "header"),
-        ([(b"", b"\x08" + varint(2**40))], "header"),
+        ([(b"", b"\x08" + varint(2**40))], "limit"),
         ([HEADER, (b"a", b"\x18\x01")], "shard that does not exist"),
         ([HEADER, (b"a", b"\x12" + varint(2**60))], "cut short"),
         ([HEADER, (b"a" * 5000, b"")], "longer than"),

@@ -38,6 +38,13 @@ def test_a_file_saved_by_an_editor_reads_the_same(mark, encoding, newline):
     assert parse_state(mark + text.encode(encoding)) == STATE
 
 
+def test_all_of_the_text_format_is_read():
+    text = b"""all_model_checkpoint_paths: ["a", 'b' "c"], model_checkpoint_path: "x"; # first
+        model_checkpoint_path:\n"\\303\\251" all_model_checkpoint_timestamps: [1f, 2e0]
+        last_preserved_timestamp: nan"""
+    assert parse_state(text) == State("é", ("a", "bc"), (1.0, 2.0))
+
+
 def test_the_size_stays_the_same_as_steps_come_and_go():
     assert len(serialize_state(State("m-1"))) == len(serialize_state(STATE)) == 4096
 
@@ -64,9 +71,7 @@ def test_no_truncation_names_another_step_or_orders_a_deletion():
         bytes(100),
         b"<html>502</html>",
         b"model_checkpoint_path: m-1",
-        b'model_checkpoint_path: "\\777"',
         b'model_checkpoint_path: "\xff"',
-        LATEST + b"last_preserved_timestamp: nan",
         LATEST + b'colour: "red"',
     ],
 )

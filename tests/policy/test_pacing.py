@@ -44,7 +44,7 @@ def test_the_share_is_cut_once_a_second_and_regained_by_steps(push_backs, succes
 
 @pytest.mark.parametrize(
     ("total", "concurrency", "mebibytes"),
-    [(0, 16, 1), (GIB, 16, 16), (GIB, 8, 32), (45 * GIB, 16, 64)],
+    [(0, 16, 1), (GIB, 16, 10), (GIB, 8, 21), (45 * GIB, 16, 64)],
 )
 def test_parts_fill_every_connection_within_bounds(total, concurrency, mebibytes):
     assert part_size(total, concurrency) == mebibytes * MIB

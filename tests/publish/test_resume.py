@@ -138,11 +138,15 @@ def test_a_stock_runs_unlisted_steps_and_temp_folders_stay(world):
     assert world.bucket.names("model.ckpt-30_") == temp
 
 
-def test_a_whole_step_that_stock_tensorflow_had_not_named_yet_is_adopted(world):
+def test_a_whole_step_that_stock_tensorflow_had_not_named_stays_until_it_is_in_the_way(world):
     world.write_as_stock(10, 20)
     world.bucket.put(names.STATE, stock_state(10))
-    assert world.start().resume.step == 20
-    assert world.oracle.listed() == [10, 20]
+    del world.oracle.committed[20]
+    job = world.start()
+    assert (job.resume.step, world.oracle.steps()) == (10, [10, 20])
+    theirs = {f"model.ckpt-20.{s}": data for s, data in world.oracle.files(20).items()}
+    job.save(20)
+    assert set_aside(world) == theirs
 
 
 def test_a_state_file_may_seed_a_run_from_a_checkpoint_elsewhere(world):

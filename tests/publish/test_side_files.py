@@ -24,7 +24,7 @@ def start(tmp_path):
         publisher = Publisher(
             store, stage, RetryPolicy(), 0, clock, random.Random(), workers, Journal(clock)
         )
-        publisher.check_access()
+        publisher.take_over()
         side_files = SideFiles(publisher.run, stage, *charge)
         side_files.load()
         return side_files

@@ -23,7 +23,11 @@ _FAULTS = [
     "power cuts",
     "rebuilt sessions",
     "rollbacks",
+    "SIGTERMs",
+    "spoiled records",
     "spoiled state files",
+    "steps committed behind a newer one",
+    "steps that retention spared the upload",
     "storms",
 ]
 

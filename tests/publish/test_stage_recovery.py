@@ -31,12 +31,12 @@ def data_parts_sent_by_restart(world):
     return sum(map(is_data_part, gate.seen))
 
 
-def test_staged_steps_are_committed_oldest_first(world):
+def test_staged_steps_are_committed_newest_first(world):
     job = world.start()
     for step in (9, 10, 100):
         job.stage(step)
     assert world.start().resume.step == 100
-    assert world.told("committed") == [9, 10, 100]
+    assert world.told("committed") == [100, 9, 10]
     assert world.host.stage.step_folders() == []
 
 
@@ -56,14 +56,14 @@ def test_a_restart_sends_nothing_once_parts_are_being_joined(world, composes, co
 
 def test_a_part_with_the_wrong_bytes_is_sent_again(world):
     die_in_commit(world, 10, at("compose"))
-    world.bucket.put(world.bucket.names(names.PARTS)[0], b"x" * 24)
+    world.bucket.put(world.bucket.names(names.PARTS)[1], b"x" * 24)
     assert data_parts_sent_by_restart(world) == 1
 
 
 def test_no_final_name_appears_until_every_part_is_up(world):
     gate = Trap()
     world.train(10, gate=gate)
-    changes = [o.name for o in gate.seen if o.if_generation is not None]
+    changes = [o.name for o in gate.seen if o.kind in ("write", "compose")]
     final = [name for name in changes if not name.startswith(names.OURS)]
     assert changes[-len(final) :] == final
     assert final[-2:] == ["model.ckpt-10.index", names.STATE]
@@ -71,7 +71,7 @@ def test_no_final_name_appears_until_every_part_is_up(world):
 
 def test_a_step_that_was_never_sealed_is_reported_lost(world):
     world.train(10)
-    die_in_commit(world, 20, at("disk-rename", "manifest.json.tmp"), early=True)
+    die_in_commit(world, 20, at("disk-write", "index"), early=True)
     assert world.start().resume.step == 10
     assert world.told("lost") == [20]
     assert world.host.stage.step_folders() == world.bucket.names(names.PARTS) == []
@@ -83,10 +83,6 @@ def test_a_step_that_was_never_sealed_is_reported_lost(world):
         ("data-00000-of-00002", lambda data: data[:-1]),
         ("data-00001-of-00002", lambda data: bytes(len(data))),
         ("index", lambda data: None),
-        ("manifest.json", lambda data: data[:40]),
-        ("manifest.json", lambda data: b"[]"),
-        ("manifest.json", lambda data: data.replace(b'"step": 20', b'"step": Infinity')),
-        ("manifest.json", lambda data: data.replace(b"null", b'"model.ckpt-10.index"', 1)),
     ],
 )
 def test_a_torn_step_is_set_aside_and_later_ones_are_published(world, name, tear):
@@ -105,9 +101,11 @@ def test_a_torn_step_is_set_aside_and_later_ones_are_published(world, name, tear
 def test_a_staged_file_that_changes_before_its_upload_is_not_published(world):
     job = world.train(10)
     (job.stage(20).save.folder / "data-00000-of-00002").write_bytes(bytes(24))
-    with pytest.raises(CheckpointError, match="has changed since it was written"):
+    job.commit_next()
+    assert (world.oracle.steps(), world.told("lost"), len(world.host.aside())) == ([10], [20], 1)
+    (job.stage(30).save.folder / "data-00000-of-00002").write_bytes(bytes(24))
+    with pytest.raises(CheckpointError, match="and so was the one before it"):
         job.commit_next()
-    assert world.oracle.steps() == [10]
 
 
 @pytest.mark.parametrize("survivors", [(), (names.OURS,)])

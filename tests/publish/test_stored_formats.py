@@ -77,5 +77,4 @@ def test_a_newer_format_is_refused_and_left_alone(old_run, record):
 @pytest.mark.parametrize("garbage", [b"", b"[]", b'{"format": "x"}', b"[" * 60000], ids=range(4))
 def test_a_garbled_owner_record_does_not_block_a_restart(old_run, garbage):
     old_run.bucket.put(names.OWNER, garbage)
-    assert old_run.start().resume.step == 20
-    assert len(old_run.host.aside()) == 1
+    assert old_run.start().resume.step == 30

@@ -4,7 +4,6 @@ import pytest
 
 from tests.publish.rig.memory_store import Garbling
 from tests.publish.rig.world import Killed, Trap, at
-from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage import store
 from tfckpt_hooks.storage.store import TransientError
@@ -77,8 +76,8 @@ def test_a_staged_file_that_rots_replaces_no_sound_part(world, caplog):
     staged = job.stage(10, part_size=8, early=True)
     (staged.save.folder / _SHARD).write_bytes(bytes(24))
     job.gate = Trap()
-    with pytest.raises(CheckpointError, match="Check the disk"):
-        job.commit_next()
+    job.commit_next()
+    assert "step 10 was lost: its file data-00001-of-00002 fails its checksum" in caplog.text
     assert parts_sent(job.gate) == []
     assert "on its way" not in caplog.text
 
@@ -91,12 +90,18 @@ def test_a_damaged_part_is_found_among_more_than_one_compose_takes(world):
 def test_the_requests_between_the_last_part_and_the_commit(world):
     job = world.train(10)
     job.gate = gate = Trap()
-    job.save(20, shard_count=1)
+    staged = job.stage(20, shard_count=1)
+    job.commit_next()
+    files = staged.files
     requests = [str(operation) for operation in gate.seen if not operation.on_disk]
-    last_part = max(n for n, r in enumerate(requests) if r.startswith(f"write {names.PARTS}"))
+    last_part = max(
+        n for n, r in enumerate(requests) if r.endswith(tuple(f"-{f.size}" for f in files))
+    )
+    requests = [request.partition("/commit-")[0] for request in requests]
     assert requests[last_part + 1 : requests.index("write checkpoint")] == [
         f"stat {names.OWNER}",
         "stat checkpoint",
+        f"write {staged.save.parts[:-1]}",
         "compose model.ckpt-20.data-00000-of-00001",
         "compose model.ckpt-20.meta",
         f"stat {names.OWNER}",

@@ -7,8 +7,12 @@ import random
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.publish.examiner import Examiner, folder_opener
+from tfckpt_hooks.publish.integrity import CHECKSUMS
 from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.publish.recovery import lost_run_id
 from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.stage import Stage
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.location import Location, open_store
@@ -22,7 +26,9 @@ _JOIN_LIMIT = 2.0
 class Connection:
     """Opening one sends nothing. Leaving the `with` block cuts whatever is in flight."""
 
-    def __init__(self, location: Location, deadline: float, user_project: str | None) -> None:
+    def __init__(
+        self, location: Location, deadline: float, user_project: str | None, depth: int = CHECKSUMS
+    ) -> None:
         self.location = location
         self.clock = Clock()
         self.rng = random.Random()
@@ -42,6 +48,8 @@ class Connection:
         self.single_attempts = open_store(location, self.retry, rate, self.clock, user_project)
         retrier = Retrier(self.retry, self.clock, self.rng, self.journal.note_retry)
         self.store = RetryingStore(self.single_attempts, retrier)
+        self.open_folder = folder_opener(self.clock, user_project)
+        self.examiner = Examiner(self.store, self.open_folder, depth)
 
     def __enter__(self) -> Connection:
         return self
@@ -54,6 +62,6 @@ class Connection:
     def new_run(self) -> Run:
         return Run(self.store, self.clock, self.rng, self.workers, self.journal)
 
-    def take_over(self, run: Run) -> None:
+    def take_over(self, run: Run, stage: Stage | None = None) -> None:
         logger.warning("Taking over %s. A job that is still saving there will stop.", self.location)
-        run.ownership.take()
+        run.ownership.take(lambda: lost_run_id(self.store, stage))

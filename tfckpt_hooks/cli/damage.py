@@ -6,9 +6,9 @@ import functools
 from typing import Callable, NamedTuple, Sequence, TypeVar
 
 from tfckpt_hooks.cli.connection import CONCURRENCY, Connection
-from tfckpt_hooks.cli.inventory import size_of
 from tfckpt_hooks.cli.progress import BYTES, Tally, progress
-from tfckpt_hooks.publish import survey
+from tfckpt_hooks.publish import integrity, survey
+from tfckpt_hooks.publish.integrity import Verdict
 from tfckpt_hooks.publish.survey import StoredStep
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
@@ -19,23 +19,32 @@ T = TypeVar("T")
 
 class Finding(NamedTuple):
     step: StoredStep
-    problems: list[str]  # Empty if it is whole.
+    verdict: Verdict
 
 
 def check_steps(
-    connection: Connection, steps: Sequence[StoredStep], deep: bool = False
+    connection: Connection,
+    steps: Sequence[StoredStep],
+    deep: bool = False,
+    latest: str | None = None,
 ) -> list[Finding]:
     """In the order given. A step that is deleted while it is being checked is left out."""
     checked, read = Tally(), Tally()
     store = _CountingReads(connection.store, read)
     reads_all = deep or not connection.location.bucket  # A folder keeps no checksums.
+    depth = integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS
     # Apart from the connection's, since the steps' tasks wait for these.
     shard_workers = Workers(CONCURRENCY if reads_all else 0, "shard")
 
     def check(step: StoredStep) -> Finding | None:
         while step.files:
             try:
-                return Finding(step, survey.find_damage(store, step, deep, shard_workers))
+                # Only the latest's global step is of use, and each costs a request.
+                verdict = connection.examiner.recall(step) or integrity.examine(
+                    store, step, depth, step.prefix == latest, shard_workers
+                )
+                connection.examiner.remember(step, verdict)
+                return Finding(step, verdict)
             except NotFound:
                 files = survey.list_files(store, step.prefix)
                 if files == step.files:
@@ -49,7 +58,7 @@ def check_steps(
         return finding
 
     if reads_all:
-        showing = progress("Reading", sum(map(size_of, steps)), BYTES, read.value)
+        showing = progress("Reading", sum(step.size for step in steps), BYTES, read.value)
     else:
         showing = progress("Checking", len(steps), "step", checked.value)
     try:

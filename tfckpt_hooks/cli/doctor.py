@@ -10,7 +10,7 @@ import click
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.checks import FAILED, OK, WARNING, Check, check_packages, check_staging
 from tfckpt_hooks.cli.connection import Connection
-from tfckpt_hooks.cli.inventory import size_of, take_inventory
+from tfckpt_hooks.cli.inventory import take_inventory
 from tfckpt_hooks.cli.output import Report, count
 from tfckpt_hooks.cli.probe import check_writing
 from tfckpt_hooks.errors import CheckpointError
@@ -53,8 +53,8 @@ def _check_storage(
             refused = isinstance(error, StoreError) and error.status == 401
             return [Check("credentials" if refused else "list", FAILED, str(error))], 0
         checks = [Check("credentials", OK, _credentials_in_use())] if location.bucket else []
-        steps = [step for step in inventory.steps if step.has_all_files]
-        step_size = size_of(steps[-1]) if steps else 0
+        steps = [step for step in inventory.checkpoints if step.has_all_files]
+        step_size = steps[-1].size if steps else 0
         if steps:
             checks.append(Check("list", OK, f"{count(len(steps), 'step')} in {location}"))
         else:

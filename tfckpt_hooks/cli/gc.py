@@ -14,7 +14,7 @@ import click
 
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.connection import Connection
-from tfckpt_hooks.cli.inventory import STOCK_TEMP_FOLDER, Inventory, take_inventory
+from tfckpt_hooks.cli.inventory import Inventory, take_inventory
 from tfckpt_hooks.cli.local_stage import find_stage
 from tfckpt_hooks.cli.output import Report, count, table
 from tfckpt_hooks.cli.progress import Tally, progress
@@ -26,6 +26,8 @@ from tfckpt_hooks.storage.store import ObjectInfo, PreconditionFailed
 
 # What a Saver puts in its temporary folder. The empty name is a bucket's marker for the folder.
 _STOCK_TEMP_FILE = re.compile(r"(part(-[0-9]+(-of-[0-9]+)?)?\.(data-|index)[^/]*)?")
+_WORKERS_FILE = re.compile(rf"{re.escape(names.PARTS)}([0-9]{{1,19}})-\w+/(begun|shard.*)")
+_LIVE_SECONDS = 86400
 
 
 class Leftover(NamedTuple):
@@ -71,6 +73,10 @@ def gc(
                 kept[leftover.name] = "the stage on this machine needs it"
             elif now - leftover.updated < older_than:
                 kept[leftover.name] = f"it was touched {_age(leftover, now)} ago"
+            elif now - leftover.updated < _LIVE_SECONDS and _may_be_only_copy(leftover, inventory):
+                kept[leftover.name] = (
+                    "for a day it may be the only copy of a step that a job is saving"
+                )
             else:
                 garbage.append(leftover)
         size = _delete(connection, garbage) if yes else sum(item.size for item in garbage)
@@ -93,6 +99,13 @@ def gc(
         "kept": [{"name": name, "reason": reason} for name, reason in kept.items()],
     }
     return Report(True, lines, data)
+
+
+def _may_be_only_copy(leftover: Leftover, inventory: Inventory) -> bool:
+    """What workers write on route "direct" is in no stage, and a live job cannot be seen."""
+    found = filter(None, (_WORKERS_FILE.fullmatch(info.name) for info in leftover.objects))
+    committed = {step.step for step in inventory.steps if step.has_all_files}
+    return any(int(match[1]) not in committed for match in found)
 
 
 def _our_leftovers(connection: Connection) -> Iterator[Leftover]:
@@ -120,7 +133,7 @@ def _stock_leftovers(connection: Connection, inventory: Inventory) -> list[Lefto
             return Leftover(folder, objects, max(info.updated for info in objects))
         return Leftover(folder, [], path.stat().st_mtime) if path and path.is_dir() else None
 
-    folders = filter(STOCK_TEMP_FOLDER.fullmatch, inventory.folders)
+    folders = inventory.stock_temp_folders
     found = connection.workers.run_all(functools.partial(examine, folder) for folder in folders)
     return [leftover for leftover in found if leftover]
 
@@ -144,6 +157,7 @@ def _delete(connection: Connection, garbage: list[Leftover]) -> int:
         if not leftover.objects:  # An empty local folder, which a store cannot see.
             with contextlib.suppress(OSError):
                 os.rmdir(connection.store.url(leftover.name))
+    connection.store.remove_empty_folders(names.PARTS)
     return freed.value()
 
 

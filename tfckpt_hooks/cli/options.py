@@ -13,7 +13,6 @@ from tfckpt_hooks.publish.stage import parse_staging_dir
 from tfckpt_hooks.storage.location import Location, parse_location
 
 Command = TypeVar("Command", bound=Callable[..., Any])
-STEP = click.IntRange(min=0)
 
 
 def _parse_directory(value: str) -> Location:
@@ -45,21 +44,25 @@ def staging_dir(must_exist: bool) -> Callable[[Command], Command]:
 
 
 def step(purpose: str) -> Callable[[Command], Command]:
-    return click.option("--step", type=STEP, metavar="N", help=purpose)
+    return click.option("--step", "--name", "step", metavar="N|NAME", help=purpose)
 
 
-def duration(flag: str, default: str, purpose: str, zero: bool) -> Callable[[Command], Command]:
+def duration(
+    flag: str, default: str | None, purpose: str, zero: bool
+) -> Callable[[Command], Command]:
     return click.option(
         flag,
         default=default,
         metavar="TIME",
         show_default=True,
-        callback=lambda _, __, value: parse_seconds(value, flag, zero=zero),
+        callback=lambda _, __, value: (
+            None if value is None else parse_seconds(value, flag, zero=zero)
+        ),
         help=purpose,
     )
 
 
-def common(deadline: str) -> Callable[[Command], Command]:
+def common(deadline: str | None) -> Callable[[Command], Command]:
     """The flags of every command that opens a run. `main` acts on `--json`."""
 
     def decorate(command: Command) -> Command:

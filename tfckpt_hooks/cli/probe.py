@@ -74,6 +74,7 @@ def _clean_up(connection: Connection, scratch: str) -> list[Check]:
     try:
         for info in list(connection.store.list(scratch)):
             connection.store.delete(info.name, info.generation)
+        connection.store.remove_empty_folders(names.TEMP)
     except StoreError as error:
         return [Check("clean-up", FAILED, f"{error}. `tfckpt gc` removes {scratch} later.")]
     return []

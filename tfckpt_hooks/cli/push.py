@@ -15,6 +15,7 @@ from tfckpt_hooks.cli.push_folder import push_folder
 from tfckpt_hooks.cli.push_source import read_source
 from tfckpt_hooks.cli.push_stage import push_stage
 from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.formats.names import NO_STEP, split_prefix, step_of
 from tfckpt_hooks.publish.stage import Stage, stage_folder
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location, require_restorable
@@ -25,12 +26,12 @@ _GENERATED_STAGE_NAME = re.compile(r".*-[0-9a-f]{16}")
 @click.command(short_help="Finish a dead job's stage, or publish a checkpoint folder.")
 @click.argument("source", callback=lambda _, __, value: parse_location(value, "SOURCE"))
 @options.directory
-@options.step("Of a checkpoint folder, publish only this step.")
+@options.step("Of a checkpoint folder, publish only this checkpoint.")
 @options.common(deadline="10m")
 def push(
     source: Location,
     location: Location,
-    step: int | None,
+    step: str | None,
     deadline: float,
     user_project: str | None,
 ) -> Report:
@@ -56,13 +57,37 @@ def push(
             with read_source(source, step, deadline) as checkpoints:
                 outcome = push_folder(connection, checkpoints)
 
-    lines = [f"Published: {some_of(outcome.published)}."] if outcome.published else []
-    lines += [f"There already: {some_of(outcome.present)}."] if outcome.present else []
-    lines = lines or ["No step to publish."]
+    every = [*outcome.published, *outcome.present, *filter(None, [outcome.latest])]
+    by_number = len({split_prefix(prefix)[0] for prefix in every}) == 1 and len(
+        _numbers(every)
+    ) == len(every)
+    lines = [
+        f"{heading}: {some_of(_numbers(prefixes) if by_number else prefixes)}."
+        for heading, prefixes in [
+            ("Published", outcome.published),
+            ("There already", outcome.present),
+        ]
+        if prefixes
+    ] or ["No step to publish."]
+    latest = _numbers([outcome.latest or ""])
     if outcome.latest is not None:
-        lines.append(f"{location} is at step {outcome.latest}.")
-    data = {"source": str(source), "dir": str(location), **outcome._asdict()}
+        lines.append(f"{location} is at {f'step {latest[0]}' if by_number else outcome.latest}.")
+    data = {
+        "source": str(source),
+        "dir": str(location),
+        "published": _numbers(outcome.published),
+        "present": _numbers(outcome.present),
+        "latest": latest[0] if latest else None,
+        "published_names": outcome.published,
+        "present_names": outcome.present,
+        "latest_name": outcome.latest,
+        "problems": outcome.problems,
+    }
     return Report(not outcome.problems, lines + outcome.problems, data)
+
+
+def _numbers(prefixes: list[str]) -> list[int]:
+    return sorted(step for step in map(step_of, prefixes) if step != NO_STEP)
 
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:

@@ -7,14 +7,17 @@ from typing import NamedTuple
 from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.cli.inventory import Inventory
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.publish import mend
+from tfckpt_hooks.publish.diagnosis import Diagnosis, diagnose
+from tfckpt_hooks.publish.survey import family
 from tfckpt_hooks.publish.upload import Transfer, Uploader
 
 
 class Outcome(NamedTuple):
-    published: list[int]
-    present: list[int]  # Found in DIR already.
-    latest: int | None
+    """Checkpoints are given by their prefixes."""
+
+    published: list[str]
+    present: list[str]  # Found in DIR already.
+    latest: str | None
     problems: list[str]
 
 
@@ -33,9 +36,13 @@ class UploadMeter:
         return size + (current.sent if current and current is not last else 0)
 
 
-def diagnose_destination(connection: Connection, inventory: Inventory) -> mend.Diagnosis:
+def diagnose_destination(
+    connection: Connection, inventory: Inventory, basename: str | None = None
+) -> Diagnosis:
     """Refuses a run in mid-rollback: carrying one out needs a plan and --yes."""
-    diagnosis = mend.diagnose(connection.store, inventory.stored, inventory.steps)
+    basename = basename or inventory.basename
+    steps = family(inventory.checkpoints, basename)
+    diagnosis = diagnose(connection.examiner, inventory.stored, steps, basename)
     if diagnosis.rolled_back:
         raise CheckpointError(
             f"The state file of {connection.location} asks for a rollback that has not been "

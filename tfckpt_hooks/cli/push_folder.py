@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import shlex
 from typing import NamedTuple
 
 from tfckpt_hooks.cli.connection import Connection
@@ -11,15 +12,20 @@ from tfckpt_hooks.cli.inventory import Inventory, take_inventory
 from tfckpt_hooks.cli.progress import BYTES, progress
 from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destination
 from tfckpt_hooks.cli.push_source import OPERATIVE_CONFIG, Source
-from tfckpt_hooks.cli.state_check import points_elsewhere
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.cli.state_check import check_state
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish import mend
-from tfckpt_hooks.publish.commit import holds, place_files
+from tfckpt_hooks.publish.commit import place_files
+from tfckpt_hooks.publish.diagnosis import pointing_at
+from tfckpt_hooks.publish.examiner import Named
 from tfckpt_hooks.publish.manifest import StagedStep
 from tfckpt_hooks.publish.ownership import despite_races
-from tfckpt_hooks.publish.run import Run, step_of
+from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.staged_checks import holds
+from tfckpt_hooks.publish.survey import family
 from tfckpt_hooks.publish.upload import Uploader
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
 
@@ -28,14 +34,14 @@ class _Plan(NamedTuple):
     missing: list[StagedStep]
     sends_config: bool
     old_config: ObjectInfo | None
+    latest: str | None  # The prefix that the state file is to name; None to leave it alone.
     state_lags: bool
-    named_step: int  # What the state file names in this run, or -1.
-    newest_step: int  # The newest whole one there, or -1.
+    obstacle: str | None  # What keeps the state file from naming a checkpoint that loads.
+    kept: str | None  # What the state file goes on naming, in place of SOURCE's latest.
 
 
 def push_folder(connection: Connection, source: Source) -> Outcome:
     plan = _plan(connection, source)
-    latest = plan.named_step
     if plan.missing or plan.sends_config or plan.state_lags:
         run = connection.new_run()
         connection.take_over(run)
@@ -45,55 +51,90 @@ def push_folder(connection: Connection, source: Source) -> Outcome:
         if plan.sends_config and source.operative_config is not None:
             _send_config(run, source.operative_config, plan.old_config)
         _send_steps(connection, run, plan.missing)
-        latest = despite_races(lambda: _advance_state(connection, run, source, plan))
-    elif plan.newest_step < plan.named_step:
-        raise _state_is_ahead(plan.named_step)
-    published = [staged.save.step for staged in plan.missing]
-    present = sorted({staged.save.step for staged in source.steps} - set(published))
-    return Outcome(published, present, latest if latest >= 0 else None, [])
+        despite_races(lambda: _write_state(connection, run, source, plan))
+    if plan.obstacle:
+        raise CheckpointError(plan.obstacle)
+    if plan.kept is not None and source.latest is not None:
+        command = ["tfckpt", "repair", str(connection.location), "--step", source.latest, "--yes"]
+        logger.warning(
+            "The state file still names %s. To load SOURCE's latest instead: %s",
+            plan.kept,
+            shlex.join(command),
+        )
+    published = [staged.save.prefix for staged in plan.missing]
+    present = sorted({staged.save.prefix for staged in source.steps}.difference(published))
+    return Outcome(published, present, names.prefix_of(plan.kept) if plan.kept else plan.latest, [])
 
 
 def _plan(connection: Connection, source: Source) -> _Plan:
     inventory = take_inventory(connection)
-    if inventory.steps and inventory.basename != source.basename:
-        raise SettingError(
-            f"{connection.location} holds checkpoints named {inventory.basename}, and SOURCE's are "
-            f"named {source.basename}. One state file cannot serve both, so give another DIR."
-        )
-    newest = diagnose_destination(connection, inventory).newest
+    diagnose_destination(connection, inventory)
     missing = _find_missing(connection, inventory, source)
-    newest_step = newest.step if newest else -1
-    named_step, last = _named_step(inventory), source.steps[-1].save.step
+    check = check_state(connection.examiner, inventory)
+    latest = _choose_latest(connection, inventory, check.named, source)
+    kept = obstacle = None
+    if latest is None and check.named and check.named.verdict.may_load:
+        kept = check.named.path
+    elif latest is None and source.latest is not None:
+        obstacle = (
+            f"The steps are in DIR, but its state file names {inventory.latest_prefix}, which is "
+            "not whole, and push does not move that backwards. Run `tfckpt repair`."
+        )
+    is_named = latest == inventory.latest_prefix and not (check.problem or check.elsewhere)
     old_config, config = connection.store.stat(OPERATIVE_CONFIG), source.operative_config
     sends_config = config is not None
     if config is not None and old_config:
-        # The config that is there stays, unless it is SOURCE that brings the newest step.
-        leads = source.steps[-1] in missing and last > newest_step
+        # The config that is there stays, unless it is SOURCE that brings the latest step.
+        leads = any(staged.save.prefix == latest for staged in missing)
         sends_config = leads and connection.store.crc_of(old_config) != Body.of_bytes(config).crc
-    return _Plan(missing, sends_config, old_config, named_step < last, named_step, newest_step)
+    lags = latest is not None and not is_named
+    return _Plan(missing, sends_config, old_config, latest, lags, obstacle, kept)
+
+
+def _choose_latest(
+    connection: Connection, inventory: Inventory, named: Named | None, source: Source
+) -> str | None:
+    """A run that loads is only ever moved on, to a later step of the same Saver."""
+    latest = source.latest
+    if latest is None:
+        return None
+    own = names.prefix_of(named.path) if named and named.is_here else ""
+    if named and named.verdict.may_load:
+        if (
+            own == latest
+            or _is_later(latest, own)
+            or (source.is_chosen and not inventory.checkpoints)
+        ):
+            return latest
+        return own if _is_later(own, latest) else None
+    if _is_later(own, latest):
+        return None
+    pushed = {staged.save.prefix for staged in source.steps}
+    later = [
+        c for c in inventory.checkpoints if c.prefix not in pushed and _is_later(c.prefix, latest)
+    ]
+    return next((c.prefix for c in reversed(later) if connection.examiner.examine(c).whole), latest)
+
+
+def _is_later(one: str, other: str) -> bool:
+    """Only among the numbered checkpoints of one Saver."""
+    (basename, step), (its_basename, its_step) = names.split_prefix(one), names.split_prefix(other)
+    return basename == its_basename and step > its_step != names.NO_STEP
 
 
 def _find_missing(connection: Connection, inventory: Inventory, source: Source) -> list[StagedStep]:
     wanted = {staged.save.prefix: staged for staged in source.steps}
-    namesakes = [step for step in inventory.steps if step.prefix in wanted]
-    for step, problems in check_steps(connection, namesakes):
+    namesakes = [step for step in inventory.checkpoints if step.prefix in wanted]
+    for step, verdict in check_steps(connection, namesakes):
         # An index holds every tensor's checksum, so whole steps with equal indexes are equal.
-        if not problems and not holds(
+        if not verdict.problems and not holds(
             connection.store, step.index_file, wanted.pop(step.prefix).index_file
         ):
             raise CheckpointError(
-                f"{connection.location} has a different step {step.step}, and a whole step is "
-                "never rewritten, so nothing was pushed. Give another DIR, or roll this one back "
-                "with `tfckpt repair --step`."
+                f"{connection.location} has a different {inventory.label(step)}, and a whole step "
+                "is never rewritten, so nothing was pushed. Give another DIR."
             )
     return list(wanted.values())
-
-
-def _named_step(inventory: Inventory) -> int:
-    state = inventory.stored.state
-    if state is None or points_elsewhere(state.latest, inventory.location):
-        return -1
-    return step_of(state.latest)
 
 
 def _send_config(run: Run, config: bytes, old: ObjectInfo | None) -> None:
@@ -112,34 +153,30 @@ def _send_steps(connection: Connection, run: Run, steps: list[StagedStep]) -> No
             place_files(run, uploader, staged)
             uploader.forget(staged.save)
             meter.step_done(staged.size)
-            logger.info("step %d uploaded: %s.", staged.save.step, format_size(staged.size))
+            save = staged.save
+            label = save.prefix if save.step == names.NO_STEP else f"step {save.step}"
+            logger.info("%s uploaded: %s.", label, format_size(staged.size))
             connection.workers.run_all(
                 functools.partial(store.delete, info.name, info.generation)
-                for info in store.list(staged.save.parts)
+                for info in store.list(save.parts)
             )
+    store.remove_empty_folders(names.PARTS)
 
 
-def _advance_state(connection: Connection, run: Run, source: Source, plan: _Plan) -> int:
-    """Lists the pushed steps, and names the newest whole one. Returns the step it names."""
-    stored = run.load_state()
-    inventory = take_inventory(connection)._replace(stored=stored)
-    diagnosis = diagnose_destination(connection, inventory)
-    newest = diagnosis.newest
-    if newest is None or newest.step < _named_step(inventory):
-        raise _state_is_ahead(_named_step(inventory))
-    if stored.state:
-        pushed = (staged.save.prefix for staged in source.steps)
-        listing = stored.state._replace(paths=(*stored.state.paths, *pushed))
-        diagnosis = diagnosis._replace(stored=stored._replace(state=listing))
-    just_placed = {staged.save.prefix for staged in plan.missing}
-    if not diagnosis.state_names_newest and newest.prefix not in just_placed:
-        run.fence(newest)
-    run.write_state(mend.sound_state(diagnosis, connection.clock.time()))
-    return newest.step
-
-
-def _state_is_ahead(step: int) -> CheckpointError:
-    return CheckpointError(
-        f"The steps are in DIR, but its state file names step {step}, which is not whole, and push "
-        "does not move that backwards. Run `tfckpt repair`."
+def _write_state(connection: Connection, run: Run, source: Source, plan: _Plan) -> None:
+    """Names the latest, and lists the pushed steps that come before it."""
+    if plan.latest is None:
+        return
+    stored, checkpoints = run.load_state(), take_inventory(connection).checkpoints
+    by_prefix = {checkpoint.prefix: checkpoint for checkpoint in checkpoints}
+    latest = by_prefix.get(plan.latest)
+    if latest is None:
+        raise CheckpointError(f"{plan.latest} was deleted from DIR during the push. Push again.")
+    pushed = [by_prefix[s.save.prefix] for s in source.steps if s.save.prefix in by_prefix]
+    diagnosis = pointing_at(stored, family(checkpoints, latest.basename), latest)._replace(
+        unlisted=pushed
     )
+    just_placed = {staged.save.prefix for staged in plan.missing}
+    if not diagnosis.state_names_newest and latest.prefix not in just_placed:
+        run.fence(latest)
+    run.swap_state(mend.sound_state(diagnosis, connection.clock.time()))

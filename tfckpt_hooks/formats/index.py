@@ -9,10 +9,13 @@ from typing import Iterator, List, NamedTuple, Sequence, Tuple
 from tfckpt_hooks.formats import crc, table
 from tfckpt_hooks.formats.wire import (
     FormatError,
+    RefusedFormat,
+    UnknownFormat,
     bytes_field,
     fixed32_field,
     number_field,
     read_fields,
+    read_varint,
 )
 
 MAX_INDEX_BYTES = 16 * 2**20
@@ -62,10 +65,13 @@ def parse_index(data: bytes) -> Index:
     check_index_size(len(data))
     items = table.read_table(data)
     key, header = next(items, (None, b""))
-    header_fields = itertools.islice(read_fields(header), _MAX_FIELDS)
-    shard_count = {tag: number for tag, number, _ in header_fields}.get(1, 0)
-    if key != b"" or not 0 < shard_count <= _MAX_SHARDS:
+    fields = list(itertools.islice(read_fields(header), _MAX_FIELDS))
+    shard_count = {tag: number for tag, number, _ in fields}.get(1, 0)
+    if key != b"" or not shard_count:
         raise FormatError("it has no valid header")
+    _check_version(b"".join(value for tag, _, value in fields if tag == 3))
+    if shard_count > _MAX_SHARDS:
+        raise UnknownFormat(f"it is over the limit of {_MAX_SHARDS:,} shards")
     entries = {}
     key_bytes = slice_count = 0
     for key, value in items:
@@ -75,15 +81,17 @@ def parse_index(data: bytes) -> Index:
         if entries[key].shard >= shard_count:
             raise FormatError(f"{tensor_name(key)} lies in a shard that does not exist")
         if max(len(entries), slice_count) > MAX_ENTRIES:
-            raise FormatError(f"it is over the limit of {MAX_ENTRIES:,} tensors and slices")
+            raise UnknownFormat(f"it is over the limit of {MAX_ENTRIES:,} tensors and slices")
         if key_bytes > _MAX_KEY_BYTES:
-            raise FormatError(f"its names are over the limit of {_MAX_KEY_BYTES >> 20} MiB")
+            raise UnknownFormat(f"its names are over the limit of {_MAX_KEY_BYTES >> 20} MiB")
     return Index(shard_count, entries)
 
 
 def check_index_size(size: int) -> None:
     if size > MAX_INDEX_BYTES:
-        raise FormatError(f"at {size:,} bytes it is over the limit of {MAX_INDEX_BYTES >> 20} MiB")
+        raise UnknownFormat(
+            f"at {size:,} bytes it is over the limit of {MAX_INDEX_BYTES >> 20} MiB"
+        )
 
 
 def serialize_index(index: Index) -> bytes:
@@ -136,6 +144,18 @@ def tensor_name(key: bytes) -> str:
     return name.decode(errors="replace")
 
 
+def _check_version(version: bytes) -> None:
+    """TensorFlow's own test, as the reader of version 1 that every release has."""
+    for tag, number, packed in read_fields(version):
+        barred, at = {number}, 0
+        while at < len(packed):
+            number, at = read_varint(packed, at)
+            barred.add(number)
+        negative = number >= 2**63
+        if {1: negative, 2: number > 1 and not negative, 3: 1 in barred}.get(tag):
+            raise RefusedFormat("it is of a bundle version that TensorFlow refuses")
+
+
 def _ordered_signed(number: int) -> bytes:
     width = (~number if number < 0 else number).bit_length() // 7 + 1
     marker = ((1 << width) - 1) << (7 * width)
@@ -147,7 +167,7 @@ def _parse_entry(data: bytes) -> Entry:
     slices: list[bytes] = []
     for position, (tag, number, value) in enumerate(read_fields(data)):
         if position - len(slices) > _MAX_FIELDS or len(slices) > MAX_ENTRIES:
-            raise FormatError("a tensor's record is over the limit of fields")
+            raise UnknownFormat("a tensor's record is over the limit of fields")
         if tag == 2:
             shape = value
         elif tag == 7:

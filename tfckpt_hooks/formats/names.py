@@ -9,6 +9,7 @@ STATE = "checkpoint"
 DEFAULT_BASENAME = "model.ckpt"
 INDEX = "index"
 META = "meta"
+GRAPH = "graph.pbtxt"
 
 OURS = ".tfckpt/"
 OWNER = OURS + "owner"
@@ -17,8 +18,11 @@ PINS = OURS + "pins/"
 ASIDE = OURS + "aside/"
 TEMP = OURS + "tmp/"
 
-_PREFIX = r"([^/]+)-([0-9]{1,19})"
-_FILE = re.compile(rf"({_PREFIX})\.(index|meta|data-[0-9]{{5}}-of-([0-9]{{5}}))")
+NO_STEP = -1  # Of a checkpoint whose name ends in no number.
+_NUMBERED = re.compile(r"([^/]+)-([0-9]{1,19})")
+# macOS leaves a "._" twin of every file that it copies to another file system.
+_FILE = re.compile(r"(?!\._)([^/]*)\.(index|meta|data-[0-9]{5}-of-([0-9]{5}))")
+_V1_SHARD = re.compile(r"-([0-9]{5}|\?{5})-of-[0-9]{5}\Z")
 
 
 class FileName(NamedTuple):
@@ -35,14 +39,46 @@ def data_suffix(shard: int, shard_count: int) -> str:
     return f"data-{shard:05d}-of-{shard_count:05d}"
 
 
-def parse_file_name(name: str) -> FileName | None:
+def parse_any_file_name(name: str) -> FileName | None:
     match = _FILE.fullmatch(name)
     if not match:
         return None
-    prefix, basename, step, suffix, shard_count = match.groups()
-    return FileName(prefix, basename, int(step), suffix, int(shard_count) if shard_count else None)
+    prefix, suffix, shard_count = match.groups()
+    return FileName(prefix, *split_prefix(prefix), suffix, int(shard_count or 0) or None)
+
+
+def parse_file_name(name: str) -> FileName | None:
+    """Only of a checkpoint with a number."""
+    parsed = parse_any_file_name(name)
+    return parsed if parsed and parsed.step != NO_STEP else None
 
 
 def parse_prefix(path: str) -> FileName | None:
     """Reads a path from a state file. Its folder is ignored, since runs get copied."""
-    return parse_file_name(f"{path.rpartition('/')[2]}.{INDEX}")
+    return parse_file_name(f"{prefix_of(path)}.{INDEX}")
+
+
+def split_prefix(prefix: str) -> tuple[str, int]:
+    """The basename and the number."""
+    match = _NUMBERED.fullmatch(prefix)
+    return (match[1], int(match[2])) if match else (prefix, NO_STEP)
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """The folder, with its last separator, and the prefix. The path may be from Windows."""
+    cut = max(path.rfind("/"), path.rfind("\\")) + 1
+    return path[:cut], v1_prefix(path[cut:])
+
+
+def prefix_of(path: str) -> str:
+    return split_path(path)[1]
+
+
+def step_of(path: str) -> int:
+    """The number that a state file's path ends in, or NO_STEP."""
+    return split_prefix(prefix_of(path))[1]
+
+
+def v1_prefix(name: str) -> str:
+    """The V1 format has one file named like the checkpoint, or shards that add numbers to that."""
+    return _V1_SHARD.sub("", name)

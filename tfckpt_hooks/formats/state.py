@@ -8,36 +8,21 @@ comments; if it rewrites the file the ledger is lost, and those steps merely sta
 from __future__ import annotations
 
 import codecs
+import functools
 import json
 import math
-import re
-from typing import Iterator, NamedTuple
+from typing import Any, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 
 MAX_STATE_BYTES = 8 * 2**20
-_MAX_FIELDS = 250_000  # Comments count. A listed step takes two.
-_MAX_LEDGER_SIZE = 2 * 2**20
+_MAX_LINES = 250_000  # Comments count. A listed step takes two.
+_MAX_LEDGER_SIZE = 4 * 2**20
 _LEDGER_FORMAT = 1
 _LEDGER = "# tfckpt: "
 _MIN_PADDED_SIZE = 4096
-
-_FIELD = re.compile(
-    r"(\w{1,64})\s*:\s*"
-    r"""(?:"((?:[^"\\\n]|\\.){0,4096})"|'((?:[^'\\\n]|\\.){0,4096})'|([\w.+-]{1,64}))"""
-    r"[ \t]*[,;]?\s*|(#[^\n]*)\s*|\s+"
-)
-_ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|(.))")
-_LETTER_ESCAPES = {
-    b"a": b"\a",
-    b"b": b"\b",
-    b"f": b"\f",
-    b"n": b"\n",
-    b"r": b"\r",
-    b"t": b"\t",
-    b"v": b"\v",
-}
+_PRESERVED = "last_preserved_timestamp"
 
 
 class State(NamedTuple):
@@ -64,7 +49,9 @@ def parse_state(data: bytes) -> State:
 
 def check_state_size(size: int) -> None:
     if size > MAX_STATE_BYTES:
-        raise FormatError(f"at {size:,} bytes it is over the limit of {MAX_STATE_BYTES >> 20} MiB")
+        raise UnknownFormat(
+            f"at {size:,} bytes it is over the limit of {MAX_STATE_BYTES >> 20} MiB"
+        )
 
 
 def serialize_state(state: State) -> bytes:
@@ -85,47 +72,49 @@ def serialize_state(state: State) -> bytes:
 
 
 def _parse(text: str) -> State:
-    state = State("")
-    paths, timestamps, ledger = [], [], ""
-    for name, value, quoted in _fields(text):
-        if name == "model_checkpoint_path" and quoted:
-            state = state._replace(latest=value)
-        elif name == "all_model_checkpoint_paths" and quoted:
-            paths.append(value)
-        elif name == "all_model_checkpoint_timestamps" and not quoted:
-            timestamps.append(_time(value))
-        elif name == "last_preserved_timestamp" and not quoted:
-            state = state._replace(last_preserved=_time(value))
-        elif name == _LEDGER:
-            ledger = value.rstrip()
-        else:
-            raise FormatError(f"it has an unknown or malformed field, {name[:40]!r}")
-    state = _with_ledger(state, ledger)
+    from google.protobuf import text_format  # TensorFlow's parser, and slow to import.
+
+    if text.count("\n") > _MAX_LINES:
+        raise UnknownFormat(f"it is over the limit of {_MAX_LINES:,} lines")
+    lines = [line.strip() for line in text.split("\n")]
+    ledger = next((line for line in reversed(lines) if line.startswith(_LEDGER)), "")
+    try:
+        message = text_format.MergeLines(lines, _message_class()())
+    except text_format.ParseError as error:
+        where = f"line {error.GetLine()}" if error.GetLine() else "it"
+        raise FormatError(f"{where} is cut short or garbled") from None
+    paths = tuple(message.all_model_checkpoint_paths)
+    times = tuple(message.all_model_checkpoint_timestamps)
+    preserved = message.last_preserved_timestamp
+    state = State(
+        message.model_checkpoint_path,
+        paths,
+        times if len(times) == len(paths) and all(map(math.isfinite, times)) else (),
+        preserved if message.HasField(_PRESERVED) and math.isfinite(preserved) else None,
+    )
+    state = _with_ledger(state, ledger[len(_LEDGER) :])
     if not state.latest:
         raise FormatError("it names no checkpoint")
-    matched = len(timestamps) == len(paths)
-    return state._replace(paths=tuple(paths), timestamps=tuple(timestamps) if matched else ())
+    return state
 
 
-def _fields(text: str) -> Iterator[tuple[str, str, bool]]:
-    """Yields (name, value, whether it was quoted)."""
-    at = count = 0
-    while at < len(text):
-        count += 1
-        if count > _MAX_FIELDS:
-            raise FormatError(f"it is over the limit of {_MAX_FIELDS:,} lines")
-        match = _FIELD.match(text, at)
-        if not match:
-            line = text.count("\n", 0, at) + 1
-            raise FormatError(f"line {line} is cut short or garbled")
-        at = match.end()
-        name, double, single, bare, comment = match.groups()
-        if bare:
-            yield name, bare, False
-        elif name:
-            yield name, _unescape(double or single or ""), True
-        elif comment and comment.startswith(_LEDGER):
-            yield _LEDGER, comment[len(_LEDGER) :], False
+@functools.lru_cache(maxsize=None)
+def _message_class() -> Any:
+    """TensorFlow's CheckpointState, without TensorFlow."""
+    from google.protobuf import descriptor_pb2, message_factory
+
+    kinds = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="tfckpt_state.proto", package="tfckpt")
+    message = file.message_type.add(name="State")
+    fields = [
+        ("model_checkpoint_path", kinds.TYPE_STRING, kinds.LABEL_OPTIONAL),
+        ("all_model_checkpoint_paths", kinds.TYPE_STRING, kinds.LABEL_REPEATED),
+        ("all_model_checkpoint_timestamps", kinds.TYPE_DOUBLE, kinds.LABEL_REPEATED),
+        (_PRESERVED, kinds.TYPE_DOUBLE, kinds.LABEL_OPTIONAL),
+    ]
+    for number, (name, kind, label) in enumerate(fields, 1):
+        message.field.add(name=name, number=number, type=kind, label=label)
+    return message_factory.GetMessages([file])["tfckpt.State"]
 
 
 def _with_ledger(state: State, text: str) -> State:
@@ -138,8 +127,8 @@ def _with_ledger(state: State, text: str) -> State:
                 "The state file was written by a newer tfckpt-hooks. Upgrade the package."
             )
         return state._replace(
-            retiring=tuple((str(prefix), _time(since)) for prefix, since in ledger["retiring"]),
-            discarding=tuple(map(str, ledger["discarding"])),
+            retiring=tuple((_text(prefix), _time(since)) for prefix, since in ledger["retiring"]),
+            discarding=tuple(map(_text, ledger["discarding"])),
             keep_through=_whole_number(str(ledger["keep_through"])),
         )
     except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
@@ -158,14 +147,10 @@ def _time(value: str) -> float:
     return float(value)
 
 
-def _unescape(text: str) -> str:
-    def byte(match: re.Match[bytes]) -> bytes:
-        octal, hexadecimal, letter = match.groups()
-        if letter:
-            return _LETTER_ESCAPES.get(letter, letter)
-        return bytes([int(octal, 8) if octal else int(hexadecimal, 16)])
-
-    return _ESCAPE.sub(byte, text.encode()).decode()
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(value)
+    return value
 
 
 def _quote(path: str) -> str:

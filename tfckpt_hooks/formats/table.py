@@ -7,7 +7,7 @@ import struct
 from typing import Iterable, Iterator
 
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.formats.wire import FormatError, read_varint, varint
+from tfckpt_hooks.formats.wire import FormatError, UnknownFormat, read_varint, varint
 
 _MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_SIZE = 40
@@ -66,7 +66,7 @@ def _read_block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, by
     if crc.crc32c(bytes([compression]), crc.crc32c(block)) != crc.unmask(stored_crc):
         raise FormatError("a block fails its checksum")
     if compression:
-        raise FormatError("it is compressed, which TensorFlow's Saver never does")
+        raise UnknownFormat("it is compressed, which TensorFlow's Saver never does")
     end = size - 4 * (1 + int.from_bytes(block[-4:], "little"))
     at, key = 0, b""
     while at < end:
@@ -76,7 +76,7 @@ def _read_block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, by
         if shared > len(key) or at + key_size + value_size > end:
             raise FormatError("an entry lies outside its block")
         if shared + key_size > _MAX_KEY_SIZE:
-            raise FormatError(f"a name is longer than {_MAX_KEY_SIZE} bytes")
+            raise UnknownFormat(f"a name is longer than {_MAX_KEY_SIZE} bytes")
         key = key[:shared] + block[at : at + key_size]
         at += key_size + value_size
         yield key, block[at - value_size : at]

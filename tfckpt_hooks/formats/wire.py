@@ -9,7 +9,15 @@ _FIXED_WIDTHS = {1: 8, 5: 4}
 
 
 class FormatError(ValueError):
-    """Bytes that are truncated, damaged or too large to be what their name says."""
+    """Bytes that are truncated, or are not what their name says."""
+
+
+class UnknownFormat(FormatError):
+    """Bytes that we do not read, and so cannot call damaged. TensorFlow may well load them."""
+
+
+class RefusedFormat(UnknownFormat):
+    """TensorFlow does not load them either."""
 
 
 def varint(value: int) -> bytes:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy import units
+
+MIN_PACED_CHUNK = 4096
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -41,11 +44,22 @@ class RateLimit:
         vars(self).update(
             bytes_per_second=bytes_per_second,
             requests_per_second=requests_per_second,
-            max_concurrency=units.parse_count(max_concurrency, "RateLimit.max_concurrency"),
+            max_concurrency=units.parse_count(max_concurrency, "RateLimit.max_concurrency", 10_000),
             connections_per_host=units.parse_count(
-                connections_per_host, "RateLimit.connections_per_host"
+                connections_per_host, "RateLimit.connections_per_host", 1000
             ),
         )
+
+
+def require_progress(limit: RateLimit, deadline: float) -> None:
+    """Refuses a limit under which nothing could move before the deadline."""
+    for name, least in [("bytes_per_second", MIN_PACED_CHUNK), ("requests_per_second", 1)]:
+        rate = getattr(limit, name)
+        if rate is not None and rate * deadline < least:
+            raise SettingError(
+                f"RateLimit.{name}={rate:g} lets nothing through within "
+                f"RetryPolicy.deadline={deadline:g}. Raise one of them."
+            )
 
 
 class Schedule:
@@ -95,5 +109,5 @@ def part_size(total_bytes: int, concurrency: int, bytes_per_second: float | None
 
     Under a byte limit a part also takes at most ten seconds, so that other requests get a turn.
     """
-    per_connection = min(total_bytes / 4, 10 * (bytes_per_second or math.inf)) / concurrency
+    per_connection = min(total_bytes / 6, 10 * (bytes_per_second or math.inf)) / concurrency
     return min(max(int(per_connection / units.MIB), 1), 64) * units.MIB

@@ -10,6 +10,9 @@ import random
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy import units
 
+_MIN_STALL_TIMEOUT = 0.01
+_MAX_STALL_TIMEOUT = 2e6  # A socket takes no longer one.
+
 
 @dataclasses.dataclass(frozen=True, init=False)
 class RetryPolicy:
@@ -52,6 +55,10 @@ class RetryPolicy:
             deadline=units.parse_seconds(deadline, "RetryPolicy.deadline"),
             stall_timeout=units.parse_seconds(stall_timeout, "RetryPolicy.stall_timeout"),
         )
+        if not _MIN_STALL_TIMEOUT <= self.stall_timeout <= _MAX_STALL_TIMEOUT:
+            raise SettingError(
+                f"RetryPolicy.stall_timeout must be from 0.01 s to 23 days, not {stall_timeout!r}."
+            )
         if self.multiplier < 1:
             raise SettingError(f"RetryPolicy.multiplier must be 1 or more, not {multiplier!r}.")
 
@@ -72,6 +79,30 @@ def next_delay(
     ceiling = math.exp(min(growth, math.log(policy.max_delay)))
     # Jitter comes after the cap and on top of Retry-After, or all waiters would return at once.
     return min((retry_after or 0) + rng.uniform(0, ceiling), time_left)
+
+
+class Credit:
+    """Lets a request that fails among others that work try again almost at once.
+
+    A backoff of seconds is for a bucket that is down. Each success pays for one quick retry, so
+    these at most double the requests, and stop by themselves in an outage.
+    """
+
+    QUICK_RETRIES = 6  # For one request.
+    SHARE_OF_DELAY = 0.1
+    _MOST = 16
+
+    def __init__(self) -> None:
+        self._retries = 0
+
+    def earn(self) -> None:
+        self._retries = min(self._MOST, self._retries + 1)
+
+    def spend(self) -> bool:
+        if not self._retries:
+            return False
+        self._retries -= 1
+        return True
 
 
 class Spells:

@@ -12,6 +12,7 @@ from typing import Mapping, Sequence
 from tfckpt_hooks.errors import SettingError
 
 MIB, GIB = 2**20, 2**30
+_LONGEST_WAIT = 1e9  # 31 years. A thread cannot wait for much longer.
 
 _SIZES = {
     **dict.fromkeys(["", "b", "byte", "bytes"], 1),
@@ -43,17 +44,20 @@ def parse_byte_rate(value: object, setting: str) -> float:
 def parse_seconds(value: object, setting: str, *, zero: bool = False) -> float:
     if isinstance(value, datetime.timedelta):
         value = value.total_seconds()
-    return _parse(value, _TIMES, setting, 'a time in seconds, such as 90 or "15m"', zero=zero)
+    wanted = 'a time in seconds, such as 90 or "15m"'
+    return min(_parse(value, _TIMES, setting, wanted, zero=zero), _LONGEST_WAIT)
 
 
 def parse_number(value: object, setting: str, *, per_second: bool = False) -> float:
     return _parse(value, {"": 1}, setting, "a number", per_second=per_second)
 
 
-def parse_count(value: object, setting: str) -> int:
+def parse_count(value: object, setting: str, most: float = math.inf) -> int:
     count = _parse(value, {"": 1}, setting, "a whole number")
     if not count.is_integer():
         raise SettingError(f"{setting} must be a whole number, not {value!r}.")
+    if count > most:
+        raise SettingError(f"{setting} must be {most:,} at most, not {value!r}.")
     return int(count)
 
 

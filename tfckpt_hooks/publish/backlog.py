@@ -6,6 +6,7 @@ import threading
 from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.policy.order import CommitOrder
 from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.journal import Journal
@@ -15,7 +16,7 @@ from tfckpt_hooks.publish.stage import Stage
 
 
 class Backlog:
-    """A queue, shared by threads. Its head is the step being sent, and is never dropped."""
+    """A queue, shared by threads. The step being sent is never dropped."""
 
     def __init__(self, stage: Stage, settings: WriterSettings, journal: Journal) -> None:
         self._stage = stage
@@ -23,6 +24,8 @@ class Backlog:
         self._journal = journal
         self._changed = threading.Condition()
         self._steps: list[StagedStep] = []
+        self._order = CommitOrder()
+        self._sending: StagedStep | None = None
         self._reserved = 0
         self._side_bytes = 0
         self.aside_bytes = 0
@@ -30,6 +33,10 @@ class Backlog:
     @property
     def steps(self) -> tuple[StagedStep, ...]:
         return tuple(self._steps)
+
+    @property
+    def sending(self) -> StagedStep | None:
+        return self._sending
 
     @property
     def staged_bytes(self) -> int:
@@ -40,12 +47,33 @@ class Backlog:
         """The step takes the place of its reservation."""
         with self._changed:
             self._steps.append(staged)
+            self._order.staged(staged.save.step)
             self._reserved = 0
             self._changed.notify_all()
+
+    def claim(self, staged: StagedStep) -> bool:
+        """Keeps it from being dropped. False if it has been."""
+        with self._changed:
+            self._sending = staged if staged in self._steps else None
+            return self._sending is not None
+
+    def next(self, committed: int | None, hurried: bool) -> StagedStep | None:
+        with self._changed:
+            by_step = {staged.save.step: staged for staged in reversed(self._steps)}
+            return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
+
+    def note_failure(self) -> None:
+        with self._changed:
+            self._order.failed()
+
+    def note_progress(self) -> None:
+        with self._changed:
+            self._order.progressed()
 
     def remove(self, staged: StagedStep) -> None:
         with self._changed:
             self._steps.remove(staged)
+            self._sending = None
             self._changed.notify_all()
 
     def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
@@ -56,10 +84,10 @@ class Backlog:
         with self._changed:
             self._changed.notify_all()
 
-    def try_reserve(self, size: int) -> bool:
+    def try_reserve(self, size: int, to_follow: int = 0) -> bool:
         with self._changed:
             while self._room() < size:
-                if not self.drop_one():
+                if not self.drop_one(size + to_follow):
                     return False
             self._reserved += size
             return True
@@ -77,11 +105,13 @@ class Backlog:
             self._side_bytes += size
             return True
 
-    def drop_one(self) -> bool:
-        """Under "drop_oldest", gives up the oldest unsent step for the one being saved."""
+    def drop_one(self, needed: int) -> bool:
+        """Under "drop_oldest", gives up the oldest unsent step, if such drops can make the room."""
         with self._changed:
-            unsent = [step for step in self._steps[1:] if step.local_size]
-            if self._settings.when_full != "drop_oldest" or not unsent:
+            kept = [self._sending] if self._sending else self._steps[:1]
+            unsent = [step for step in self._steps if step.local_size and step not in kept]
+            helps = unsent and self._room() + sum(step.local_size for step in unsent) >= needed
+            if self._settings.when_full != "drop_oldest" or not helps:
                 return False
             self._steps.remove(unsent[0])
             self._stage.discard(unsent[0].save.folder)

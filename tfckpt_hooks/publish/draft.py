@@ -23,7 +23,7 @@ from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
 
 class Draft:
-    """Filled shard by shard, in any order, then sealed. Until then a restart discards it.
+    """Filled shard by shard, in any order, then sealed. A restart needs its index.
 
     `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
     upload can begin while later ones are still being written. `syncer` does the same for its sync.
@@ -90,7 +90,10 @@ class Draft:
         if meta_graph is not None:
             self._write(names.META, meta_graph)
         shards = [self._indexes[shard] for shard in range(self._shard_count)]
-        self._write(names.INDEX, serialize_index(merge_indexes(shards)))
+        index = serialize_index(merge_indexes(shards))
+        results(self._syncs)
+        self.disk.sync(self.save.folder)  # So that an index proves the rest without a manifest.
+        self._write(names.INDEX, index)
         results(self._syncs)
         staged = StagedStep(run_id, self.save, tuple(sorted(self._files)), tuple(self._companions))
         self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))

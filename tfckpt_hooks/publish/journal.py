@@ -30,6 +30,7 @@ class Journal:
         self._lock = threading.Lock()
         self._retry_reported = -math.inf
         self.retries = 0
+        self.on_retry: Callable[[], None] = lambda: None
 
     def tell(self, kind: str, message: str, **details: Any) -> None:
         logger.log(_LEVELS.get(kind, logging.INFO), "%s", message)
@@ -37,6 +38,7 @@ class Journal:
 
     def note_retry(self, error: Exception) -> None:
         """Counts every retry, but in a storm tells of only one now and then."""
+        self.on_retry()
         with self._lock:
             self.retries += 1
             now = self._clock.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,9 +11,13 @@ from typing import Any, NamedTuple
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.publish.ownership import is_id
 
 _FORMAT = 1
 MANIFEST = "manifest.json"
+_MAX_RECORD_BYTES = 32 * 2**20  # A shard takes about 200 bytes.
+_MAX_PARTS = 10**6
+_GARBLED = (ValueError, LookupError, TypeError, OverflowError, RecursionError, StopIteration)
 
 
 class Parent(NamedTuple):
@@ -20,7 +25,9 @@ class Parent(NamedTuple):
 
     run_id: str
     step: int | None
-    index_crc: int | None
+    index_crc: (
+        int | None
+    )  # With no step: 0 for a fresh start, a seed's own number, or None if unknown.
 
 
 class Save(NamedTuple):
@@ -90,32 +97,59 @@ def serialize_manifest(staged: StagedStep) -> bytes:
 def read_parent(path: Path) -> Parent | None:
     try:
         record = _load(path)
-        return Parent(record["run_id"], record["step"], record["index_crc"])
-    except (FileNotFoundError, ValueError, LookupError, TypeError):
+        parent = Parent(record["run_id"], record["step"], record["index_crc"])
+    except (FileNotFoundError, IsADirectoryError, *_GARBLED):
         return None
+    numbers = [n for n in (parent.step, parent.index_crc) if n is not None]
+    return parent if is_id(parent.run_id) and all(map(_is_count, numbers)) else None
 
 
 def read_manifest(folder: Path) -> StagedStep:
     try:
         record = _load(folder / MANIFEST)
-        step, time, part_size = int(record["step"]), float(record["time"]), int(record["part_size"])
-        save = Save(str(record["prefix"]), step, str(record["id"]), time, part_size, folder)
+        time = float(record["time"])
+        save = Save(
+            record["prefix"], record["step"], record["id"], time, record["part_size"], folder
+        )
         files = tuple(StagedFile(**file) for file in record["files"])
         companions = tuple(StagedFile(**file) for file in record.get("companions", ()))
         staged = StagedStep(record["run_id"], save, files, companions)
-        parsed = [names.parse_file_name(f"{save.prefix}.{file.suffix}") for file in staged.files]
-        sound = all(name and name.step == step for name in parsed) and part_size > 0
-        # A commit consumes a remote shard, so it must be one of this save's own.
-        own = all(f.remote is None or str(f.remote).startswith(save.parts) for f in staged.files)
-        own = own and all(_may_accompany(save, file) for file in companions)
-        if sound and own and staged.index_file.crc == record["index_crc"]:
+        if _is_sound(staged) and staged.index_file.crc == record["index_crc"]:
             return staged
-    except (ValueError, LookupError, TypeError, OverflowError, StopIteration):
+    except (IsADirectoryError, *_GARBLED):
         pass
     raise FormatError("its manifest is damaged")
 
 
-def _may_accompany(save: Save, file: StagedFile) -> bool:
+def _is_sound(staged: StagedStep) -> bool:
+    save, every = staged.save, (*staged.files, *staged.companions)
+    numbers = [save.step, save.part_size, *(n for file in every for n in (file.size, file.crc))]
+    parsed = [names.parse_file_name(save.prefix + "." + file.suffix) for file in staged.files]
+    return (
+        is_id(staged.run_id)
+        and is_id(save.id)
+        and math.isfinite(save.time)
+        and all(map(_is_count, numbers))
+        and staged.size < save.part_size * _MAX_PARTS
+        and save.prefix.isprintable()
+        and len({file.suffix for file in every}) == len(every)
+        and all(name and (name.prefix, name.step) == (save.prefix, save.step) for name in parsed)
+        # A commit consumes a remote shard, so it must be one of this save's own.
+        and all(f.remote is None or _is_part_of(save, f) for f in staged.files)
+        and all(may_accompany(save, file) for file in staged.companions)
+    )
+
+
+def _is_part_of(save: Save, file: StagedFile) -> bool:
+    remote = str(file.remote)
+    return file.suffix.startswith("data-") and remote.startswith(save.parts) and ".." not in remote
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 2**63
+
+
+def may_accompany(save: Save, file: StagedFile) -> bool:
     """A commit overwrites it, so it must not be able to name any weights."""
     name = names.parse_file_name(file.suffix)
     of_this_step = name is not None and name.step == save.step and name.prefix != save.prefix
@@ -124,6 +158,8 @@ def _may_accompany(save: Save, file: StagedFile) -> bool:
 
 
 def _load(path: Path) -> Any:
+    if path.stat().st_size > _MAX_RECORD_BYTES:
+        raise ValueError(path)
     record = json.loads(path.read_bytes())
     if record["format"] > _FORMAT:
         raise CheckpointError(f"{path} was written by a newer tfckpt-hooks. Upgrade the package.")

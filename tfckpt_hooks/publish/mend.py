@@ -1,54 +1,20 @@
-"""Decides from the bucket alone which step a run is at, and makes the state file say so."""
+"""Makes the state file say what a diagnosis found, and moves what is unsound out of the way."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import shlex
 
-from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.names import prefix_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.run import Run, step_of
-from tfckpt_hooks.publish.survey import StoredState, StoredStep, find_damage, list_files
-from tfckpt_hooks.storage.store import Store
+from tfckpt_hooks.publish.diagnosis import Diagnosis
+from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.survey import list_files
 
 
-class Diagnosis(NamedTuple):
-    stored: StoredState
-    steps: list[StoredStep]
-    newest: StoredStep | None  # The newest whole step that nobody has rolled back.
-    unsound: list[tuple[StoredStep, str]]  # Newer than that, with what is wrong.
-    rolled_back: list[StoredStep]
-
-    @property
-    def state_names_newest(self) -> bool:
-        state = self.stored.state
-        return bool(state and self.newest and prefix_of(state.latest) == self.newest.prefix)
-
-
-def diagnose(
-    store: Store, stored: StoredState, steps: list[StoredStep], roll_back_to: int | None = None
-) -> Diagnosis:
-    """Changes nothing."""
-    state = stored.state or State("")
-    if roll_back_to is None:
-        roll_back_to = _edited_back_to(state, steps)
-    discarding = set(state.discarding)
-    if roll_back_to is not None:
-        discarding.update(step.prefix for step in steps if step.step > roll_back_to)
-    newest, unsound = None, []
-    for step in reversed([step for step in steps if step.prefix not in discarding]):
-        problems = find_damage(store, step)
-        if not problems:
-            newest = step
-            break
-        unsound.append((step, problems[0]))
-    rolled_back = [step for step in steps if step.prefix in discarding]
-    return Diagnosis(stored, steps, newest, unsound, rolled_back)
-
-
-def mend_state(run: Run, diagnosis: Diagnosis) -> None:
-    """Points the state file at the newest whole step, and carries out any rollback.
+def mend_state(run: Run, diagnosis: Diagnosis, ordered: bool = False) -> None:
+    """Points the state file at the step to go on from, and carries out any rollback.
 
     Raises PreconditionFailed if a late request has put the diagnosis out of date.
     """
@@ -66,13 +32,14 @@ def mend_state(run: Run, diagnosis: Diagnosis) -> None:
         where = run.set_aside(files, f"rolled-back-to-{newest.step}")
         message = f"The run was rolled back to step {newest.step}. Later steps are in {where}."
         run.journal.tell("set_aside", message, step=newest.step)
-    elif not diagnosis.state_names_newest:
+    elif not diagnosis.state_names_newest and not ordered:
         logger.warning(
             "THE STATE FILE %s DOES NOT NAME THE NEWEST WHOLE STEP: %s. Going on from step %d. "
-            "To choose another, run `tfckpt repair --step N`.",
+            "To choose another: tfckpt repair %s --step N",
             run.store.url(names.STATE),
             f"it names {stored.state.latest}" if stored.state else stored.problem,
             newest.step,
+            shlex.quote(run.store.url("").rstrip("/")),
         )
     old = stored.state
     sound = old and (old.latest, old.paths, old.discarding) == (state.latest, state.paths, ())
@@ -88,8 +55,9 @@ def set_aside_unsound(run: Run, diagnosis: Diagnosis, keep: set[str]) -> None:
     for step, problem in diagnosis.unsound:
         files = {} if step.prefix in keep else list_files(run.store, step.prefix)
         if files:
-            where = run.set_aside(files.values(), f"damaged-{step.step}")
-            message = f"STEP {step.step} IS NOT WHOLE: {problem}. Its files are now in {where}."
+            where = run.set_aside(files.values(), f"damaged-{max(0, step.step)}")
+            label = step.prefix if step.step == names.NO_STEP else f"STEP {step.step}"
+            message = f"{label} IS NOT WHOLE: {problem}. Its files are now in {where}."
             run.journal.tell("set_aside", message, step=step.step)
 
 
@@ -104,14 +72,17 @@ def sound_state(diagnosis: Diagnosis, now: float) -> State:
     """The state that names the newest whole step, and lists only steps that have their files."""
     newest = diagnosis.newest
     assert newest is not None
-    older = {step.prefix: step for step in diagnosis.steps if step.step < newest.step}
+    leaving = {step.prefix for step, _ in diagnosis.unsound}
+    older = {
+        s.prefix: s for s in diagnosis.steps if s.step < newest.step and s.prefix not in leaving
+    }
     old = diagnosis.stored.state
     if old is None:
         # Which of them were being kept for good is unknown now, so all are.
-        old = State("", paths=tuple(older), keep_through=newest.step - 1)
+        old = State("", paths=tuple(older), keep_through=newest.step - 1 if older else -1)
     times = dict(zip(map(prefix_of, old.paths), old.timestamps))
-    wanted = {prefix_of(path) for path in (*old.paths, old.latest)}
-    listed = [step for step in older.values() if step.prefix in wanted and step.has_all_files]
+    wanted = {*map(prefix_of, (*old.paths, old.latest)), *(s.prefix for s in diagnosis.unlisted)}
+    listed = [s for s in older.values() if s.prefix in wanted and s.has_all_files and not s.is_v1]
     listed.append(newest)
     retiring = [r for r in old.retiring if r[0] in older and r[0] not in wanted]
     if retiring and diagnosis.stored.info:
@@ -121,50 +92,8 @@ def sound_state(diagnosis: Diagnosis, now: float) -> State:
     return State(
         latest=newest.prefix,
         paths=tuple(step.prefix for step in listed),
-        timestamps=tuple(times.get(s.prefix, s.files[names.INDEX].updated) for s in listed),
+        timestamps=tuple(times.get(s.prefix, s.updated) for s in listed),
         last_preserved=now if old.last_preserved is None else old.last_preserved,
         retiring=tuple(retiring),
-        keep_through=min(old.keep_through, newest.step - 1),
+        keep_through=max(-1, min(old.keep_through, newest.step - 1)),
     )
-
-
-def starting_point_without_steps(run: Run, diagnosis: Diagnosis) -> str | None:
-    """For a run with no whole step: the checkpoint to start from, or None to start afresh."""
-    stored, state = diagnosis.stored, diagnosis.stored.state
-    named = set(map(prefix_of, (state.latest, *state.paths))) if state else set()
-    # Any other files are what a job left that died in its first commit.
-    had_steps = any(step.index_file or step.prefix in named for step in diagnosis.steps)
-    if state and not had_steps:
-        # People seed a fine-tuning run with a state file that names a pretrained checkpoint.
-        if "://" in state.latest or state.latest.startswith("/"):
-            if not state.latest.startswith(run.store.url("")):
-                return state.latest
-        elif "/" in state.latest:
-            return run.store.url(state.latest)
-        if run.store.stat(f"{prefix_of(state.latest)}.{names.INDEX}"):
-            return run.store.url(prefix_of(state.latest))
-    if stored.info or had_steps:
-        if diagnosis.unsound:
-            detail = diagnosis.unsound[0][1]
-        elif state:
-            detail = f"the state file names {state.latest}, which is gone"
-        else:
-            detail = f"the state file is unusable: {stored.problem}"
-        raise CheckpointError(
-            f"{run.store.url('')} held a run, but has no whole checkpoint now ({detail}). "
-            "Put the files back, or use an empty model_dir to start afresh."
-        )
-    return None
-
-
-def prefix_of(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def _edited_back_to(state: State, steps: list[StoredStep]) -> int | None:
-    """The usual rollback by hand changes the first line, and leaves the later steps listed."""
-    present = {step.prefix for step in steps if step.has_all_files}
-    later = [path for path in state.paths if step_of(path) > step_of(state.latest)]
-    if prefix_of(state.latest) in present and any(prefix_of(path) in present for path in later):
-        return step_of(state.latest)
-    return None

@@ -12,11 +12,13 @@ import contextlib
 import json
 import os
 import random
+import re
 import socket
 from typing import Any, Callable, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.log import logger
 from tfckpt_hooks.storage.store import (
     ABSENT,
     Body,
@@ -33,56 +35,80 @@ _MAX_RACES = 10
 
 
 class Ownership:
-    def __init__(self, store: Store, rng: random.Random) -> None:
+    """`was_wiped` tells a record that went with the whole run from one that went alone."""
+
+    def __init__(
+        self, store: Store, rng: random.Random, was_wiped: Callable[[], bool] = lambda: True
+    ) -> None:
         self._store = store
         self._rng = rng
+        self._was_wiped = was_wiped
         self._record: Body | None = None
-        self.run_id = ""
+        self.run_id = self._writer = ""
 
-    def take(self) -> None:
-        """Takes over the first time. Later it only confirms, or two jobs would trade places."""
+    def take(self, lost_id: Callable[[], str] = str) -> None:
+        """Takes over the first time. Later it only confirms, or two jobs would trade places.
+
+        If the record is missing or garbled, `lost_id` may know the run's id.
+        """
         if self._record is None:
-            despite_races(lambda: self._write_record(new_run=False))
+            despite_races(lambda: self._write_record(lambda old: old.get("run_id") or lost_id()))
         else:
             self.confirm()
 
     def begin_new_run(self) -> None:
         """Disowns every stage of the run so far, so that none undoes a rollback."""
-        despite_races(lambda: self._write_record(new_run=True))
+        despite_races(lambda: self._write_record(lambda old: ""))
 
     def confirm(self, store: Store | None = None) -> None:
+        despite_races(lambda: self._confirm(store or self._store))
+
+    def _confirm(self, store: Store) -> None:
         assert self._record is not None
-        store = store or self._store
         info = store.stat(names.OWNER)
-        if info is None:
+        if info and (info.size, store.crc_of(info)) == (self._record.size, self._record.crc):
+            return
+        other = _read_record(store, info) if info else {}
+        if other.get("writer") == self._writer:  # It was reformatted, or read badly once.
+            return
+        if other:
+            raise WriterConflictError(
+                f"Another job (process {_shown(other.get('pid'))} on {_shown(other.get('host'))}) "
+                f"has taken over {store.url('')}, so this one stops. Give each job its own "
+                "model_dir."
+            )
+        if self._was_wiped():
             raise WriterConflictError(
                 f"{store.url(names.OWNER)} is gone, so model_dir was wiped under this job. "
                 "Start the job again."
             )
-        if (info.size, store.crc_of(info)) != (self._record.size, self._record.crc):
-            other: dict[str, Any] = {}
-            with contextlib.suppress(NotFound):
-                other = _read_record(self._store, info)
-            raise WriterConflictError(
-                f"Another job (process {other.get('pid', '?')} on {other.get('host', '?')}) has "
-                f"taken over {store.url('')}, so this one stops. Give each job its own model_dir."
-            )
+        store.write(names.OWNER, self._record, generation_of(info))
+        logger.warning(
+            "%s was %s, and is written anew. If a lifecycle rule did that, exempt %s.",
+            store.url(names.OWNER),
+            "garbled" if info else "deleted",
+            names.OURS,
+        )
 
-    def _write_record(self, new_run: bool) -> None:
+    def _write_record(self, run_id: Callable[[dict[str, Any]], str]) -> None:
         info = self._store.stat(names.OWNER)
         if self._record is not None:
             self.confirm()
-        previous = _read_record(self._store, info) if info and not new_run else {}
+        previous = _read_record(self._store, info) if info else {}
         record = {
             "format": _FORMAT,
-            "run_id": previous.get("run_id") or new_id(self._rng),
+            "run_id": run_id(previous) or new_id(self._rng),
             "writer": new_id(self._rng),
             "host": socket.gethostname(),
             "pid": os.getpid(),
         }
         body = Body.of_bytes(json.dumps(record).encode())
-        self._store.write(names.OWNER, body, generation_of(info))
-        self._record, self.run_id = body, str(record["run_id"])
+        if self._store.write(names.OWNER, body, generation_of(info)).held:
+            raise CheckpointError(
+                f"The bucket of {self._store.url('')} puts a hold or a retention period on every "
+                "new object. A run must replace and delete objects, so train in another bucket."
+            )
+        self._record, self.run_id, self._writer = body, str(record["run_id"]), str(record["writer"])
 
 
 def read_run_id(store: Store) -> str:
@@ -97,8 +123,13 @@ def read_run_id(store: Store) -> str:
 
 def _read_record(store: Store, info: ObjectInfo) -> dict[str, Any]:
     """Empty if garbled."""
+    if info.size > _MAX_RECORD_BYTES or info.gzipped:
+        return {}
+    data = store.read_all(info)
+    if crc.crc32c(data) != store.crc_of(info):
+        raise NotFound(f"{store.url(info.name)} reads differently each time")
     try:
-        record = dict(json.loads(store.read(info, 0, min(info.size, _MAX_RECORD_BYTES))))
+        record = dict(json.loads(data))
         newer = record["format"] > _FORMAT
     except (ValueError, TypeError, LookupError, RecursionError):
         return {}
@@ -106,7 +137,15 @@ def _read_record(store: Store, info: ObjectInfo) -> dict[str, Any]:
         raise CheckpointError(
             f"{store.url(info.name)} was written by a newer tfckpt-hooks. Upgrade the package."
         )
-    return record
+    return record if is_id(record.get("run_id")) else {}
+
+
+def _shown(value: object) -> str:
+    return re.sub(r"[^\w.-]", "?", str(value)[:100]) if isinstance(value, (int, str)) else "?"
+
+
+def is_id(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[\w-]{1,64}", value) is not None
 
 
 def despite_races(change: Callable[[], T]) -> T:

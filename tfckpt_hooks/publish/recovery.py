@@ -2,84 +2,125 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from pathlib import Path
 from typing import NamedTuple
 
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.publish.commit import holds
-from tfckpt_hooks.publish.manifest import MANIFEST, Parent, StagedStep, read_manifest
-from tfckpt_hooks.publish.mend import Diagnosis
-from tfckpt_hooks.publish.run import Run, step_of
-from tfckpt_hooks.publish.stage import Stage, find_local_damage, step_in
+from tfckpt_hooks.publish import staged_checks
+from tfckpt_hooks.publish.diagnosis import Diagnosis
+from tfckpt_hooks.publish.manifest import (
+    MANIFEST,
+    Parent,
+    StagedStep,
+    read_manifest,
+    serialize_manifest,
+)
+from tfckpt_hooks.publish.ownership import read_run_id
+from tfckpt_hooks.publish.run import Run
+from tfckpt_hooks.publish.stage import Stage, step_in
+from tfckpt_hooks.storage.store import Store
 
-
-class Vetted(NamedTuple):
-    waiting: list[StagedStep]  # To publish, oldest first.
-    placed: StagedStep | None  # The bucket's newest whole step, if its job died before tidying up.
+_FRESH = 0  # In place of a parent's checksum.
 
 
 class Judgement(NamedTuple):
-    vetted: Vetted
+    waiting: list[StagedStep]  # To publish, oldest first.
+    placed: StagedStep | None  # The bucket's newest whole step, if its job died before tidying up.
+    done: list[StagedStep]  # Earlier steps, likewise.
+    rebuilt: list[StagedStep]  # Those of all these whose manifests had to be made anew.
     unsealed: list[Path]
     refused: dict[Path, str]  # Steps' folders, with what speaks against each.
     disagreement: str | None  # Why nothing in the stage, side files included, fits the run.
     in_bucket: Parent
 
 
-def judge_stage(run: Run, stage: Stage, diagnosis: Diagnosis, run_id: str) -> Judgement:
-    """Changes nothing, so it needs no ownership."""
-    newest = diagnosis.newest
-    index_crc = run.store.crc_of(newest.files[names.INDEX]) if newest else None
-    in_bucket = Parent(run_id, newest.step if newest else None, index_crc)
+def lost_run_id(store: Store, stage: Stage | None) -> str:
+    """For a run without an owner record: the stage's id, unless the folder was wiped."""
+    run_id = stage.run_id() if stage else ""
+    signs = (names.STATE, names.OWNER, names.GRAPH)
+    return run_id if run_id and any(map(store.stat, signs)) else ""
 
-    sealed, unsealed, refused = [], [], {}
+
+def run_id_of(store: Store, stage: Stage) -> str:
+    return read_run_id(store) or lost_run_id(store, stage)
+
+
+def judge_stage(
+    store: Store, stage: Stage, diagnosis: Diagnosis, run_id: str, read: bool = True
+) -> Judgement:
+    """Changes nothing, so it needs no ownership. Unless `read`, it trusts the files' bytes."""
+    in_bucket = _parent_in_bucket(diagnosis, run_id)
+    sealed, rebuilt, unsealed, refused = [], [], [], {}
     for folder in stage.step_folders():
-        if not (folder / MANIFEST).exists():
-            unsealed.append(folder)
-            continue
-        try:
-            sealed.append(read_manifest(folder))
-        except FormatError as error:
-            refused[folder] = str(error)
-    placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
-    if placed:
-        sealed.remove(placed)
-    disagreement = None if placed else _disagreement(stage.parent(), in_bucket, diagnosis)
-    accepted: list[StagedStep] = []
-    for staged in sealed:
-        last_step = accepted[-1].save.step if accepted else in_bucket.step
-        problem = disagreement
-        if not problem and last_step is not None and staged.save.step <= last_step:
-            problem = f"the run is at step {last_step} already"
-        problem = problem or find_local_damage(staged) or find_missing_shard(run, staged)
-        if problem:
-            refused[staged.save.folder] = problem
+        staged = _read_sound_manifest(folder)
+        if staged is None and stage.run_id():
+            name = functools.partial(_prefix_for, diagnosis)
+            staged = staged_checks.rebuild_manifest(folder, stage.run_id(), name, store)
+            rebuilt += [staged] if staged else []
+        if staged:
+            sealed.append(staged)
+        elif (folder / MANIFEST).exists():
+            refused[folder] = _describe_bad_step(folder)
         else:
-            accepted.append(staged)
-    return Judgement(Vetted(accepted, placed), unsealed, refused, disagreement, in_bucket)
+            unsealed.append(folder)
+    placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
+    disagreement = None if placed else _disagreement(stage, in_bucket, diagnosis)
+    stored = {step.prefix: step for step in diagnosis.steps}
+    state = diagnosis.stored.state
+    known = {step.prefix for step in diagnosis.steps if step.has_all_files}
+    if state:
+        known = {*map(prefix_of, state.paths), *(prefix for prefix, _ in state.retiring)}
+    waiting: list[StagedStep] = []
+    done = []
+    for staged in (staged for staged in sealed if staged is not placed):
+        save, problem = staged.save, disagreement
+        if not problem and in_bucket.step is not None and save.step <= in_bucket.step:
+            index = stored[save.prefix].index_file if save.prefix in stored else None
+            if staged_checks.holds(store, index, staged.index_file) and save.step < in_bucket.step:
+                done.append(staged)
+                continue
+            if save.step == in_bucket.step or save.prefix in known:
+                problem = f"the run has had a step {save.step} already"
+        if not problem and waiting and waiting[-1].save.step == save.step:
+            problem = f"step {save.step} is staged twice"
+        problem = problem or staged_checks.find_local_damage(staged, read)
+        problem = problem or staged_checks.find_missing_shard(store, staged)
+        if problem:
+            refused[save.folder] = problem
+        else:
+            waiting.append(staged)
+    return Judgement(waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket)
 
 
-def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Vetted:
-    """Leaves no other steps in the stage than those it returns."""
-    judgement = judge_stage(run, stage, diagnosis, run.ownership.run_id)
+def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Judgement:
+    """Leaves no other steps in the stage than those that are waiting, placed or done."""
+    judgement = judge_stage(run.store, stage, diagnosis, run.ownership.run_id)
     for folder in judgement.unsealed:
         loss = describe_loss(stage, folder)
         if loss:
             run.journal.tell("lost", loss, step=step_in(folder))
         stage.discard(folder)
+    for staged in judgement.rebuilt:
+        stage.disk.sync(staged.save.folder / names.INDEX)
+        stage.disk.replace_durably(staged.save.folder / MANIFEST, serialize_manifest(staged))
     for folder, problem in judgement.refused.items():
-        _set_aside(run, stage, folder, problem)
-    for staged in judgement.vetted.waiting:
+        step, where = step_in(folder), stage.set_aside(folder)
+        message = describe_refusal(step, problem, where)
+        run.journal.tell("set_aside", message, step=step, path=str(where))
+    for staged in judgement.waiting:
         # Its job may have died before this sync, and a step must not vanish in mid-commit.
         stage.disk.sync(staged.save.folder)
     if judgement.disagreement:
         for path in stage.side.iterdir():
             stage.set_aside(path)
         stage.disk.sync(stage.steps)
-    if not judgement.vetted.placed:
+    if not judgement.placed:
         stage.set_parent(judgement.in_bucket)
-    return judgement.vetted
+    return judgement
 
 
 def describe_loss(stage: Stage, unsealed: Path) -> str | None:
@@ -94,31 +135,54 @@ def describe_refusal(step: int, problem: str, where: Path) -> str:
     return f"Staged step {step} is not published: {problem}. It is kept in {where}."
 
 
-def _disagreement(parent: Parent | None, in_bucket: Parent, diagnosis: Diagnosis) -> str | None:
-    if parent == in_bucket:
+def _read_sound_manifest(folder: Path) -> StagedStep | None:
+    with contextlib.suppress(FormatError, FileNotFoundError):
+        staged = read_manifest(folder)
+        own = folder.name == f"{staged.save.step}-{staged.save.id}"
+        if own and not staged_checks.find_contradiction(staged):
+            return staged
+    return None
+
+
+def _describe_bad_step(folder: Path) -> str:
+    try:
+        return staged_checks.find_contradiction(read_manifest(folder)) or "its folder was renamed"
+    except FormatError as error:
+        return str(error)
+
+
+def _prefix_for(diagnosis: Diagnosis, step: int) -> str:
+    """Padded with zeros, if the run's other names are."""
+    numbers = (stored.prefix.rpartition("-")[2] for stored in diagnosis.steps)
+    digits = max((len(number) for number in numbers if number.startswith("0")), default=1)
+    return f"{diagnosis.basename}-{step:0{digits}d}"
+
+
+def _parent_in_bucket(diagnosis: Diagnosis, run_id: str) -> Parent:
+    newest, seed, verdict = diagnosis.newest, diagnosis.seed, diagnosis.verdict
+    if newest and verdict:
+        return Parent(run_id, newest.step, verdict.index_crc)
+    if seed and diagnosis.stored.state:
+        own = seed.verdict.index_crc if seed.is_here else None
+        return Parent(run_id, None, crc.crc32c(f"{diagnosis.stored.state.latest} {own}".encode()))
+    return Parent(run_id, None, _FRESH)
+
+
+def _disagreement(stage: Stage, in_bucket: Parent, diagnosis: Diagnosis) -> str | None:
+    parent, state = stage.parent(), diagnosis.stored.state
+    if parent == in_bucket or (in_bucket.step is None and parent == (in_bucket.run_id, None, None)):
         return None
-    if parent is None or parent.run_id != in_bucket.run_id:
+    if stage.run_id() != in_bucket.run_id or not in_bucket.run_id:
         return "it belongs to an earlier run; model_dir has been wiped or rolled back since"
+    if state and (diagnosis.seed or diagnosis.passed_over) and (parent or diagnosis.passed_over):
+        return f"the state file has been changed since, and names {state.latest}"
+    if parent is None:  # Lost, so the run's id is all there is to go by.
+        return None
     # A step that follows one which is damaged now is the best that the run has.
-    state = diagnosis.stored.state
     damaged = {step.step for step, _ in diagnosis.unsound}
     if state and (in_bucket.step is None or step_of(state.latest) > in_bucket.step):
         damaged.add(step_of(state.latest))
     if parent.step in damaged:
         return None
-    return f"it follows step {parent.step}, and the run in the bucket has moved on or been wiped"
-
-
-def find_missing_shard(run: Run, staged: StagedStep) -> str | None:
-    for file in staged.files:
-        if file.remote is not None:
-            places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
-            if not any(holds(run.store, run.store.stat(name), file) for name in places):
-                return f"its shard {run.store.url(file.remote)} is gone"
-    return None
-
-
-def _set_aside(run: Run, stage: Stage, folder: Path, problem: str) -> None:
-    step, where = step_in(folder), stage.set_aside(folder)
-    message = describe_refusal(step, problem, where)
-    run.journal.tell("set_aside", message, step=step, path=str(where))
+    follows = "the run's start" if parent.step is None else f"step {parent.step}"
+    return f"it follows {follows}, and the run in the bucket has moved on or been wiped"

@@ -21,7 +21,7 @@ from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.ownership import despite_races, generation_of, new_id
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.storage.store import ABSENT, Body, Chunk
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, Forbidden, StoreError
 
 _SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
 _MAX_UNSPOOLED_BYTES = 2**30
@@ -59,6 +59,10 @@ class SideFiles:
     def has_unsent(self) -> bool:
         return bool(self._segments or self._tails)
 
+    def is_unsent(self, name: str) -> bool:
+        with self._memory_lock:
+            return name in self._tails or any(segment.name == name for segment in self._segments)
+
     def load(self) -> None:
         """Takes on what an earlier job left in the stage."""
         found = []
@@ -93,6 +97,10 @@ class SideFiles:
         self._overflowing = overflowing
 
     def send(self) -> None:
+        gone = [s for s in self._seal() if s.data is None and not self._path(s).exists()]
+        if gone:
+            logger.warning("Some summaries are lost: they were deleted from %s.", self._stage.side)
+            self._forget(gone)
         by_name = sorted(self._seal(), key=lambda segment: segment.name)
         for name, group in itertools.groupby(by_name, key=lambda segment: segment.name):
             segments = list(group)
@@ -157,14 +165,21 @@ class SideFiles:
         if not missing:
             return
         body = self._body(missing)
-        if missing[0].offset != size:  # Its beginning was deleted, so this goes on in a new file.
-            self._replace(f"{name}.{missing[0].offset:012d}", body)
-        elif old is None:
+        if missing[0].offset == size and old is None:
             store.write(name, body, ABSENT)
-        else:
+            return
+        if old and missing[0].offset == size and not old.held:
             tail = store.write(names.TEMP + new_id(self._run.rng), body, ABSENT)
-            store.compose(name, [old, tail], old.generation)
-            store.delete(tail.name, tail.generation)
+            try:
+                # Consumed, or soft delete and versioning would bill a copy for every append.
+                store.compose(name, [old, tail], old.generation, consume=True)
+                return
+            except StoreError as error:
+                if error.status not in (400, 403) or isinstance(error, Forbidden):
+                    raise
+                store.delete(tail.name, tail.generation)
+        # Its beginning was deleted, torn, or may no longer be changed, so this goes in a new file.
+        self._replace(f"{name}.{missing[0].offset:012d}", body)
 
     def _body(self, segments: list[_Segment]) -> Body:
         def read(segment: _Segment) -> Body:

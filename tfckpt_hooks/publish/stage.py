@@ -18,13 +18,12 @@ from pathlib import Path
 from typing import Iterator
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.formats import crc
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish import manifest
 from tfckpt_hooks.publish.manifest import MANIFEST, Parent, StagedStep
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.storage.store import read_file_range
 
 PARENT = "parent.json"
 
@@ -71,6 +70,11 @@ class Stage:
     def basename(self) -> str | None:
         return next((step.save.prefix.rpartition("-")[0] for step in self.sealed_steps()), None)
 
+    def run_id(self) -> str:
+        """Empty if no record tells."""
+        parent = self.parent()
+        return parent.run_id if parent else next((s.run_id for s in self.sealed_steps()), "")
+
     def parent(self) -> Parent | None:
         return manifest.read_parent(self.folder / PARENT)
 
@@ -81,13 +85,16 @@ class Stage:
             self.disk.sync(self.folder)  # Its writer may have been killed before it synced.
 
     def release(self, staged: StagedStep) -> None:
-        """Removes a committed step. Its manifest becomes the parent: a full disk allows that."""
-        self.disk.rename(staged.save.folder / MANIFEST, self.folder / PARENT)
-        self.disk.sync(self.folder)
-        self.disk.remove(staged.save.folder)
+        """Removes the newest committed step. Its manifest becomes the parent, needing no room."""
+        if (staged.save.folder / MANIFEST).is_file():
+            self.disk.rename(staged.save.folder / MANIFEST, self.folder / PARENT)
+        self.disk.make_folder(self.folder)  # Someone may have deleted it.
+        self.set_parent(staged.as_parent)
+        self.discard(staged.save.folder)
 
     def discard(self, folder: Path) -> None:
         self.disk.remove(folder / MANIFEST)
+        self.disk.remove(folder / names.INDEX)
         self.disk.remove(folder)
 
     def aside_bytes(self) -> int:
@@ -108,24 +115,16 @@ def step_in(step_folder: Path) -> int:
     return int(step_folder.name.partition("-")[0])
 
 
-def find_local_damage(staged: StagedStep) -> str | None:
-    for file in (*staged.files, *staged.companions):
-        path = staged.save.folder / file.suffix
-        if file.remote is not None:
-            continue
-        if not path.is_file() or path.stat().st_size != file.size:
-            return f"its file {file.suffix} is missing or cut short"
-        if crc.crc32c_of_chunks(read_file_range(path, 0, file.size)) != file.crc:
-            return f"its file {file.suffix} fails its checksum"
-    return None
-
-
 def parse_staging_dir(value: str | os.PathLike[str] | None) -> Path:
     """The default is not /tmp or a cache, which reboots and cleaners empty."""
     if value is None:
         state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         value = os.path.join(state_home, "tfckpt-hooks")
-    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value).strip():
+    if (
+        not isinstance(value, (str, os.PathLike))
+        or not os.fspath(value).strip()
+        or "\0" in os.fspath(value)
+    ):
         raise SettingError(f"staging_dir must be the path of a local folder, not {value!r}.")
     text = re.sub("^file://(?=/)", "", os.fspath(value))
     if re.match(r"[A-Za-z][A-Za-z0-9+.-]*:/", text):

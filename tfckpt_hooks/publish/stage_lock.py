@@ -59,6 +59,18 @@ class StageLock:
         return True
 
 
+def is_held(path: Path) -> bool:
+    """Whether a live job holds it. Unlike acquiring it, this writes nothing."""
+    try:
+        with open(path, "rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    return False
+
+
 def _forget_in_child() -> None:
     """A forked data loader that outlived a killed job would otherwise keep its lock."""
     while _held:

@@ -42,9 +42,11 @@ class Stager:
         """Blocks until the step is safe on disk and queued. One call at a time."""
         patience = self._room_patience(job)
         with self._writer.stage.explaining_errors():
+            if not self._writer.stage.side.is_dir():  # Someone has deleted the stage.
+                self._writer.stage.create()
             while not self._try_to_stage(job):
                 patience.check()
-                if not self._writer.backlog.drop_one():
+                if not self._writer.backlog.drop_one(job.tensor_bytes + job.other_bytes):
                     self._wait_for_room(job, patience, self._after_pause_or_commit())
 
     def _try_to_stage(self, job: Job) -> bool:
@@ -55,7 +57,7 @@ class Stager:
         reserve = functools.partial(self._reserve, job)
         syncer = Workers(1, "sync")
         try:
-            reserve(job.other_bytes)
+            reserve(job.other_bytes, to_follow=job.tensor_bytes)
             disk = self._writer.stage.disk
             draft = Draft(save, job.shard_count, disk, reserve, self._upload_early, syncer)
             job.fill(draft)
@@ -84,11 +86,10 @@ class Stager:
         if not self._writer.backlog.steps and not self._writer.failure:
             self._writer.publisher.uploader.start(save, file)
 
-    def _reserve(self, job: Job, size: int) -> None:
-        if not self._writer.backlog.try_reserve(size):
-            self._wait_for_room(
-                job, self._room_patience(job), lambda: self._writer.backlog.try_reserve(size)
-            )
+    def _reserve(self, job: Job, size: int, to_follow: int = 0) -> None:
+        reserve = functools.partial(self._writer.backlog.try_reserve, size, to_follow)
+        if not reserve():
+            self._wait_for_room(job, self._room_patience(job), reserve)
 
     def _after_pause_or_commit(self) -> Callable[[], bool]:
         steps = self._writer.backlog.steps

@@ -1,24 +1,28 @@
-"""What a run's folder holds, and whether it is whole. Nothing here writes."""
+"""What a run's folder holds, by its names. Nothing here writes."""
 
 from __future__ import annotations
 
 import collections
-import functools
+import re
 from typing import Iterable, NamedTuple
 
-from tfckpt_hooks.formats import bundle, names
-from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.formats.index import Index, check_index_size, parse_index
 from tfckpt_hooks.formats.state import State, check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish.ownership import despite_races
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.storage.store import ObjectInfo, Store
+from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
+
+_V1 = "v1:"  # Stands before the name of a V1 file, in place of a suffix.
+_USUAL_PREFIX = re.compile(r".*\.ckpt(-[0-9]+)?")
 
 
 class StoredStep(NamedTuple):
+    """One checkpoint's files."""
+
     prefix: str
     basename: str
-    step: int
+    step: int  # The number in its name, or NO_STEP.
     files: dict[str, ObjectInfo]  # By suffix.
 
     @property
@@ -34,9 +38,25 @@ class StoredStep(NamedTuple):
         return next((count for count, present in counts.items() if count == present), None)
 
     @property
+    def is_v1(self) -> bool:
+        return self.index_file is None and any(suffix.startswith(_V1) for suffix in self.files)
+
+    @property
+    def has_data(self) -> bool:
+        return any(suffix.startswith(("data-", _V1)) for suffix in self.files)
+
+    @property
     def has_all_files(self) -> bool:
-        """Judged by names alone; `find_damage` judges the bytes."""
-        return self.index_file is not None and self.shard_count is not None
+        """Judged by names alone; `examine` judges the bytes."""
+        return self.is_v1 or (self.index_file is not None and self.shard_count is not None)
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for info in self.files.values())
+
+    @property
+    def updated(self) -> float:
+        return max(info.updated for info in self.files.values())
 
 
 class StoredState(NamedTuple):
@@ -46,20 +66,41 @@ class StoredState(NamedTuple):
     has_byte_order_mark: bool = False  # We read such a file; TensorFlow does not.
 
 
-def group_steps(objects: Iterable[ObjectInfo]) -> list[StoredStep]:
-    """Oldest first. Objects that are no checkpoint's files are passed over."""
-    steps: dict[str, StoredStep] = {}
+def group_steps(objects: Iterable[ObjectInfo], named: str | None = None) -> list[StoredStep]:
+    """By number, then by name. Objects that are no checkpoint's files are passed over.
+
+    A V1 file has no suffix, so it counts only beside a `.meta`, with a usual name, or if `named`.
+    """
+    files: dict[str, dict[str, ObjectInfo]] = collections.defaultdict(dict)
+    others = []
     for info in objects:
-        name = names.parse_file_name(info.name)
+        name = names.parse_any_file_name(info.name)
         if name:
-            step = StoredStep(name.prefix, name.basename, name.step, {})
-            steps.setdefault(name.prefix, step).files[name.suffix] = info
-    return sorted(steps.values(), key=lambda step: (step.step, step.prefix))
+            files[name.prefix][name.suffix] = info
+        elif info.size and info.name != names.STATE and not info.name.startswith("._"):
+            others.append(info)
+    for info in others:
+        prefix = names.v1_prefix(info.name)
+        known = files.get(prefix, {})
+        likely = names.META in known or prefix == named or _USUAL_PREFIX.fullmatch(prefix)
+        if likely and names.INDEX not in known:
+            files[prefix][_V1 + info.name] = info
+    steps = (StoredStep(prefix, *names.split_prefix(prefix), own) for prefix, own in files.items())
+    return sorted(steps, key=lambda step: (step.step, step.prefix))
+
+
+def family(steps: Iterable[StoredStep], basename: str) -> list[StoredStep]:
+    """The numbered checkpoints of one Saver."""
+    return [step for step in steps if step.basename == basename and step.step != names.NO_STEP]
 
 
 def list_steps(store: Store, basename: str) -> list[StoredStep]:
-    steps = group_steps(store.list(f"{basename}-", recursive=False))
-    return [step for step in steps if step.basename == basename]
+    return family(group_steps(store.list(f"{basename}-", recursive=False)), basename)
+
+
+def find_checkpoint(store: Store, prefix: str) -> StoredStep | None:
+    steps = group_steps(store.list(prefix, recursive=False), prefix)
+    return next((step for step in steps if step.prefix == prefix), None)
 
 
 def basename_of(state: State | None) -> str:
@@ -68,14 +109,20 @@ def basename_of(state: State | None) -> str:
 
 
 def list_files(store: Store, prefix: str) -> dict[str, ObjectInfo]:
-    """One step's files, by suffix."""
+    """One checkpoint's files, by suffix; in the V1 format, only its `.meta`."""
     steps = group_steps(store.list(f"{prefix}.", recursive=False))
     return next((step.files for step in steps if step.prefix == prefix), {})
 
 
-def list_pins(store: Store) -> set[int]:
-    pins = (info.name[len(names.PINS) :] for info in store.list(names.PINS))
-    return {int(pin) for pin in pins if pin.isascii() and pin.isdigit()}
+class Pins:
+    """A pin is named for a step, or for a checkpoint."""
+
+    def __init__(self, store: Store) -> None:
+        pins = (info.name[len(names.PINS) :] for info in store.list(names.PINS))
+        self._pins = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
+
+    def __contains__(self, prefix: object) -> bool:
+        return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins
 
 
 def read_state(store: Store, name: str = names.STATE) -> StoredState:
@@ -86,6 +133,8 @@ def read_state(store: Store, name: str = names.STATE) -> StoredState:
         try:
             check_state_size(info.size)
             data = store.read_all(info)
+            if crc.crc32c(data) != store.crc_of(info):
+                raise NotFound(f"{store.url(name)} reads differently each time")
             return StoredState(info, parse_state(data), None, not data[:1].isascii())
         except FormatError as error:
             return StoredState(info, None, str(error))
@@ -96,40 +145,3 @@ def read_state(store: Store, name: str = names.STATE) -> StoredState:
 def read_index(store: Store, info: ObjectInfo) -> Index:
     check_index_size(info.size)
     return parse_index(store.read_all(info))
-
-
-def find_damage(
-    store: Store, step: StoredStep, deep: bool = False, workers: Workers | None = None
-) -> list[str]:
-    """One line for each bad file; none if the step is whole. `workers` take a shard each."""
-    if step.index_file is None:
-        return [f"{step.prefix}.{names.INDEX} is missing"]
-    try:
-        index = read_index(store, step.index_file)
-    except FormatError as error:
-        return [f"{step.index_file.name} is damaged: {error}"]
-
-    def check(number: int, contents: ShardContents) -> str | None:
-        suffix = names.data_suffix(number, index.shard_count)
-        shard = step.files.get(suffix)
-        problem = find_shard_damage(store, shard, contents, deep) if shard else "is missing"
-        return problem and f"{step.prefix}.{suffix} {problem}"
-
-    checks = [functools.partial(check, *shard) for shard in enumerate(index.by_shard())]
-    problems = workers.run_all(checks) if workers else [task() for task in checks]
-    return [problem for problem in problems if problem]
-
-
-def find_shard_damage(
-    store: Store, shard: ObjectInfo, contents: ShardContents, deep: bool = False
-) -> str | None:
-    size = bundle.shard_size(contents)
-    if shard.size != size:
-        return f"has {shard.size:,} bytes where the index says {size:,}"
-    try:
-        expected = bundle.shard_crc(contents, functools.partial(store.read_chunks, shard), deep)
-    except FormatError as error:
-        return f"is damaged: {error}"
-    if not deep and store.crc_of(shard) != expected:
-        return "is damaged: its checksum does not match the index"
-    return None

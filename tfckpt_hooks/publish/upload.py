@@ -16,18 +16,29 @@ import itertools
 import re
 import threading
 from concurrent.futures import Future
-from typing import Iterable, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
-from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.publish.manifest import Save, StagedFile
 from tfckpt_hooks.publish.ownership import generation_of
 from tfckpt_hooks.publish.workers import Workers, results
 from tfckpt_hooks.storage.clock import Clock
-from tfckpt_hooks.storage.store import MAX_COMPOSE_SOURCES, Body, NotFound, ObjectInfo, Store
+from tfckpt_hooks.storage.store import (
+    MAX_COMPOSE_SOURCES,
+    Body,
+    Chunk,
+    NotFound,
+    ObjectInfo,
+    SourceError,
+    Store,
+)
 
 _PART = re.compile(r"(.+)\.([0-9]+)-([0-9]+)")
+
+
+class Superseded(Exception):
+    """The upload gives way to a newer step's. The parts that are up stay for later."""
 
 
 class Transfer:
@@ -36,6 +47,7 @@ class Transfer:
     def __init__(self, started: float) -> None:
         self.started = self.last_progress = started
         self.sent = 0
+        self.forgotten = False
         self.parts: dict[str, list[Future[ObjectInfo]]] = {}
 
     @property
@@ -52,6 +64,8 @@ class Uploader:
         self._lock = threading.Lock()
         self._transfers: dict[str, Transfer] = {}
         self.current: Transfer | None = None
+        self.is_superseded: Callable[[Save], bool] = lambda save: False
+        self.on_part: Callable[[], None] = lambda: None
 
     def start(self, save: Save, file: StagedFile) -> None:
         """Begins on a file of a step that is not sealed yet."""
@@ -78,8 +92,9 @@ class Uploader:
     def forget(self, save: Save) -> None:
         with self._lock:
             transfer = self._transfers.pop(save.id, None)
-        for parts in transfer.parts.values() if transfer else ():
-            for part in parts:
+        if transfer:
+            transfer.forgotten = True
+            for part in itertools.chain.from_iterable(transfer.parts.values()):
                 part.cancel()
 
     def _transfer(self, save: Save) -> Transfer:
@@ -116,9 +131,17 @@ class Uploader:
     ) -> ObjectInfo:
         name = _part_name(save, file, *span)
         body = Body.of_file(save.folder / file.suffix, *span, checked=False)
+
+        def while_wanted() -> Iterator[Chunk]:
+            for chunk in body.chunks():
+                if transfer.forgotten or self.is_superseded(save):
+                    raise Superseded
+                yield chunk
+
         info = present.get(name)
         if info is None or info.size != body.size:
-            info = self._store.write(name, body, generation_of(info))
+            info = self._store.write(name, body._replace(chunks=while_wanted), generation_of(info))
+            self.on_part()
         with self._lock:
             transfer.sent += body.size
             transfer.last_progress = self._clock.monotonic()
@@ -128,9 +151,7 @@ class Uploader:
         self, save: Save, file: StagedFile, parts: list[ObjectInfo]
     ) -> list[ObjectInfo]:
         if file.remote is not None:
-            raise CheckpointError(
-                f"{self._store.url(file.remote)} has changed since it was written"
-            )
+            raise SourceError(f"{self._store.url(file.remote)} has changed since it was written")
         path, transfer = save.folder / file.suffix, self._transfer(save)
 
         def read(part: ObjectInfo, end: int) -> Body:
@@ -143,7 +164,7 @@ class Uploader:
 
         bodies = list(map(read, parts, itertools.accumulate(part.size for part in parts)))
         if crc.concatenate((body.crc or 0, body.size) for body in bodies) != file.crc:
-            raise CheckpointError(f"{path} has changed since it was written. Check the disk")
+            raise SourceError(f"{path} has changed since it was written. Check the disk")
         logger.warning(
             "step %d: %s was damaged on its way to the bucket. Sending the bad parts again.",
             save.step,

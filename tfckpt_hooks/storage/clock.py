@@ -25,6 +25,10 @@ class Clock:
     def cancelled(self) -> bool:
         return self._cancelled
 
+    @property
+    def hurried(self) -> bool:
+        return self._hurried
+
     def monotonic(self) -> float:
         return time.monotonic()
 

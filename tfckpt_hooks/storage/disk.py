@@ -35,7 +35,7 @@ class Disk:
 
     def space(self, path: Path) -> tuple[int, int]:
         """Bytes free, and bytes in all."""
-        usage = shutil.disk_usage(path)
+        usage = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists()))
         return usage.free, usage.total
 
     def replace_durably(self, path: Path, data: bytes) -> None:

@@ -84,6 +84,8 @@ class FolderStore(Store):
         with self._errors("write", name):
             if len(sources) == 1 and (consume or sources[0].name == name):
                 return self._rename(sources[0], name, if_generation)
+            if consume and [s.name == name for s in sources] == [True, False]:
+                return self._append(sources, if_generation)
             chunks = (c for s in sources for c in self.read_chunks(s, 0, s.size))
             with self._spool(chunks) as (spool, written_crc), self._locked():
                 self._require(sources)
@@ -105,6 +107,27 @@ class FolderStore(Store):
             info = self._install(self._root / source.name, name, if_generation, source_crc)
             self._prune(source.name)
             return info
+
+    def _append(self, sources: Sequence[ObjectInfo], if_generation: int) -> ObjectInfo:
+        """In place, since TensorBoard keeps an event file open, and would not see a new one."""
+        first, *rest = sources
+        joined_crc = crc.concatenate((self.crc_of(source), source.size) for source in sources)
+        with self._locked():
+            self._expect(first.name, if_generation)
+            self._require(sources)
+            path = self._root / first.name
+            try:
+                with open(path, "ab") as file:
+                    file.writelines(c for s in rest for c in self.read_chunks(s, 0, s.size))
+                sync_path(path)
+            except OSError:
+                os.truncate(path, first.size)
+                raise
+            for consumed in {source.name for source in rest} - {first.name}:
+                self._unlink(consumed)
+            status = path.stat()
+        size, updated = status.st_size, status.st_mtime
+        return ObjectInfo(first.name, size, _generation(status), joined_crc, updated)
 
     def _scan(self, prefix: str, recursive: bool, page: Page) -> None:
         folder, slash, start = prefix.rpartition("/")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import json
+import time
 import uuid
 from typing import Any, Iterator, Sequence
 from urllib.parse import quote
@@ -12,17 +14,22 @@ from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.storage.store import (
     CHUNK_BYTES,
+    GZIPPED,
     Body,
     Chunk,
     NotFound,
     ObjectInfo,
     Page,
     Store,
+    StoreError,
     TransientError,
 )
 from tfckpt_hooks.storage.watchdog import Watch
 
-_FIELDS = "name,size,generation,crc32c,updated"
+_FIELDS = (
+    "name,size,generation,crc32c,updated,contentEncoding,"
+    "temporaryHold,eventBasedHold,retentionExpirationTime"
+)
 _CONTENT_TYPE = "application/octet-stream"
 
 
@@ -31,6 +38,7 @@ class GcsStore(Store):
         self._bucket = bucket
         self._prefix = prefix
         self._client = client
+        self._may_have_folders = True
 
     def url(self, name: str) -> str:
         return f"gs://{self._bucket}/{self._prefix}{name}"
@@ -51,12 +59,14 @@ class GcsStore(Store):
         }
         reply = self._request("list", prefix, "GET", f"/b/{self._bucket}/o", query)
         return Page(
-            [self._info(item) for item in reply.get("items", [])],
-            [folder[len(self._prefix) :] for folder in reply.get("prefixes", [])],
-            reply.get("nextPageToken"),
+            [self._info(item) for item in reply.get("items") or ()],
+            [folder[len(self._prefix) :] for folder in reply.get("prefixes") or ()],
+            reply.get("nextPageToken") or None,
         )
 
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        if info.gzipped:
+            raise StoreError(f"{self.url(info.name)} {GZIPPED}")
         end = min(end, info.size)
         if start >= end:
             return b""
@@ -111,8 +121,40 @@ class GcsStore(Store):
         path = self._path(name) + "/compose"
         return self._info(self._request("write", name, "POST", path, query, data=request))
 
+    def copy(
+        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        path = f"{self._path(source.name)}/rewriteTo{self._path(name)}"
+        query: dict[str, object] = {
+            "ifGenerationMatch": if_generation,
+            "ifSourceGenerationMatch": source.generation,
+        }
+        while True:
+            reply = self._request("write", name, "POST", path, query)
+            if not reply.get("rewriteToken") or reply.get("done"):
+                return self._info(reply.get("resource") or {})
+            query["rewriteToken"] = reply["rewriteToken"]
+
+    def remove_empty_folders(self, prefix: str) -> None:
+        """Only a hierarchical bucket has them. Any other refuses to list them, which tells."""
+        if not self._may_have_folders:
+            return
+        path = f"/b/{self._bucket}/folders"
+        try:
+            reply = self._request("list", prefix, "GET", path, {"prefix": self._prefix + prefix})
+        except StoreError as error:
+            self._may_have_folders = error.status not in (400, 403, 404, 405, 409, 501)
+            return
+        folders = {item.get("name", "") for item in reply.get("items") or ()}
+        for folder in sorted(folders - {"", self._prefix + prefix}, reverse=True):
+            with contextlib.suppress(StoreError):  # It is not empty.
+                own_path = f"{path}/{quote(folder, safe='')}"
+                self._request("delete", prefix, "DELETE", own_path, {}, expect_json=False)
+
     def delete(self, name: str, if_generation: int) -> None:
         query = {"ifGenerationMatch": if_generation}
+        if name.startswith((names.PARTS, names.TEMP)):
+            query["generation"] = if_generation  # Or a versioned bucket would keep it for good.
         try:
             self._request("delete", name, "DELETE", self._path(name), query, expect_json=False)
         except NotFound:
@@ -130,15 +172,26 @@ class GcsStore(Store):
     def _path(self, name: str) -> str:
         return f"/b/{self._bucket}/o/{quote(self._prefix + name, safe='')}"
 
-    def _info(self, resource: dict[str, str]) -> ObjectInfo:
-        updated = datetime.datetime.fromisoformat(resource["updated"][:19] + "+00:00")
-        return ObjectInfo(
-            name=resource["name"][len(self._prefix) :],
-            size=int(resource["size"]),
-            generation=int(resource["generation"]),
-            crc=crc.from_base64(resource["crc32c"]) if "crc32c" in resource else None,
-            updated=updated.timestamp(),
-        )
+    def _info(self, resource: dict[str, Any]) -> ObjectInfo:
+        try:
+            return ObjectInfo(
+                name=resource["name"][len(self._prefix) :],
+                size=int(resource.get("size") or 0),
+                generation=int(resource["generation"]),
+                crc=crc.from_base64(resource["crc32c"]) if resource.get("crc32c") else None,
+                updated=_seconds(resource.get("updated")) or time.time(),
+                held=bool(resource.get("temporaryHold") or resource.get("eventBasedHold"))
+                or _seconds(resource.get("retentionExpirationTime")) > time.time(),
+                gzipped=resource.get("contentEncoding") == "gzip",
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise TransientError(f"a reply about {self.url('')} is garbled: {error!r}") from None
+
+
+def _seconds(timestamp: str | None) -> float:
+    if not timestamp:
+        return 0.0
+    return datetime.datetime.fromisoformat(timestamp[:19] + "+00:00").timestamp()
 
 
 class _Multipart:

@@ -18,11 +18,18 @@ from google.api_core.exceptions import GoogleAPICallError
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import storage
 
-from tfckpt_hooks.storage.store import NotFound, PreconditionFailed, StoreError, TransientError
+from tfckpt_hooks.storage import remedies
+from tfckpt_hooks.storage.store import (
+    Forbidden,
+    NotFound,
+    PreconditionFailed,
+    StoreError,
+    TransientError,
+)
 from tfckpt_hooks.storage.watchdog import Watch, Watchdog, WatchedAdapter
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+")
+_TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")  # Or a proxy's password.
 # A token revoked early fails every request in flight, so one 401 proves nothing. This many in
 # a row, each followed by a refresh, prove that refreshing does not help.
 _MAX_REFRESHES = 3
@@ -58,12 +65,18 @@ class GcsClient:
         for session in (self._session, self._token_session):
             for scheme in ("http://", "https://"):
                 session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
-        client = storage.Client(
-            project=None,
-            credentials=self._credentials,
-            _http=self._session,
-            client_options={"api_endpoint": emulator} if emulator else None,
-        )
+        try:
+            client = storage.Client(
+                project=None,
+                credentials=self._credentials,
+                _http=self._session,
+                client_options={"api_endpoint": emulator} if emulator else None,
+            )
+        except (google.auth.exceptions.GoogleAuthError, OSError, ValueError) as error:
+            raise StoreError(
+                f"The Cloud Storage client cannot be set up ({_redact(error)}). Check the "
+                "credentials, and the GOOGLE_* variables in the environment."
+            ) from None
         # Blob's methods buffer whole bodies, retry by themselves, and before 1.40 lack the
         # preconditions we need. The connection under them is the same from 1.29 to 3.x.
         self._connection = client._connection
@@ -95,12 +108,19 @@ class GcsClient:
         except GoogleAPICallError as error:
             raise self._refusal(action, url, error.response) from None
         except google.auth.exceptions.GoogleAuthError as error:
-            kind = TransientError if _auth_may_recover(error) else StoreError
-            raise kind(f"cannot {action} {url}: no access token ({_redact(error)})") from None
+            remedy = remedies.for_token(str(error))
+            message = f"cannot {action} {url}: no access token ({_redact(error)})"
+            raise (
+                StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
+            ) from None
         except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
             stalled = watch.was_cut or "timed out" in str(e)
             cause = "the connection stalled" if stalled else _redact(_root_cause(e))
-            raise TransientError(f"cannot {action} {url}: {cause}") from None
+            remedy = remedies.for_connection(f"{type(e).__name__}: {e}")
+            message = f"cannot {action} {url}: {cause}"
+            raise (
+                StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
+            ) from None
         if watch.was_cut:  # A reply that was cut short can pass for a whole one.
             raise TransientError(f"cannot {action} {url}: the connection stalled")
         self._refreshes = 0
@@ -128,16 +148,19 @@ class GcsClient:
             return NotFound(message, status)
         if status == 412 and "orgPolicy" not in reason:
             return PreconditionFailed(message, status)
-        if status == 403 and "serviceusage" in detail:
-            message += f". {self._identity()} needs serviceusage.services.use on user_project"
-        elif status == 403:
-            message += (
-                f". {self._identity()} needs {_PERMISSIONS[action]}; "
-                "roles/storage.objectUser on the bucket grants it"
-            )
-        elif re.search(r"requester.?pays|user.?project", reason + detail, re.IGNORECASE):
-            message += ". Set user_project (--user-project) to the project that pays"
-        return StoreError(message, status)
+        # Without the object's name, which may hold any word.
+        remedy = remedies.for_refusal(
+            f"HTTP {status} {reason} {re.sub(r'[^ ]*/[^ ]*', '', detail)}"
+        )
+        if remedy:
+            return StoreError(f"{message}. {remedy}", status)
+        if status != 403:
+            return StoreError(message, status)
+        if "serviceusage" in detail:
+            needs = "serviceusage.services.use on user_project"
+        else:
+            needs = f"{_PERMISSIONS[action]}; roles/storage.objectUser on the bucket grants it"
+        return Forbidden(f"{message}. {self._identity()} needs {needs}", status)
 
     def _unauthorized(self, message: str, refused_token: str) -> StoreError:
         anonymous = isinstance(self._credentials, google.auth.credentials.AnonymousCredentials)
@@ -162,20 +185,11 @@ def _find_credentials(anonymous: bool) -> Any:
         return google.auth.credentials.AnonymousCredentials()
     try:
         return google.auth.default(scopes=_SCOPES)[0]
-    except google.auth.exceptions.DefaultCredentialsError as error:
+    except (google.auth.exceptions.GoogleAuthError, OSError, ValueError, AttributeError) as error:
         raise StoreError(
             f"No Google credentials were found ({_redact(error)}). Run `gcloud auth "
-            "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS."
+            "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."
         ) from None
-
-
-def _auth_may_recover(error: BaseException) -> bool:
-    """False only where the token server has judged the credentials themselves."""
-    return not re.search(
-        "invalid_(grant|client|scope|rapt)|unauthorized_client|access_denied|deleted_client"
-        "|Reauthentication|do not contain the necessary fields",
-        str(error),
-    )
 
 
 def _explanation(response: Any, token: str) -> tuple[str, str]:

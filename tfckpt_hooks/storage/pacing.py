@@ -10,13 +10,12 @@ import threading
 from typing import Callable, Iterator, TypeVar
 
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.policy.pacing import Congestion, RateLimit, Schedule
+from tfckpt_hooks.policy.pacing import MIN_PACED_CHUNK, Congestion, RateLimit, Schedule
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store, TransientError
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")
-_MIN_PACED_CHUNK = 4096
 
 
 class Pacer:
@@ -96,12 +95,13 @@ class PacedStore(StoreWrapper):
         self._name_interval = name_interval
         self._lock = threading.Condition()
         self.last_sent = -math.inf  # When a part last moved, with none having just failed.
+        self.last_reply = -math.inf
         self._parts_failing = False
         self._changing: set[str] = set()
         self._free_at: collections.OrderedDict[str, float] = collections.OrderedDict()
         # Small enough that every connection sends something each second, or servers hang up.
         per_connection = (limit.bytes_per_second or math.inf) / limit.max_concurrency
-        self._chunk_size = int(max(_MIN_PACED_CHUNK, min(CHUNK_BYTES, per_connection)))
+        self._chunk_size = int(max(MIN_PACED_CHUNK, min(CHUNK_BYTES, per_connection)))
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         is_part = name.startswith(names.PARTS)
@@ -124,12 +124,20 @@ class PacedStore(StoreWrapper):
             if is_part:
                 self._parts_failing = failed
 
+    def delete(self, name: str, if_generation: int) -> None:
+        """Never urgent, or thousands of them would hold a checkpoint's parts up."""
+        with self._spaced(name), self.pacer.turn():
+            self._inner.delete(name, if_generation)
+        self.last_reply = self._clock.monotonic()
+
     def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
         spacing = contextlib.nullcontext() if changes is None else self._spaced(changes)
         # Or a summary or a commit would queue behind a whole checkpoint's parts.
         urgent = changes is None or not changes.startswith(names.PARTS)
         with spacing, self.pacer.turn(urgent):
-            return request()
+            reply = request()
+        self.last_reply = self._clock.monotonic()
+        return reply
 
     @contextlib.contextmanager
     def _spaced(self, name: str) -> Iterator[None]:

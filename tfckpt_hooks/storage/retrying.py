@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import collections
+import contextlib
+import math
 import random
 import threading
 from typing import Callable, Sequence, TypeVar
 
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.policy.retry import RetryPolicy, Spells, next_delay
+from tfckpt_hooks.policy.retry import Credit, RetryPolicy, Spells, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.store import (
+    CHUNK_BYTES,
     Body,
+    Forbidden,
     NotFound,
     ObjectInfo,
     PreconditionFailed,
@@ -23,6 +27,8 @@ from tfckpt_hooks.storage.store import (
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")
+_FAILURES_OF_AN_OUTAGE = 3
+_GOOD_NEWS_SECONDS = 2.0
 
 
 class RetriesExhausted(StoreError):
@@ -41,33 +47,47 @@ class Retrier:
         policy: RetryPolicy,
         clock: Clock,
         rng: random.Random,
-        on_retry: Callable[[TransientError], None] = lambda error: None,
+        on_retry: Callable[[StoreError], None] = lambda error: None,
     ) -> None:
         self._policy = policy
-        self._clock = clock
+        self.clock = clock
+        self.forbidden_limit = 0.0  # For how long a missing permission is waited for.
         self._rng = rng
         self._on_retry = on_retry
         self._lock = threading.Lock()
         self._spells = Spells()
+        self._credit = Credit()
 
     def call(self, attempt: Callable[[], T]) -> T:
-        failures, failing_since = 0, 0.0
+        failures = quick_retries = 0
+        failing_since = forbidden_since = math.inf
         by_spell: collections.Counter[int] = collections.Counter()
         while True:
-            self._clock.check()
+            self.clock.check()
             try:
                 result = attempt()
-            except TransientError as error:
-                self._clock.check()
-                failures += 1
-                if failures == 1:
-                    failing_since = self._clock.monotonic()
-                failing_for = self._clock.monotonic() - failing_since
-                spell, retry_after = self._note_failure(), error.retry_after
-                by_spell[spell] += 1
+            except (TransientError, Forbidden) as error:
+                self.clock.check()
+                now = self.clock.monotonic()
+                failures, failing_since = failures + 1, min(failing_since, now)
+                if isinstance(error, Forbidden):
+                    forbidden_since = min(forbidden_since, now)
+                    if now - forbidden_since >= self.forbidden_limit:
+                        raise
+                failing_for = now - failing_since
+                spell, retry_after = self._note_failure(), getattr(error, "retry_after", None)
+                quick = failures == quick_retries + 1 <= Credit.QUICK_RETRIES and self._may_hurry(error)
+                quick_retries += quick
+                by_spell[spell] += not quick
                 delay = next_delay(
-                    self._policy, by_spell[spell], failing_for, self._rng, retry_after
+                    self._policy,
+                    1 if quick else by_spell[spell],
+                    failing_for,
+                    self._rng,
+                    retry_after,
                 )
+                if delay and quick:
+                    delay *= Credit.SHARE_OF_DELAY
                 if delay is None:
                     spent = f"{failures} attempts in {format_seconds(failing_for)}"
                     raise RetriesExhausted(
@@ -84,29 +104,40 @@ class Retrier:
             self._spells.failed()
             return self._spells.current
 
+    def _may_hurry(self, error: StoreError) -> bool:
+        """Not when the bucket has asked for fewer requests."""
+        asked = not isinstance(error, TransientError) or error.status == 429 or error.retry_after
+        with self._lock:
+            return not asked and self._credit.spend()
+
     def _note_success(self, had_failed: bool) -> None:
         if self._policy.max_attempts is None:  # Or shorter waits would use the attempts up sooner.
             with self._lock:
+                self._credit.earn()
                 if self._spells.succeeded(had_failed):
-                    self._clock.wake()
+                    self.clock.wake()
 
     def _back_off(self, delay: float, retry_after: float, spell: int) -> None:
-        started = self._clock.monotonic()
-        self._clock.back_off(delay, until=lambda: self._spells.current != spell)
-        slept = self._clock.monotonic() - started
+        started = self.clock.monotonic()
+        self.clock.back_off(delay, until=lambda: self._spells.current != spell)
+        slept = self.clock.monotonic() - started
         if self._spells.current != spell and slept < delay:
             # Drawn anew, or all waiters would return at once.
             rest = max(0, retry_after - slept) + self._rng.uniform(0, self._policy.initial_delay)
-            self._clock.back_off(min(rest, delay - slept))
+            self.clock.back_off(min(rest, delay - slept))
 
 
 class RetryingStore(StoreWrapper):
     def __init__(self, inner: Store, retrier: Retrier) -> None:
         super().__init__(inner)
         self._retrier = retrier
+        self._large_failures = 0  # In a row.
+        self._worked_at = -math.inf
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         try:
+            if body.size > CHUNK_BYTES:
+                return self._retrier.call(lambda: self._write_large(name, body, if_generation))
             return super().write(name, body, if_generation)
         except PreconditionFailed as error:
             return self._find_own_write(name, body.size, body.crc, error)
@@ -114,10 +145,55 @@ class RetryingStore(StoreWrapper):
     def compose(
         self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
     ) -> ObjectInfo:
+        compose = super().compose
+        return self._join(
+            name, sources, if_generation, lambda: compose(name, sources, if_generation, consume)
+        )
+
+    def copy(
+        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        copy = super().copy
+        return self._join(
+            name, [source], if_generation, lambda: copy(name, source, if_generation, consume)
+        )
+
+    def delete(self, name: str, if_generation: int) -> None:
+        try:
+            super().delete(name, if_generation)
+        except PreconditionFailed:
+            if self.stat(
+                name
+            ):  # Cloud Storage does not say whether an empty name gives 404 or 412.
+                raise
+
+    def _write_large(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        """A bucket may take a whole body before it refuses it. So in doubt, an empty one asks."""
+        now = self._retrier.clock.monotonic
+        try:
+            stale = now() - self._worked_at > _GOOD_NEWS_SECONDS
+            if stale or self._large_failures >= _FAILURES_OF_AN_OUTAGE:
+                with contextlib.suppress(PreconditionFailed):  # No object has generation 1.
+                    self._inner.write(f"{name}.probe", Body.of_bytes(b""), if_generation=1)
+                self._large_failures, self._worked_at = 0, now()
+            info = self._inner.write(name, body, if_generation)
+        except TransientError:
+            self._large_failures += 1
+            raise
+        self._large_failures, self._worked_at = 0, now()
+        return info
+
+    def _join(
+        self,
+        name: str,
+        sources: Sequence[ObjectInfo],
+        if_generation: int,
+        request: Callable[[], ObjectInfo],
+    ) -> ObjectInfo:
         size = sum(source.size for source in sources)
         expected = crc.concatenate((self.crc_of(source), source.size) for source in sources)
         try:
-            info = super().compose(name, sources, if_generation, consume)
+            info = request()
         except (PreconditionFailed, NotFound) as error:
             info = self._find_own_write(name, size, expected, error)
             if info.generation == if_generation:

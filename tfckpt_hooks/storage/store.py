@@ -16,6 +16,10 @@ ABSENT = 0  # The generation of a name that holds no object.
 MAX_COMPOSE_SOURCES = 32
 CHUNK_BYTES = 2**20
 _READ_BYTES = 8 * 2**20
+GZIPPED = (
+    "is stored with Content-Encoding: gzip, which TensorFlow cannot read. Download it, and upload "
+    "it again without compression (no -z or -Z)"
+)
 
 
 class StoreError(CheckpointError):
@@ -34,6 +38,10 @@ class PreconditionFailed(StoreError):
     """The name does not hold the generation that the change was conditional on."""
 
 
+class Forbidden(StoreError):
+    """A permission is missing. That may pass, since a change to IAM takes minutes to settle."""
+
+
 class TransientError(StoreError):
     """The request may have taken effect, may yet, or may not. It is safe to repeat."""
 
@@ -42,12 +50,18 @@ class TransientError(StoreError):
         self.retry_after = retry_after
 
 
+class SourceError(CheckpointError):
+    """The local file that a body comes from cannot be read, or is not as it was."""
+
+
 class ObjectInfo(NamedTuple):
     name: str  # Relative to the store's root.
     size: int
     generation: int  # Changes with every write. Compare it for equality only.
     crc: int | None  # None in a listing where it would take reading the object.
     updated: float
+    held: bool = False  # A hold or a retention policy forbids replacing or deleting it.
+    gzipped: bool = False  # Its size and CRC are then not those of what a read would give.
 
 
 class Page(NamedTuple):
@@ -127,12 +141,22 @@ class Store(abc.ABC):
         """Joins 1 to 32 objects, `name` itself allowed, without sending their bytes.
 
         Raises NotFound if a source's generation is gone. With `consume` the store may remove the
-        sources in the same step, which spares them a bucket's soft-delete charges.
+        sources in the same step, which spares them a bucket's soft-delete charges. Then, if `name`
+        is the first source, a folder appends to it in place, where a kill may leave only a part.
         """
+
+    def copy(
+        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        """Like a compose of one object, but of any storage class, and keeping its metadata."""
+        return self.compose(name, [source], if_generation, consume)
 
     @abc.abstractmethod
     def delete(self, name: str, if_generation: int) -> None:
         """Removes that generation. A name that is already empty is no error."""
+
+    def remove_empty_folders(self, prefix: str) -> None:  # noqa: B027
+        """Those below `prefix`, in a store where folders outlive their objects."""
 
     def close(self) -> None:  # noqa: B027
         """Cuts requests in flight and frees connections."""
@@ -177,7 +201,7 @@ def _read_into(buffer: memoryview, path: Path, start: int, end: int) -> Iterator
             for at in range(start, end, CHUNK_BYTES):
                 chunk = buffer[: end - at]
                 if file.readinto(chunk) < len(chunk):
-                    raise CheckpointError(f"{path} has been cut short since it was written.")
+                    raise SourceError(f"{path} has been cut short since it was written.")
                 yield chunk
     except OSError as error:
-        raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
+        raise SourceError(f"Cannot read {path}: {error.strerror}.") from error

@@ -40,6 +40,14 @@ class StoreWrapper(Store):
             lambda: self._inner.compose(name, sources, if_generation, consume), name
         )
 
+    def copy(
+        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        return self._around(lambda: self._inner.copy(name, source, if_generation, consume), name)
+
+    def remove_empty_folders(self, prefix: str) -> None:
+        self._around(lambda: self._inner.remove_empty_folders(prefix))
+
     def delete(self, name: str, if_generation: int) -> None:
         self._around(lambda: self._inner.delete(name, if_generation), name)
 

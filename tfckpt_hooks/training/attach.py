@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
+import types
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from tfckpt_hooks.errors import SettingError
@@ -34,32 +35,51 @@ def attach(
     attached = StagedCheckpointListener() if listener is None else listener
     if not isinstance(attached, StagedCheckpointListener):
         raise SettingError(f"listener must be a StagedCheckpointListener(...), not {listener!r}.")
+    from tfckpt_hooks.training.patches.estimator import mark_attached
+
+    mark_attached(estimator, attached)
     stock_train = vars(estimator).setdefault(_STOCK_TRAIN, estimator.train)
 
-    @functools.wraps(stock_train)
+    @functools.wraps(getattr(stock_train, "__func__", stock_train))
     def train(
+        self: Any,
         input_fn: Any,
         hooks: Any = None,
         steps: int | None = None,
         max_steps: int | None = None,
         saving_listeners: Any = None,
     ) -> Any:
-        listeners = list(saving_listeners or [])
-        ours = next((one for one in listeners if isinstance(one, StagedCheckpointListener)), None)
-        if ours is None:
-            listeners.append(attached)
+        ours, listeners = _with_ours(list(saving_listeners or []), attached)
         stock = functools.partial(
-            stock_train,
+            vars(self)[_STOCK_TRAIN],
             input_fn=input_fn,
             hooks=hooks,
             steps=steps,
             max_steps=max_steps,
             saving_listeners=listeners,
         )
-        return _train(estimator, ours or attached, stock, None if steps else max_steps)
+        _train(self, ours, stock, None if steps else max_steps)
+        return self
 
-    estimator.train = train
+    estimator.train = types.MethodType(train, estimator)  # A deep copy then trains itself.
     return attached
+
+
+def train_model(
+    estimator: Any, listeners: list[Any], max_steps: int | None, stock: Callable[[list[Any]], Any]
+) -> Any:
+    """Does for a bare listener, and for a copy of an attached Estimator, what `attach` does."""
+    from tfckpt_hooks.training.patches.estimator import inherited_listener
+
+    ours, listeners = _with_ours(listeners, inherited_listener(estimator))
+    if ours is None or (ours._engagement and not ours._engagement.finished):
+        return stock(listeners)
+    return _train(estimator, ours, lambda: stock(listeners), max_steps)
+
+
+def _with_ours(listeners: list[Any], attached: Any) -> tuple[Any, list[Any]]:
+    given = next((one for one in listeners if isinstance(one, StagedCheckpointListener)), None)
+    return (given, listeners) if given or not attached else (attached, [*listeners, attached])
 
 
 def _train(
@@ -69,71 +89,86 @@ def _train(
     max_steps: int | None,
 ) -> Any:
     from tfckpt_hooks.training import internals, summaries
+    from tfckpt_hooks.training.patches.estimator import set_model_dir
 
     location = parse_location(estimator.model_dir)
     doubled_slash = has_doubled_slash(estimator.model_dir)
     if doubled_slash:
-        internals.set_model_dir(estimator, str(location))
+        set_model_dir(estimator, str(location))
     # Or the first hook to begin would open an event file in the bucket, and fail if it is down.
     logdir = estimator.model_dir
     internals.seed_file_writer_cache(logdir, summaries.IdleEventWriter(os.fspath(logdir)))
     if not estimator.config.is_chief:
         return stock_train()
     engagement = listener._engage(location)
+    publisher, result = engagement.writer.publisher, None
     try:
-        step = engagement.recover().step
+        outlook = engagement.look()
+        # Otherwise that waits until the graph is built, so that a bad launch stops no healthy job.
+        if outlook.has_staged_steps or doubled_slash:
+            engagement.recover()
         if doubled_slash:
             clear_doubled_slash(engagement.writer)
+        step = publisher.latest_step
         if step is not None and max_steps is not None and 0 < max_steps <= step:
+            if outlook.needs_mending:
+                engagement.recover()
             logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
         else:
-            with _answering_from(engagement.writer.publisher, estimator):
-                _train_despite_outages(engagement, estimator, stock_train)
+            with _answering_from(publisher, estimator):
+                result = _train_despite_outages(engagement, estimator, stock_train)
     except BaseException:
         engagement.finish(failed=True)
         raise
     engagement.finish(failed=False)
-    return estimator
+    return result
 
 
 def _train_despite_outages(
     engagement: Engagement, estimator: Any, stock_train: Callable[[], Any]
-) -> None:
+) -> Any:
     """Building the graph may read the bucket, as for a vocabulary, before there is a session."""
-    from tfckpt_hooks.training import internals, restore
-    from tfckpt_hooks.training.tf_errors import brief, may_pass
+    from tfckpt_hooks.training import restore
+    from tfckpt_hooks.training.patches.estimator import noting_errors
+    from tfckpt_hooks.training.tf_errors import BadReads, brief, may_pass
 
-    def attempt() -> None:
+    bad_reads = BadReads()
+
+    def attempt() -> Any:
         try:
-            with internals.noting_errors(estimator) as swallowed:
-                stock_train()
+            with noting_errors(estimator) as swallowed:
+                result = stock_train()
             if swallowed and not engagement.takeover:
                 raise swallowed[0]
         except Exception as error:
-            if engagement.takeover or engagement.finished or not may_pass(error):
+            begun = engagement.takeover or engagement.finished
+            if begun or not (may_pass(error) or bad_reads.excuse(error)):
                 raise
             raise TransientError(f"cannot build the graph: {brief(error)}") from error
+        return result
 
-    restore.keep_trying(engagement.writer, attempt)
+    return restore.keep_trying(engagement.writer, attempt)
 
 
 @contextlib.contextmanager
 def _answering_from(publisher: Publisher, estimator: Any) -> Iterator[None]:
     """For `max_steps` and `skip_seen_data`: in an outage TensorFlow would say "no checkpoint"."""
-    from tfckpt_hooks.training.internals import answering_start_step, overriding
+    from tfckpt_hooks.training.internals import overriding
+    from tfckpt_hooks.training.patches.estimator import answering_start_step
 
     stock_value = estimator.get_variable_value
 
     def get_variable_value(name: str) -> Any:
-        step = publisher.committed_step
-        return step if name == "global_step" and step is not None else stock_value(name)
+        known = (
+            name == "global_step" and publisher.latest_path and publisher.latest_step is not None
+        )
+        return publisher.latest_step if known else stock_value(name)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(overriding(estimator, "get_variable_value", get_variable_value))
         stack.enter_context(
             overriding(estimator, "latest_checkpoint", lambda: publisher.latest_path)
         )
-        if publisher.latest_path == publisher.committed_path:  # Not seeded from elsewhere.
-            start_step = publisher.committed_step or 0
-            stack.enter_context(answering_start_step(estimator.model_dir, start_step))
+        if publisher.latest_step is not None:
+            stack.enter_context(answering_start_step(estimator.model_dir, publisher.latest_step))
         yield

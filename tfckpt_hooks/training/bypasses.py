@@ -7,9 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-import tensorflow.compat.v1 as tf
-
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training import internals
@@ -43,7 +41,7 @@ def stage_graph(meta_graph: Any, writer: Writer, events: StagedEventWriter) -> b
     """Returns the bytes of every step's `.meta`."""
     serialized: bytes = meta_graph.SerializeToString()
     events.add_graph(meta_graph, serialized)
-    writer.side_files.put("graph.pbtxt", str(meta_graph.graph_def).encode())
+    writer.side_files.put(names.GRAPH, str(meta_graph.graph_def).encode())
     return serialized
 
 
@@ -71,15 +69,6 @@ def silence(loop: internals.TrainingLoop) -> None:
     loop.intercept(open_session, close)
 
 
-def warn_of_other_writers(loop: internals.TrainingLoop) -> None:
-    if sum(isinstance(hook, tf.train.CheckpointSaverHook) for hook in loop.hooks) > 1:
-        logger.warning(
-            "A second CheckpointSaverHook writes straight to its folder, so an outage there can "
-            "still pause or roll back training. Turn it off, or raise "
-            "GCS_RETRY_CONFIG_MAX_RETRIES where it runs."
-        )
-
-
 def _staging_gin_config(
     hook: Any, folder: str, writer: Writer
 ) -> contextlib.AbstractContextManager[None]:
@@ -92,7 +81,7 @@ def _staging_gin_config(
             for path in Path(scratch).iterdir():
                 config = without_our_settings(path.read_text(encoding="utf-8"))
                 writer.side_files.put(folder + path.name, config.encode())
-        writer.send_side_files()
+        writer.sender.send()
 
     return internals.overriding(hook, "after_create_session", after_create_session)
 

@@ -22,7 +22,8 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import Index
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.survey import find_shard_damage, read_index
+from tfckpt_hooks.publish.integrity import find_shard_damage
+from tfckpt_hooks.publish.survey import read_index
 from tfckpt_hooks.publish.workers import Workers, in_background, is_done
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.retrying import Retrier

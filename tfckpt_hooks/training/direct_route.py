@@ -60,6 +60,9 @@ class DirectRoute(Route):
             self._session, self._hosts = capture.session, collections.defaultdict(threading.Lock)
         # Or in an outage each save would add to a host's hung writes, and to its temporary files.
         free = [shard for shard in self._shards if not self._hosts[shard.host].locked()]
+        if self._writer.failure:
+            self._fallback.fill(draft, capture)
+            return
         with contextlib.closing(DirectRound(draft, capture, self._writer)) as writes:
             running = {
                 writes.start(shard, self._host_writers[shard.number], self._hosts[shard.host])
@@ -115,6 +118,8 @@ class DirectRoute(Route):
         patience = min(self._writer.settings.retry.deadline, capture.idle_limit or math.inf)
         if math.isinf(time_left) and idle >= fallback.idle_limit(sizes, patience):
             return f"no shard has arrived for {format_seconds(idle)}"
+        if self._writer.failure:
+            return "the writer has given up on the bucket"
         pressed = capture.awaited or self._fell_back or math.isfinite(time_left)
         if (pressed or idle >= fallback.gather_seconds(sizes)) and self._bucket_is_failing(draft):
             return "the bucket is failing"

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from tfckpt_hooks import log
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.publish.publisher import Resume
+from tfckpt_hooks.publish.publisher import Outlook, Resume
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.records import CheckpointStatus
 from tfckpt_hooks.storage.clock import Cancelled
@@ -23,6 +23,8 @@ from tfckpt_hooks.training.restore import wait_until_tensorflow_sees, warn_if_te
 from tfckpt_hooks.training.takeover import Takeover
 from tfckpt_hooks.training.termination import Termination
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS
+
+_BRIEF_TIDYING = 2.0
 
 
 class Engagement:
@@ -42,11 +44,15 @@ class Engagement:
         self._rebuilds = Rebuilds(options.writer.retry, self.writer.clock, random.Random())
         atexit.register(self._finish_at_exit)
 
-    def recover(self) -> Resume:
+    def look(self) -> Outlook:
         """For `attach`, before there is a graph."""
-        self._fresh = self.writer.recover(basename=None)
-        self._wait_for_tensorflow()
-        return self._fresh
+        return self.writer.look()
+
+    def recover(self) -> None:
+        """Likewise, where that cannot wait."""
+        if self._fresh is None:
+            self._fresh = self.writer.recover(basename=None)
+            self._wait_for_tensorflow()
 
     def open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         try:
@@ -59,7 +65,7 @@ class Engagement:
                 resume = self.writer.recover(loop.basename)
             if self.takeover is None:
                 self.takeover = Takeover(
-                    loop, self.writer, self._options, self._termination, self._may_evaluate
+                    loop, self.writer, self._options, self._termination, self.wait
                 )
             self.takeover.resume = resume
             return create()
@@ -95,7 +101,7 @@ class Engagement:
         if not self.writer.drain(self.writer.settings.retry.deadline, give_up - time.monotonic()):
             return False
         self._wait_for_tensorflow()
-        return staged
+        return staged and not (self.takeover and self.takeover.last_was_lost)
 
     def status(self) -> CheckpointStatus:
         return self.takeover.status() if self.takeover else self.writer.status()
@@ -120,7 +126,7 @@ class Engagement:
         self.wait()
         self.writer.clock.hurry()
         self._send_last_side_files(deadline)
-        self.writer.tidy_up()
+        self.writer.tidy_up(_BRIEF_TIDYING if self._termination.requested else None)
 
     def _salvage(self) -> None:
         grace = self._options.shutdown_grace
@@ -130,20 +136,25 @@ class Engagement:
         try:
             self.writer.drain(grace)
             self._send_last_side_files(grace)
+            self.writer.tidy_up(_BRIEF_TIDYING)
             self._wait_for_tensorflow()
         except CheckpointError as error:
             if error is not self.writer.failure and not isinstance(error, Cancelled):
                 log.logger.warning("%s", error)
 
     def _wait_for_tensorflow(self) -> None:
-        if not self._termination.requested:
-            wait_until_tensorflow_sees(self.location, self.writer.publisher.committed_path)
+        publisher = self.writer.publisher
+        written = (
+            publisher.run.ownership.run_id and publisher.latest_path == publisher.committed_path
+        )
+        if written and not self._termination.requested:
+            wait_until_tensorflow_sees(self.location, publisher.committed_path)
 
     def _send_last_side_files(self, limit: float) -> None:
         if self.takeover:
             self.takeover.uninstall()  # Nothing adds to them after this.
             self.takeover.record_status()
-        self.writer.send_side_files(limit)
+        self.writer.sender.send(limit)
 
     def _let_go(self, failed: bool) -> None:
         self.finished = True
@@ -161,9 +172,6 @@ class Engagement:
             self.takeover.report_unsaved_steps()
         if not self.finished:
             self.writer.report_uncommitted()
-
-    def _may_evaluate(self) -> bool:
-        return not self._termination.requested and self.wait()
 
     def _finish_at_exit(self) -> None:
         """For a MonitoredSession that was never closed."""

@@ -26,12 +26,13 @@ class EventFiles:
         folder = folder_within(writer.location, logdir)
         key = f"/{logdir.rstrip('/')}" if folder is None else folder
         if key not in self._by_folder:
-            append = writer.side_files.append
             if folder is None:
                 outside = OutsideFiles(logdir, writer.settings, writer.clock)
                 self._outside.callback(outside.close)
-                append = outside.append
-            self._by_folder[key] = StagedEventWriter(logdir, folder or "", append)
+                self._by_folder[key] = StagedEventWriter(logdir, "", outside.append)
+            else:
+                append, flush = writer.side_files.append, writer.sender.flush
+                self._by_folder[key] = StagedEventWriter(logdir, folder, append, flush)
         return self._by_folder[key]
 
     def close(self) -> None:

@@ -25,7 +25,7 @@ from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.restore import keep_trying
 from tfckpt_hooks.training.snapshot import Shard
 from tfckpt_hooks.training.switchboard import Switchboard
-from tfckpt_hooks.training.tf_errors import brief, is_from_bucket
+from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket
 
 
 def serialized_states(hook: InputHook) -> list[plan.Saved]:
@@ -60,13 +60,15 @@ class InputPipeline:
     def restore(self, session: Any, step: int, writer: Writer) -> None:
         """Waits out an outage, where the hook's own restore would end the session."""
         path = self._find(writer.publisher.run.store, step)
+        bad_reads = BadReads()
 
         def attempt() -> None:
             try:
                 self._hook.saver.restore(session, path)
             except (tf.errors.OpError, ValueError) as error:
                 # TensorFlow takes a file that it cannot list for one that is not there.
-                if not is_from_bucket(error) and "not a valid checkpoint" not in str(error):
+                unseen = "not a valid checkpoint" in str(error)
+                if not (is_from_bucket(error) or unseen or bad_reads.excuse(error)):
                     raise
                 raise TransientError(f"cannot restore {path}: {brief(error)}") from error
 
@@ -79,7 +81,7 @@ class InputPipeline:
         if store.stat(f"{own}.{names.INDEX}"):
             return store.url(own)
         state = read_state(store, self._hook.state_name).state
-        latest = state.latest.rpartition("/")[2] if state else None
+        latest = names.prefix_of(state.latest) if state else None
         if latest and store.stat(f"{latest}.{names.INDEX}"):
             logger.warning(
                 "The input pipeline was not saved at step %d. It goes on from %s, as it would "

@@ -10,18 +10,19 @@ from __future__ import annotations
 import contextlib
 import inspect
 import os
+import re
 import types
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 from tensorflow.python.summary.writer import event_file_writer, writer
 from tensorflow.python.training import monitored_session
-from tensorflow_estimator.python.estimator import estimator as estimator_module
 
 from tfckpt_hooks.errors import CheckpointError
 
 StockEventWriter = event_file_writer.EventFileWriter
 _MISSING = object()
+_EVAL_FOLDER = re.compile("eval(_.*)?")
 
 
 @contextlib.contextmanager
@@ -81,6 +82,10 @@ class TrainingLoop:
     @property
     def listeners(self) -> list[Any]:
         return list(self.saver_hook._listeners)
+
+    @property
+    def other_listeners(self) -> list[Any]:
+        return [listener for listener in self.listeners if listener is not self._listener]
 
     @property
     def mesh_listeners(self) -> list[Any]:
@@ -162,8 +167,7 @@ class TrainingLoop:
         return overriding(self.saver_hook, "_summary_writer", file_writer)
 
     def with_our_listener_first(self) -> contextlib.AbstractContextManager[None]:
-        others = [listener for listener in self.listeners if listener is not self._listener]
-        return overriding(self.saver_hook, "_listeners", [self._listener, *others])
+        return overriding(self.saver_hook, "_listeners", [self._listener, *self.other_listeners])
 
     @contextlib.contextmanager
     def gating_evaluation(self, may_evaluate: Callable[[], bool]) -> Iterator[None]:
@@ -193,8 +197,10 @@ class TrainingLoop:
         self.saver_hook._save(session, step)
 
     def file_writers(self) -> list[Any]:
-        held = (getattr(hook, "_summary_writer", None) for hook in self.hooks)
-        every = [*tf.summary.FileWriterCache._cache.values(), *held]
+        """Less an eval's, which early stopping and exporters read back as soon as it is written."""
+        cached = tf.summary.FileWriterCache._cache.items()
+        every = [w for path, w in cached if not _EVAL_FOLDER.fullmatch(os.path.basename(path))]
+        every += (getattr(hook, "_summary_writer", None) for hook in self.hooks)
         return list({id(w): w for w in every if isinstance(w, tf.summary.FileWriter)}.values())
 
 
@@ -231,38 +237,6 @@ def gin_hook_writing_to(hook: Any, folder: str) -> Iterator[None]:
         hook, "_summary_writer", summary_writer
     ):
         yield
-
-
-def answering_start_step(model_dir: str, step: int) -> contextlib.AbstractContextManager[None]:
-    """Estimator would read it from the checkpoint while holding the GIL, even in an outage."""
-    stock = estimator_module._load_global_step_from_checkpoint_dir
-    return overriding(
-        estimator_module,
-        "_load_global_step_from_checkpoint_dir",
-        lambda folder: step if folder == model_dir else stock(folder),
-    )
-
-
-@contextlib.contextmanager
-def noting_errors(estimator: Any) -> Iterator[list[Exception]]:
-    """TPUEstimator's `train` swallows AbortedError and UnavailableError, and returns as if done."""
-    errors: list[Exception] = []
-    stock = estimator._train_model
-
-    def train_model(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return stock(*args, **kwargs)
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    with overriding(estimator, "_train_model", train_model):
-        yield errors
-
-
-def set_model_dir(estimator: Any, model_dir: str) -> None:
-    estimator._model_dir = model_dir
-    estimator._config._model_dir = model_dir
 
 
 @contextlib.contextmanager

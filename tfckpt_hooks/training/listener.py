@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.policy import units
-from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.pacing import RateLimit, require_progress
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.settings import WriterSettings
 from tfckpt_hooks.publish.stage import parse_staging_dir
@@ -45,6 +45,7 @@ class StagedCheckpointListener:
         retry: A RetryPolicy.
         rate: A RateLimit.
         max_loop_time: Shortens a TPU's loops to this time, so that SIGTERM finds the end of one.
+        after_save: What another listener's `after_save` waits for: "committed" or "snapshot".
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -67,6 +68,7 @@ class StagedCheckpointListener:
         retry: RetryPolicy | None = None,
         rate: RateLimit | None = None,
         max_loop_time: float | str | None = None,
+        after_save: str = "committed",
     ) -> None:
         _require(user_project, "user_project", isinstance(user_project, str), "a project id")
         _require(on_event, "on_event", callable(on_event), "a function of one event")
@@ -76,16 +78,19 @@ class StagedCheckpointListener:
             max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
         if max_loop_time is not None:
             max_loop_time = units.parse_seconds(max_loop_time, "max_loop_time")
+        retry, rate = retry or RetryPolicy(), rate or RateLimit()
+        require_progress(rate, retry.deadline)
         self._options = Options(
             route=units.parse_choice(route, "route", ROUTES),
             snapshot=units.parse_flag(snapshot, "snapshot"),
             shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
             save_graph=units.parse_flag(save_graph, "save_graph"),
+            after_save=units.parse_choice(after_save, "after_save", ("committed", "snapshot")),
             max_loop_time=max_loop_time,
             writer=WriterSettings(
                 staging_dir=parse_staging_dir(staging_dir),
-                retry=retry or RetryPolicy(),
-                rate=rate or RateLimit(),
+                retry=retry,
+                rate=rate,
                 max_staged_bytes=max_staged_bytes,
                 when_full=units.parse_choice(when_full, "when_full", ("wait", "drop_oldest")),
                 retire_grace=units.parse_seconds(retire_grace, "retire_grace", zero=True),
@@ -94,6 +99,7 @@ class StagedCheckpointListener:
             ),
         )
         self._engagement: Engagement | None = None
+        _route_training()
 
     def status(self) -> CheckpointStatus:
         """How far the saves have come. Safe from any thread, during or after `train()`."""
@@ -135,7 +141,6 @@ class StagedCheckpointListener:
     def end(self, session: Any, global_step_value: int) -> None:
         if self._engagement and self._engagement.takeover:
             self._engagement.takeover.after_last_save(session, global_step_value)
-            self._engagement.wait()
 
     def _engage(self, location: Location) -> Engagement:
         from tfckpt_hooks.training.engagement import Engagement
@@ -164,6 +169,13 @@ def _as_tensorflow_listener(cls: type) -> type:
     if issubclass(cls, base):
         return cls
     return type(cls.__name__, (cls, base), {"__module__": cls.__module__, "__doc__": cls.__doc__})
+
+
+def _route_training() -> None:
+    from tfckpt_hooks.training.attach import train_model
+    from tfckpt_hooks.training.patches.estimator import route_training
+
+    route_training(train_model)
 
 
 def _require(value: object, setting: str, valid: bool, wanted: str) -> None:

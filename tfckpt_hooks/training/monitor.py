@@ -53,9 +53,10 @@ class Monitor:
 
     def _log_progress(self) -> None:
         steps, transfer = self._writer.backlog.steps, self._writer.publisher.uploader.current
-        if not steps or transfer is None:
+        sending = self._writer.backlog.sending
+        if not sending or transfer is None:
             return
-        total, idle = steps[0].local_size, time.monotonic() - transfer.last_progress
+        total, idle = sending.local_size, time.monotonic() - transfer.last_progress
         left = max(0, total - transfer.sent)
         if transfer.speed and idle < _PROGRESS_INTERVAL:
             pace = f"{format_size(transfer.speed)}/s, {format_seconds(left / transfer.speed)} left"
@@ -63,7 +64,7 @@ class Monitor:
             pace = f"no part has arrived for {format_seconds(idle)}"
         logger.info(
             "step %d is uploading: %s of %s, %s; %d more waiting.",
-            steps[0].save.step,
+            sending.save.step,
             format_size(total - left),
             format_size(total),
             pace,

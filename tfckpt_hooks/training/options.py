@@ -12,5 +12,6 @@ class Options(NamedTuple):
     snapshot: bool
     shutdown_grace: float
     save_graph: bool
+    after_save: str
     max_loop_time: float | None
     writer: WriterSettings

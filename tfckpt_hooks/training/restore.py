@@ -5,23 +5,24 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import shlex
 import time
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.publish.patience import Patience
-from tfckpt_hooks.publish.publisher import Resume
-from tfckpt_hooks.publish.run import step_of
+from tfckpt_hooks.publish.publisher import IAM_SECONDS, Resume
 from tfckpt_hooks.publish.workers import in_background, is_done
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
-from tfckpt_hooks.training.tf_errors import brief, may_pass
+from tfckpt_hooks.training.tf_errors import BadReads, brief, may_pass
 
 _DENIED = re.compile(r"HTTP response code 40[13]")
 _UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
@@ -30,8 +31,14 @@ _UNSEEN_ATTEMPTS = 4
 _STAT_CACHE_SECONDS = 8.0
 
 
-def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int) -> Any:
-    unseen = 0
+def restore(
+    writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int, worked: bool
+) -> Any:
+    """If an earlier session `worked`, a permission that is missing now may come back."""
+    unseen, bad_reads = 0, BadReads()
+    denied_until = time.monotonic() + (
+        min(IAM_SECONDS, writer.settings.retry.deadline) if worked else 0
+    )
 
     def attempt() -> Any:
         nonlocal unseen
@@ -42,18 +49,25 @@ def restore(writer: Writer, resume: Resume, create: Callable[[str | None], Any],
             text = str(error)
             problem = f"cannot start a session from {resume.path or 'scratch'}: {brief(error)}"
             if _DENIED.search(text):
-                raise CheckpointError(
-                    f"{problem}. Workers restore with their own identity: give the TPU's service "
-                    "account roles/storage.objectViewer on the bucket."
-                ) from error
-            if re.search("requester.?pays", text, re.IGNORECASE):
+                if time.monotonic() >= denied_until:
+                    raise CheckpointError(
+                        f"{problem}. Workers restore with their own identity: give the TPU's "
+                        "service account roles/storage.objectViewer on the bucket."
+                    ) from error
+            elif re.search("requester.?pays", text, re.IGNORECASE):
                 raise CheckpointError(f"{problem}. {_billing_remedy(writer)}") from error
-            if _UNSEEN.search(text):
+            elif _UNSEEN.search(text):
                 unseen += 1
                 if unseen == _UNSEEN_ATTEMPTS:
                     raise CheckpointError(f"{problem}. Every worker must see that path.") from error
-            elif not may_pass(error):
-                raise
+            elif not may_pass(error) and not bad_reads.excuse(error):
+                if not bad_reads.count or not resume.path:
+                    raise
+                folder = shlex.quote(resume.path.rpartition("/")[0])
+                raise CheckpointError(
+                    f"{problem}. It was read {bad_reads.count} times. To see whether it is "
+                    f"damaged: tfckpt verify {folder} --deep"
+                ) from error
             raise TransientError(problem) from error
 
     return keep_trying(writer, attempt)
@@ -86,7 +100,8 @@ def require_step(resume: Resume, actual: int, shared_workers: bool) -> None:
         return
     raise CheckpointError(
         f"The session starts at step {actual}, though {resume.path} was restored. Check that the "
-        "Saver's var_list has the global step, and that the checkpoint was not renamed."
+        "Saver's var_list has the global step. If the checkpoint's number is not its step, rename "
+        "it, also in the state file, so that it ends in no number."
     )
 
 
@@ -99,7 +114,8 @@ def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
     def poll() -> bool:
         while time.monotonic() < give_up:
             state = tf.train.get_checkpoint_state(str(location))
-            if state and step_of(state.model_checkpoint_path) >= step_of(path):
+            seen = state.model_checkpoint_path if state else ""
+            if prefix_of(seen) == prefix_of(path) or step_of(seen) > step_of(path):
                 return True
             time.sleep(0.5)
         return False

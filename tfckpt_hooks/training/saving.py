@@ -79,7 +79,7 @@ class Saving:
         if capture is None or (capture.step, capture.phase) != (step, "snapshot"):
             self._paused_at = time.monotonic()
             self.wait_until_staged()
-            self._writer.check()
+            self._check()
             capture = self.capture = Capture(session, step, self._time_left)
         return capture
 
@@ -106,7 +106,7 @@ class Saving:
         if capture and capture.phase != "snapshot":
             capture.awaited = True
         while staging and not is_done(staging, _POLL):
-            self._writer.check()
+            self._check()
             self._writer.clock.check()
             if time.monotonic() >= give_up:
                 return False
@@ -160,6 +160,16 @@ class Saving:
             self._writer.fail(CheckpointError(f"{error} Check that host, then restart the job."))
             capture.abandon("it was stuck")
             self.stuck = self._writer.failure
+
+    def forget(self, step: int) -> None:
+        """It was lost after it was staged, so it may be saved again."""
+        if step == self.last_step:
+            self.last_step, self.last_was_lost = None, True
+
+    def _check(self) -> None:
+        """A failure of the bucket does not stop the staging, which is then all the more needed."""
+        if not self._writer.can_stage:
+            self._writer.check()
 
     def _must_stop(self) -> bool:
         return self.stuck is not None or self._writer.clock.cancelled

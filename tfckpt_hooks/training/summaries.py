@@ -31,7 +31,7 @@ class NullEventWriter:
         """Drops it."""
 
     def flush(self) -> None:
-        """Never waits for the bucket."""
+        """There is nothing to write."""
 
     def close(self) -> None:
         self.flush()
@@ -67,21 +67,33 @@ class IdleEventWriter(NullEventWriter):
 class StagedEventWriter(NullEventWriter):
     """Hands its records to `append(name, data)`, which must not wait for the bucket."""
 
-    def __init__(self, logdir: str, folder: str, append: Callable[[str, bytes], None]) -> None:
+    def __init__(
+        self,
+        logdir: str,
+        folder: str,
+        append: Callable[[str, bytes], None],
+        flush: Callable[[str], None] = lambda name: None,
+    ) -> None:
         super().__init__(logdir)
         self._append = append
+        self._flush = flush
         host = socket.gethostname()
-        self._name = f"{folder}events.out.tfevents.{int(time.time())}.{host}{_ordered_suffix()}"
-        self._header = _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
+        stem = f"{folder}events.out.tfevents.{int(time.time())}.{host}{_ordered_suffix()}"
+        # The graph's comes first by name, since TensorBoard follows only a folder's last file.
+        self._graph_name, self._name = f"{stem}.graph", f"{stem}.summaries"
+        self._header = _header()
 
     def add_event(self, event: Any) -> None:
         header, self._header = self._header, b""
         self._append(self._name, header + _record(event))
 
+    def flush(self) -> None:
+        self._flush(self._name)
+
     def add_graph(self, meta_graph: Any, serialized: bytes) -> None:
-        graph_def = meta_graph.graph_def.SerializeToString()
-        self.add_event(tf.Event(wall_time=time.time(), graph_def=graph_def))
-        self.add_event(tf.Event(wall_time=time.time(), meta_graph_def=serialized))
+        graph = tf.Event(wall_time=time.time(), graph_def=meta_graph.graph_def.SerializeToString())
+        meta = tf.Event(wall_time=time.time(), meta_graph_def=serialized)
+        self._append(self._graph_name, _header() + _record(graph) + _record(meta))
 
     def add_status(self, status: CheckpointStatus, step: int) -> None:
         scalars = {
@@ -117,6 +129,10 @@ def redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[Non
 def _ordered_suffix() -> str:
     """TensorBoard reads files in name order and never goes back, even within one second."""
     return f".{time.time_ns()}.{uuid.uuid4().hex[:6]}"
+
+
+def _header() -> bytes:
+    return _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
 
 
 def _record(event: Any) -> bytes:

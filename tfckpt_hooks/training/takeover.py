@@ -10,19 +10,20 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.publish.publisher import Resume
 from tfckpt_hooks.publish.workers import in_background
 from tfckpt_hooks.publish.writer import Writer
 from tfckpt_hooks.records import CheckpointStatus
-from tfckpt_hooks.storage.location import folder_within, parse_location
+from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training import bypasses, internals
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.graph_ops import GraphOps
 from tfckpt_hooks.training.host_summaries import HostSummaries
 from tfckpt_hooks.training.monitor import Monitor
+from tfckpt_hooks.training.neighbours import Neighbours
 from tfckpt_hooks.training.options import Options
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.input_hook import InputHook
@@ -47,12 +48,13 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         writer: Writer,
         options: Options,
         termination: Termination,
-        may_evaluate: Callable[[], bool],
+        wait_for_commit: Callable[[], bool],
     ) -> None:
         self._loop = loop
         self._writer = writer
         self._options = options
         self._termination = termination
+        self._wait_for_commit = wait_for_commit
         self._guard: SessionGuard | None = None
         self._step = self._first_step = self.furthest_step = 0
         self._first_save: Callable[[Any, object], None] | None = None
@@ -61,7 +63,9 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         self.has_trained = False
         self._saver = loop.build_saver()
         self._stock_save = self._saver.save
+        self._neighbours = Neighbours(loop, writer, options.after_save, wait_for_commit)
         with contextlib.ExitStack() as undo:
+            undo.enter_context(self._neighbours.in_step_with(self._saver))
             event_files = undo.enter_context(bypasses.staging_side_files(loop, writer))
             self._events = event_files.writer_for(loop.save_dir)
             if has_doubled_slash(loop.save_dir):
@@ -77,6 +81,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
                 board = self._ops.board if options.snapshot else Switchboard()
                 self._host_summaries = HostSummaries(event_files, board, loop.hooks)
             self._saving = Saving(writer, self._ops, termination.time_left)
+            writer.committer.on_lost = self._saving.forget
             undo.enter_context(internals.overriding(self._saver, "save", self._save))
             undo.enter_context(loop.without_graph_files())
             if input_hooks:
@@ -84,7 +89,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
             self._tpu_loops = self._take_over_tpu(undo)
             undo.enter_context(loop.wrapping_restore(self._restore))
             undo.enter_context(loop.with_our_listener_first())
-            undo.enter_context(loop.gating_evaluation(may_evaluate))
+            undo.enter_context(loop.gating_evaluation(self._may_evaluate))
             undo.enter_context(loop.saving_at_graceful_shutdown(self._save_before_reset))
             undo.callback(Monitor(writer, self._saving, self.record_status).stop)
             undo.callback(self.close_session)
@@ -98,17 +103,22 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
     def after_save(self) -> None:
         self._in_hook = False
         self.record_status()
+        self._neighbours.before_their_after_save()
 
     def after_last_save(self, session: Any, step: int) -> None:
         """Comes before the other listeners' `end`, which may read the last checkpoint."""
         self._step = int(step)
-        if not self.wait_until_staged():
+        if not self._wait_for_commit():
             self._loop.save_now(session, step)
-        if not self.wait_until_staged():
-            raise CheckpointError(
-                f"The last step, {step}, was lost before it was staged; the log says why. Start "
-                "the job again to go on from the newest committed step."
-            )
+            if not self._wait_for_commit():
+                raise CheckpointError(
+                    f"The last step, {step}, was lost before it was staged or committed; the log "
+                    "says why. Start the job again to go on from the newest committed step."
+                )
+
+    @property
+    def last_was_lost(self) -> bool:
+        return self._saving.last_was_lost
 
     def wait_until_staged(self, timeout: float = math.inf) -> bool:
         """False if the time runs out, or the last snapshot was lost."""
@@ -137,7 +147,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         )
         self._step = max(self._step, int(step))
         self.furthest_step = max(self.furthest_step, self._step)
-        self._writer.check()
+        self._stop_if_failed(session)
         if self._termination.requested:
             self._save_current_step(session)
             raise SystemExit(EXIT_STATUS)
@@ -150,7 +160,8 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
     def report_unsaved_steps(self) -> None:
         self._saving.give_up("the process is exiting")
         status = self._writer.status()
-        safe = max(self._first_step, status.committed_step or 0, *status.pending_steps)
+        staged = (staged.save.step for staged in self._writer.surviving_steps())
+        safe = max(self._first_step, status.committed_step or 0, *staged)
         running = self._tpu_loops.running_steps if self._tpu_loops else 0
         if self._step > safe or running:
             unfinished = f" (the last {running} in a loop that had not ended)" if running else ""
@@ -213,13 +224,12 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
         if self._options.save_graph and loop.saves_graph:
             # Before our ops are added, so that the stored graph is the stock one.
             meta_graph = bypasses.stage_graph(saver.export_meta_graph(), writer, self._events)
-        bypasses.warn_of_other_writers(loop)
         ops = GraphOps(loop, saver, input_hooks, self._options, writer, meta_graph)
         writer.backlog.require_room_for(ops.tensor_bytes + ops.other_bytes)
         writer.publisher.retention = Retention(
             saver.saver_def.max_to_keep, saver.saver_def.keep_checkpoint_every_n_hours * 3600
         )
-        writer.send_side_files()
+        writer.sender.send()
         logger.info(
             "The staged checkpoint writer is active for %s: %s, stage %s.",
             writer.location,
@@ -230,7 +240,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def _restore(self, create: Callable[[str | None], Any]) -> Any:
         writer, remote = self._writer, is_remote(self._loop.target)
-        session = restore(writer, self.resume, create, self._ops.tensor_bytes)
+        session = restore(writer, self.resume, create, self._ops.tensor_bytes, self.has_trained)
         if self._tpu_loops:
             self._tpu_loops.share_reads(session)
         silent_hosts = RollCall(self._loop.addresses).silent_hosts if remote else list
@@ -261,6 +271,19 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
             guard.close()
         return guard.watch.dead_feed if guard and guard.watch else None
 
+    def _may_evaluate(self) -> bool:
+        return not self._termination.requested and self._wait_for_commit()
+
+    def _stop_if_failed(self, session: Any) -> None:
+        """Where only the bucket has failed, the current step is staged first, for the restart."""
+        try:
+            self._writer.check()
+        except CheckpointError:
+            if self._writer.can_stage:
+                with contextlib.suppress(CheckpointError, tf.errors.OpError):
+                    self._save_before_reset(session)
+            raise
+
     def _save_current_step(self, session: Any) -> None:
         step = session.run(self._loop.global_step)
         if step != self._saving.last_step:
@@ -273,7 +296,7 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
     def _save(
         self, sess: Any, save_path: Any, global_step: Any = None, *args: Any, **kw: Any
     ) -> Any:
-        if global_step is None or not self._is_our_prefix(os.fsdecode(save_path)):
+        if global_step is None or not self._neighbours.is_our_prefix(os.fsdecode(save_path)):
             return self._stock_save(sess, save_path, global_step, *args, **kw)
         step = int(sess.run(global_step) if tf.is_tensor(global_step) else global_step)
         digits = 8 if internals.pads_step_number(self._saver) else 1
@@ -288,12 +311,5 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
                 mesh_listener.before_save(sess, step)
             self._saving.save(sess, prefix, step)
             self._saving.wait_until_staged()
+            self._neighbours.after_direct_save()
         return self._writer.store.url(prefix)
-
-    def _is_our_prefix(self, save_path: str) -> bool:
-        folder, basename = os.path.split(save_path)
-        try:
-            here = parse_location(folder or ".") == self._writer.location
-        except SettingError:
-            return False
-        return here and basename == self._loop.basename

@@ -17,6 +17,24 @@ _SESSION_GONE = (
     tf.errors.CancelledError,
     tf.errors.FailedPreconditionError,  # The worker has come back without its variables.
 )
+_BAD_READ = re.compile(
+    "DATA_LOSS|Data loss|[Cc]hecksum|not an sstable|contents are inconsistent|corrupted"
+    "|Read (less|fewer) bytes"
+)
+_BAD_READS_EXCUSED = 3
+
+
+class BadReads:
+    """TensorFlow takes one flipped bit or short read for damage. Only its return proves that."""
+
+    def __init__(self) -> None:
+        self.count = 0
+
+    def excuse(self, error: BaseException) -> bool:
+        if not (isinstance(error, tf.errors.DataLossError) or _BAD_READ.search(str(error))):
+            return False
+        self.count += 1
+        return self.count <= _BAD_READS_EXCUSED
 
 
 def is_from_bucket(error: BaseException) -> bool:

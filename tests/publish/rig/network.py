@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 
-from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage.store import ABSENT, StoreError, TransientError
 
 LONGEST_DELAY = 8 * 3600
@@ -26,9 +25,8 @@ class Network:
         self._lost = rng.choice([0, 0.01, 0.1])
         self._late = rng.choice([0, 0.02, 0.15])
 
-    @property
-    def is_creating_state(self):
-        return any(o.name == names.STATE and o.if_generation == ABSENT for o in self._under_way)
+    def is_creating(self, name):
+        return any(o.name == name and o.if_generation == ABSENT for o in self._under_way)
 
     def send(self, sender, operation):
         clock, rng = self._clock, self._rng

@@ -108,9 +108,14 @@ class Oracle:
             self.ever_committed.add((latest, self._before_damage[latest].label))
         passed = [step for step in self.safe_steps() if step > latest]
         require(not passed, f"the state file went back to {latest}, past {passed}")
+        for step in self.steps():
+            if step <= state.keep_through and self.whole(step):  # Kept for good, unlisted.
+                self.ever_committed.add((step, self.whole(step).label))
         for step in (_step(path) for path, _ in state.retiring):
             require(step not in listed, f"{step} is both listed and retiring")
             self.retired.setdefault(step, self._now())
+            if self.whole(step):  # It may have come late, and been retired on arrival.
+                self.ever_committed.add((step, self.whole(step).label))
 
     def _was_leaving(self, step):
         """Only the newest step is fenced, so a removal under way may still hit an older one."""

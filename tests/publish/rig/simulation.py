@@ -37,13 +37,13 @@ def simulate(seed, trace=None):
 
 
 class _Process:
-    """A job with a training thread and a commit thread, which dies after `life` operations."""
+    """A job with threads that train, commit and clean up, which dies after `life` operations."""
 
     def __init__(self, simulation, host, life):
         self.simulation, self.host, self.life = simulation, host, life
         self.world, self.rng = simulation.world, simulation.rng
         self.name = f"{host.name}/job{next(self.world.numbers)}"
-        self.dead = self.finished = self._saving = False
+        self.dead = self.finished = self._saving = self._cleaning = False
         self._strangers = simulation.changes_by_others(host)
         keep = self.rng.choice([0, 1, 2, 3])
         self._garbled = self.rng.choice([0, 0, 0.1])
@@ -62,24 +62,27 @@ class _Process:
 
     def _train(self):
         job, clock, rng = self.job, self.world.clock, self.rng
-        job.open()
-        self.simulation.judge_recovery(self.host)
+        job.open(defer=rng.random() < 0.7)
+        self.simulation.judge_recovery(self.host, job.queue)
         while True:
             step = job.resume.step or 0
-            for _ in range(rng.randint(1, 3)):
+            for _ in range(rng.choice([1, 2, 3, 5])):
                 step += rng.choice([10, 10, 10, 20])
                 staged = job.stage(
                     step, early=not job.queue and rng.random() < 0.3, **self._shape()
                 )
                 self.simulation.strangers[staged.save.id] = self._strangers
                 self.simulation.note("steps staged", self, step)
-                if len(job.queue) == 1 and not self._saving:
+                if rng.random() < 0.1:
+                    self.simulation.note("SIGTERMs", self)
+                    job.clock.hurried = True
+                if not self._saving:
                     self._saving = True
                     clock.spawn(lambda: self._guard(self._commit))
                 clock.sleep(rng.choice([0, 1, 20]))
                 self._check_alive()
             pause = 1
-            while self._saving:
+            while self._saving or self._cleaning:
                 clock.sleep(pause)
                 pause = min(2 * pause, 600)
                 self._check_alive()
@@ -91,8 +94,21 @@ class _Process:
 
     def _commit(self):
         while self.job.queue:
-            self.job.commit_next()
+            committed, told = self.job.publisher.committed_step or 0, len(self.world.events)
+            self.job.commit_next(clean=False)
+            for event in self.world.events[told:]:
+                if event.kind == "dropped":
+                    self.simulation.note("steps that retention spared the upload", self)
+                elif event.kind == "committed" and event.step < committed:
+                    self.simulation.note("steps committed behind a newer one", self)
+            if not self._cleaning:
+                self._cleaning = True
+                self.world.clock.spawn(lambda: self._guard(self._clean))
         self._saving = False
+
+    def _clean(self):
+        self.job.clean()
+        self._cleaning = False
 
     def _shape(self):
         if self.rng.random() < 0.02:
@@ -162,6 +178,7 @@ class _Simulation:
         self.strangers = {}  # By save: `changes_by_others` when its job began.
         self._hosts = [world.host] + [world.new_host() for _ in range(rng.choice([0, 1]))]
         self._processes = {}
+        self._spoiled = set()
         self._harms = rng.choice([0, 0.3, 0.6])
         world.bucket.page_size = rng.choice([3, 1000, 1000])
 
@@ -192,10 +209,13 @@ class _Simulation:
     def changes_by_others(self, host):
         return sum(not sender or sender.host is not host for sender in self.network.changes)
 
-    def judge_recovery(self, host):
+    def judge_recovery(self, host, queue):
         """What was staged is committed, unless somebody else changed the run. Then it is kept."""
+        queued = {staged.save.id for staged in queue}
         for version, staged in self.world.uncommitted(host):
             save = staged.save
+            if save.id in queued:
+                continue
             alone = self.strangers[save.id] == self.changes_by_others(host)
             # A shard that a worker wrote has no copy in the stage to mend it from.
             harmed = self.world.oracle.harmed_files
@@ -205,7 +225,7 @@ class _Simulation:
             require(beyond_repair or not alone, f"{version} was staged, and is not committed")
             require(save.folder.name in host.aside(), f"{version} was staged, and is gone")
             self.note("staged steps set aside", version)
-        host.staged.clear()
+        host.staged[:] = [pair for pair in host.staged if pair[1].save.id in queued]
 
     def kill(self, process):
         process.dead = True
@@ -252,14 +272,16 @@ class _Simulation:
         whole = [step for step in oracle.steps() if oracle.whole(step)]
         listed = [step for step in oracle.listed() if step in oracle.safe_steps()]
         dice = rng.random()
-        if dice < 0.45 and len(listed) > 1:
+        if rng.random() < 0.25 and all(p.dead for p in self._processes.values()):
+            self._spoil_a_record(rng.choice(self._hosts))
+        elif dice < 0.45 and len(listed) > 1:
             step = rng.choice(whole[-2:])
             suffix = rng.choice(sorted(oracle.files(step).keys() - {names.META}))
             self.note("damaged files", step, suffix)
             world.damage(step, suffix, rng.choice(["flip", "cut", "delete"]))
         elif 0.45 <= dice < 0.8 and listed:
             # No precondition can stop a late create of a name that somebody has emptied.
-            delete = rng.random() < 0.4 and not self.network.is_creating_state
+            delete = rng.random() < 0.4 and not self.network.is_creating(names.STATE)
             self.note("spoiled state files", "deleted" if delete else "garbled")
             world.spoil_state(None if delete else b'model_checkpoint_path: "mod')
         elif dice >= 0.8 and len(listed) > 1 and all(p.dead for p in self._processes.values()):
@@ -267,6 +289,27 @@ class _Simulation:
             self.note("rollbacks", step)
             world.roll_back_by_hand(step)
             self.network.changes.append(None)
+
+    def _spoil_a_record(self, host):
+        """One for each host, so that the others are there to tell what it said."""
+        if host in self._spoiled or not host.stage.parent():
+            return
+        self._spoiled.add(host)
+        files = [
+            host.stage.folder / "parent.json",
+            *sorted(host.stage.steps.glob("*/manifest.json")),
+        ]
+        bucket, file = self.world.bucket, self.rng.choice(files)
+        if self.rng.random() < 0.3:
+            if {names.OWNER, names.STATE} <= bucket.data.keys() and not self.network.is_creating(
+                names.OWNER
+            ):
+                self.note("spoiled records", names.OWNER)
+                bucket.remove(names.OWNER)
+        elif len(files) > 1:
+            self.note("spoiled records", host.name, file.name)
+            host.disk.gate = lambda operation: operation.apply()
+            host.disk.replace_durably(file, b"")
 
     def _finish(self):
         world, oracle = self.world, self.world.oracle

@@ -37,8 +37,8 @@ class VolatileDisk(Disk):
     A file's bytes last once the file is synced, and a name once its folder is. A rename is atomic.
     """
 
-    def __init__(self, root):
-        self.root = root
+    def __init__(self, root, now):
+        self.root, self._now = root, now
         self.gate = lambda operation: operation.apply()
         self._top = _Folder()
         self._unsynced = []  # Each a list of (folder, name, node or None).
@@ -60,6 +60,8 @@ class VolatileDisk(Disk):
             if path.name not in self._node(path.parent).live:
                 self._link((path, _File()))
             file = self._node(path)
+            file.times = (self._now(),) * 2
+            os.utime(path, file.times)
             file.live = file.live + data if append else data
 
         data = b"".join(chunks)
@@ -142,7 +144,9 @@ def _restore(node, path, survives):
     if isinstance(node, _File):
         file = _File()
         file.live = file.synced = node.live if survives() else node.synced
+        file.times = node.times
         path.write_bytes(file.live)
+        os.utime(path, file.times)
         return file
     path.mkdir()
     folder = _Folder()

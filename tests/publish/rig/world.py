@@ -11,12 +11,17 @@ from tests.publish.rig.oracle import Oracle, require
 from tests.publish.rig.versions import make_version, prefix
 from tests.publish.rig.volatile_disk import VolatileDisk
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.publish.backlog import Backlog
+from tfckpt_hooks.publish.committer import Committer
 from tfckpt_hooks.publish.draft import Draft
 from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.settings import WriterSettings
 from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.publish.upload import Superseded
 from tfckpt_hooks.publish.workers import Workers
 from tfckpt_hooks.storage.clock import Clock
 from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed
@@ -48,10 +53,19 @@ class VirtualClock(Clock):
         self.sleep(seconds)
 
 
+class JobClock:
+    """The world's time, with a hurry of one job's own."""
+
+    hurried = cancelled = False
+
+    def __init__(self, clock):
+        self.monotonic, self.time = clock.monotonic, clock.time
+
+
 class Host:
-    def __init__(self, folder):
+    def __init__(self, folder, now):
         self.name = folder.name
-        self.disk = VolatileDisk(folder)
+        self.disk = VolatileDisk(folder, now)
         self.stage = Stage(folder / "stage", self.disk)
         self.staged = []  # Each (version, StagedStep) that a job here was told is safe.
 
@@ -70,7 +84,7 @@ class World:
         self.host = self.new_host()
 
     def new_host(self):
-        return Host(self._folder / f"host{next(self.numbers)}")
+        return Host(self._folder / f"host{next(self.numbers)}", self.clock.time)
 
     def new_version(self, step, **shape):
         version = make_version(step, len(self.oracle.versions[step]), **shape)
@@ -142,7 +156,7 @@ class Job:
         self.world = world
         self.host = host or world.host
         self.gate = gate or (lambda operation: operation.apply())
-        self.queue = []
+        self.clock = JobClock(world.clock)
         self.resume = None
         self.host.disk.gate = self._pass
         self.publisher = Publisher(
@@ -156,15 +170,27 @@ class Job:
             Journal(world.clock, world.events.append),
         )
         self.publisher.retention = Retention(keep)
+        journal = self.publisher.run.journal
+        self.backlog = Backlog(self.host.stage, WriterSettings(None, retry, RateLimit()), journal)
+        journal.on_retry = self.backlog.note_failure
+        self.committer = Committer(self.publisher, self.backlog, self.clock)
+        self._stock_skip, self.publisher.skip = self.publisher.skip, self._skip
 
-    def open(self):
+    @property
+    def queue(self):
+        return self.backlog.steps
+
+    def open(self, defer=False):
+        self.publisher.look(names.DEFAULT_BASENAME, with_stage=True)
         self.host.stage.create()
-        self.publisher.check_access()
-        self.recover()
+        self.recover(defer)
 
-    def recover(self):
+    def recover(self, defer=False):
+        """With `defer`, all staged steps but the newest are left in the queue."""
         safe = self.world.oracle.safe_steps()
-        self.resume = self.publisher.recover(names.DEFAULT_BASENAME)
+        self.resume = self.publisher.recover(
+            names.DEFAULT_BASENAME, self.backlog.add if defer else None
+        )
         still_safe = set(safe) & set(self.world.oracle.safe_steps())
         reached = -1 if self.resume.step is None else self.resume.step
         require(reached >= max(still_safe, default=-1), f"resumed at {reached}, behind {safe}")
@@ -178,7 +204,7 @@ class Job:
         def on_file(save, file):
             if early:
                 # An upload thread would keep this for the commit, which then looks again.
-                with contextlib.suppress(PreconditionFailed):
+                with contextlib.suppress(PreconditionFailed, Superseded):
                     publisher.uploader.start(save, file)
 
         try:
@@ -198,15 +224,15 @@ class Job:
                 self.host.stage.discard(save.folder)
             raise
         self.host.staged.append((version, staged))
-        self.queue.append(staged)
+        self.backlog.add(staged)
         return staged
 
-    def commit_next(self):
-        staged = self.queue[0]
-        self.publisher.publish(staged)
-        done = staged.save.step in self.world.oracle.committed.keys() | self.world.oracle.damaged
-        require(done or self.world.oracle.ledger_was_lost or self.replaced, "it is not committed")
-        self.queue.pop(0)
+    def commit_next(self, clean=True):
+        self.committer.commit_next()
+        if clean:
+            self.clean()
+
+    def clean(self):
         self.publisher.collect_parts()
         self.publisher.cleaner.retire()
 
@@ -219,6 +245,18 @@ class Job:
     def replaced(self):
         record = self.publisher.run.ownership._record
         return self.world.bucket.data.get(names.OWNER) != b"".join(record.chunks())
+
+    def _skip(self, staged):
+        steps = {*self.world.oracle.listed(), *(other.save.step for other in self.queue)}
+        newer = sum(step > staged.save.step for step in steps)
+        excused = self.world.oracle.ledger_was_lost or self.replaced
+        require(
+            excused or 0 < self.publisher.retention.max_to_keep <= newer, "retention would keep it"
+        )
+        self.host.staged[:] = [
+            pair for pair in self.host.staged if pair[1].save.id != staged.save.id
+        ]
+        self._stock_skip(staged)
 
     def _write_as_worker(self, save, number, data):
         """As on the direct route, a shard that is gone when checked gets a new folder."""

@@ -1,0 +1,251 @@
+"""Ways to use an Estimator, and states to find its folder in, that work with stock TensorFlow.
+
+Each is given a `Bench`, and returns what its hooks saw. The model's `w` grows by 1 in each step.
+"""
+
+import copy
+import os
+
+import tensorflow.compat.v1 as tf
+
+from tests.training.support import input_fn
+
+
+def model_fn(features, labels, mode, params):
+    weight = tf.get_variable("w", [], initializer=tf.zeros_initializer())
+    if mode == tf.estimator.ModeKeys.PREDICT:
+        return tf.estimator.EstimatorSpec(mode, predictions={"w": weight[None]})
+    with tf.control_dependencies([tf.assign_add(weight, params.get("gain", 1.0))]):
+        train_op = tf.assign_add(tf.train.get_global_step(), 1)
+    return tf.estimator.EstimatorSpec(
+        mode,
+        loss=tf.constant(0.0),
+        train_op=train_op,
+        eval_metric_ops={"w": tf.metrics.mean(weight)},
+    )
+
+
+class Bench:
+    def __init__(self, folder, prepare):
+        self.folder = folder
+        self._prepare = prepare
+        tf.io.gfile.makedirs(folder)
+
+    def estimator(self, warm_start_from=None, **config):
+        config = tf.estimator.RunConfig(self.folder, **{"save_checkpoints_steps": 10, **config})
+        made = tf.estimator.Estimator(model_fn, config=config, warm_start_from=warm_start_from)
+        self._prepare(made)
+        return made
+
+    def train(self, **options):
+        return self.estimator().train(input_fn, **options)
+
+    def save(self, name, w, step, number=None, **options):
+        """As a script of the user's would, with a plain Saver."""
+        path = os.path.join(self.folder, name)
+        tf.io.gfile.makedirs(os.path.dirname(path))
+        with tf.Graph().as_default(), tf.Session() as session:
+            tf.Variable(float(w), name="w")
+            tf.Variable(step, name="global_step", dtype=tf.int64)
+            session.run(tf.global_variables_initializer())
+            return tf.train.Saver().save(session, path, number, **options)
+
+    def write_state(self, text):
+        with tf.io.gfile.GFile(f"{self.folder}/checkpoint", "w") as file:
+            file.write(text)
+
+    def latest(self):
+        path = tf.train.latest_checkpoint(self.folder)
+        return [tf.train.load_variable(path, name).item() for name in ("global_step", "w")]
+
+
+class AfterSave(tf.train.CheckpointSaverListener):
+    def __init__(self, look):
+        self.look, self.saw = look, []
+
+    def after_save(self, session, step):
+        self.saw.append((int(step), self.look(session, step)))
+
+
+class AtStep(tf.train.SessionRunHook):
+    def __init__(self, step, action):
+        self.step, self.action, self.saw = step, action, []
+
+    def begin(self):
+        self.saver = tf.train.Saver()
+
+    def after_run(self, context, values):
+        if context.session.run(tf.train.get_global_step()) == self.step:
+            self.saw.append(self.action(self, context.session))
+
+
+def evaluate_after_each_save(bench):
+    model = bench.estimator()
+    listener = AfterSave(lambda *_: model.evaluate(input_fn, steps=1))
+    model.train(input_fn, max_steps=30, saving_listeners=[listener])
+    assert [scores["w"] for _, scores in listener.saw] == [0, 10, 20, 30]
+    return listener.saw
+
+
+def read_and_export_after_each_save(bench):
+    model = bench.estimator()
+    receiver = tf.estimator.export.build_raw_serving_input_receiver_fn({"x": tf.constant([0.0])})
+
+    def look(session, step):
+        export = model.export_saved_model(f"{bench.folder}/export/{step}", receiver).decode()
+        return bench.latest(), tf.train.load_variable(f"{export}/variables/variables", "w")
+
+    listener = AfterSave(look)
+    model.train(input_fn, max_steps=10, saving_listeners=[listener])
+    return listener.saw
+
+
+def read_what_a_direct_save_returns(bench):
+    def save(hook, session):
+        (saver,) = tf.get_collection(tf.GraphKeys.SAVERS)
+        return tf.train.load_variable(saver.save(session, f"{bench.folder}/model.ckpt", 7), "w")
+
+    hook = AtStep(7, save)
+    bench.train(hooks=[hook], max_steps=12)
+    return hook.saw
+
+
+def read_a_flushed_summary(bench):
+    def write_and_read(hook, session):
+        writer = tf.summary.FileWriterCache.get(bench.folder)
+        writer.add_summary(tf.Summary(value=[{"tag": "mine", "simple_value": 4}]), 5)
+        writer.flush()
+        paths = tf.io.gfile.glob(f"{bench.folder}/events*")
+        events = (event for path in paths for event in tf.train.summary_iterator(path))
+        return [e.step for e in events for value in e.summary.value if value.tag == "mine"]
+
+    hook = AtStep(5, write_and_read)
+    bench.train(hooks=[hook], max_steps=6)
+    return hook.saw
+
+
+def stop_early_after_a_first_evaluation(bench):
+    model = bench.estimator()
+    model.evaluate(input_fn, steps=1)
+    stop = tf.estimator.experimental.stop_if_higher_hook(
+        model, "w", 25, run_every_secs=None, run_every_steps=1
+    )
+    training = tf.estimator.TrainSpec(input_fn, max_steps=100, hooks=[stop])
+    tf.estimator.train_and_evaluate(
+        model, training, tf.estimator.EvalSpec(input_fn, 1, throttle_secs=0)
+    )
+    assert bench.latest()[0] < 40
+
+
+def two_saver_hooks(bench):
+    for last in (30, 60):
+        hooks = [
+            tf.train.CheckpointSaverHook(bench.folder, save_steps=every, checkpoint_basename=name)
+            for name, every in [("model.ckpt", 10), ("epoch.ckpt", 25)]
+        ]
+        bench.train(hooks=hooks, max_steps=last)
+    return os.path.basename(tf.train.latest_checkpoint(bench.folder))
+
+
+def a_hook_saves_under_a_later_number(bench):
+    def save(hook, session):
+        hook.saver.save(session, f"{bench.folder}/best.ckpt", 999)
+
+    bench.train(hooks=[AtStep(15, save)], max_steps=30)
+
+
+def steps_then_max_steps(bench):
+    for options in [{"steps": 7}, {"max_steps": 12}, {"max_steps": 12}, {"steps": 1}]:
+        bench.train(**options)
+
+
+def a_deep_copy_trains_with_its_own_params(bench):
+    other = copy.deepcopy(bench.estimator())
+    other._params["gain"] = 2.0
+    other.train(input_fn, max_steps=5)
+
+
+def a_number_that_is_not_the_step(bench):
+    bench.save("model.ckpt", w=100, step=0, number=500)
+    bench.train(max_steps=20)
+    bench.train(max_steps=25)
+    return tf.train.load_variable(f"{bench.folder}/model.ckpt-500", "w")
+
+
+def a_number_below_the_step(bench):
+    bench.save("model.ckpt", w=100, step=50, number=3)
+    bench.train(max_steps=20)
+    bench.train(max_steps=55)
+
+
+def pruned_into_the_folder(bench):
+    bench.train(max_steps=30)
+    bench.save("pruned.ckpt", w=1000, step=30)
+    bench.train(steps=5)
+    assert bench.latest() == [35, 1005]
+    return tf.train.load_variable(f"{bench.folder}/model.ckpt-30", "w")
+
+
+def pruned_at_an_earlier_step(bench):
+    bench.train(max_steps=30)
+    bench.save("pruned.ckpt", w=1000, step=5, number=5)
+    bench.train(max_steps=12)
+    bench.train(max_steps=22)
+
+
+def a_step_replaced_in_place(bench):
+    bench.train(max_steps=20)
+    bench.save("model.ckpt", w=1000, step=20, number=20)
+    bench.train(steps=1)
+
+
+def the_state_file_names_a_namesake_in_a_subfolder(bench):
+    bench.train(max_steps=20)
+    bench.save("best/model.ckpt", w=1000, step=20, number=20)
+    bench.write_state('model_checkpoint_path: "best/model.ckpt-20"\n')
+    bench.train(steps=3)
+
+
+def the_state_file_is_cut_down_to_an_earlier_step(bench):
+    bench.train(max_steps=30)
+    bench.write_state("model_checkpoint_path: 'model.' \"ckpt-10\"  # by hand\n")
+    bench.train(steps=3)
+    bench.train(steps=3)
+
+
+def a_later_checkpoint_is_dropped_in(bench):
+    bench.train(max_steps=10)
+    bench.save("model.ckpt", w=1000, step=50, number=50, write_state=False)
+    bench.train(max_steps=20)
+
+
+def warm_start_from_a_neighbour(bench):
+    path = bench.save("bert_model.ckpt", w=100, step=9000, write_state=False)
+    for last in (5, 15):
+        bench.estimator(warm_start_from=tf.estimator.WarmStartSettings(path, "w")).train(
+            input_fn, max_steps=last
+        )
+
+
+USAGES = [
+    evaluate_after_each_save,
+    read_and_export_after_each_save,
+    read_what_a_direct_save_returns,
+    read_a_flushed_summary,
+    stop_early_after_a_first_evaluation,
+    two_saver_hooks,
+    a_hook_saves_under_a_later_number,
+    steps_then_max_steps,
+    a_deep_copy_trains_with_its_own_params,
+]
+FOLDERS = [
+    a_number_that_is_not_the_step,
+    a_number_below_the_step,
+    pruned_into_the_folder,
+    pruned_at_an_earlier_step,
+    a_step_replaced_in_place,
+    the_state_file_names_a_namesake_in_a_subfolder,
+    the_state_file_is_cut_down_to_an_earlier_step,
+    a_later_checkpoint_is_dropped_in,
+    warm_start_from_a_neighbour,
+]

@@ -1,0 +1,85 @@
+"""Lets the job's other listeners and Savers find `model_dir` as they would without us."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import Any, Callable
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.log import logger
+from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.training.internals import TrainingLoop
+from tfckpt_hooks.training.patches import other_savers
+
+
+class Neighbours:
+    def __init__(
+        self,
+        loop: TrainingLoop,
+        writer: Writer,
+        after_save: str,
+        wait_for_commit: Callable[[], bool],
+    ) -> None:
+        self._loop = loop
+        self._writer = writer
+        self._wait_for_commit = wait_for_commit
+        self._waits = after_save == "committed"
+        self._told = False
+
+    def in_step_with(self, saver: Any) -> contextlib.AbstractContextManager[None]:
+        """Another Saver then rewrites the state file after our earlier saves, as with stock."""
+        hooks = self._loop.hooks
+        if any(map(self.is_our_prefix, other_savers.prefixes_of_other_savers(hooks, saver))):
+            raise SettingError(
+                f"Two CheckpointSaverHooks with different Savers both write {self._loop.basename} "
+                f"to {self._writer.location}. Give one another checkpoint_basename or folder."
+            )
+        if sum(isinstance(hook, tf.train.CheckpointSaverHook) for hook in hooks) > 1:
+            logger.warning(
+                "A second CheckpointSaverHook writes straight to its folder, so an outage there "
+                "can still pause or roll back training. Turn it off, or raise "
+                "GCS_RETRY_CONFIG_MAX_RETRIES where it runs."
+            )
+        return other_savers.around_state_file_updates(self._is_model_dir, self._update_state_file)
+
+    def is_our_prefix(self, save_path: str) -> bool:
+        folder, basename = os.path.split(save_path)
+        return self._is_model_dir(folder) and basename == self._loop.basename
+
+    def before_their_after_save(self) -> None:
+        self._wait_for(_acting(self._loop.other_listeners))
+
+    def after_direct_save(self) -> None:
+        """Whoever calls `Saver.save` gets a path, and may read it next."""
+        listeners = other_savers.listeners_of_calling_hook()
+        self._wait_for(["the caller of Saver.save"] if listeners is None else _acting(listeners))
+
+    def _wait_for(self, readers: list[str]) -> None:
+        if not (readers and self._waits):
+            return
+        if not self._told:
+            self._told = True
+            logger.warning(
+                "Training waits for each commit, since %s may read the checkpoint after a save. If "
+                'it does not, set after_save="snapshot"; or move its work to on_event.',
+                ", ".join(readers),
+            )
+        if not self._wait_for_commit():
+            # As stock's save would have failed. They must not be given an older step for this one.
+            raise tf.errors.AbortedError(None, None, "The checkpoint was lost before its commit.")
+
+    def _is_model_dir(self, folder: Any) -> bool:
+        return folder_within(self._writer.location, os.fsdecode(folder) or ".") == ""
+
+    def _update_state_file(self, update: Callable[[], None]) -> None:
+        self._wait_for_commit()
+        update()
+        self._writer.publisher.note_foreign_save()
+
+
+def _acting(listeners: list[Any]) -> list[str]:
+    return [type(one).__name__ for one in listeners if other_savers.acts_after_save(one)]
