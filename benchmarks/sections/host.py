@@ -58,8 +58,8 @@ def _remote(bench: Bench) -> Row:
     size = bench.pick(GIB, 16 * MIB)
     table = Table(
         f"{size // MIB} MiB on one remote worker, {SPEED / 1e6:g} MB/s a connection. The pause "
-        "is the time in the saver hook, with mesh's copy to the masters. Lost adds what later steps "
-        "lose, which here share their cores with the upload and the bucket.",
+        "is the time in the saver hook, with mesh's copy to the masters. Lost adds what later "
+        "steps lose, which here share their cores with the upload and the bucket.",
         model="",
         contender="",
         save_count="saves",

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfckpt_hooks.formats import crc, names
-from tfckpt_hooks.formats.names import prefix_of, step_of
+from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.publish import staged_checks
 from tfckpt_hooks.publish.diagnosis import Diagnosis
@@ -19,6 +19,7 @@ from tfckpt_hooks.publish.manifest import (
     read_manifest,
     serialize_manifest,
 )
+from tfckpt_hooks.publish.mend import sound_state
 from tfckpt_hooks.publish.ownership import read_run_id
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.stage import Stage, step_in
@@ -40,9 +41,11 @@ class Judgement(NamedTuple):
 
 def lost_run_id(store: Store, stage: Stage | None) -> str:
     """For a run without an owner record: the stage's id, unless the folder was wiped."""
-    run_id = stage.run_id() if stage else ""
+    if stage is None or not stage.run_id():
+        return ""
+    steps = store.list(f"{stage.basename() or names.DEFAULT_BASENAME}-")
     signs = (names.STATE, names.OWNER, names.GRAPH)
-    return run_id if run_id and any(map(store.stat, signs)) else ""
+    return stage.run_id() if any(map(store.stat, signs)) or any(steps) else ""
 
 
 def run_id_of(store: Store, stage: Stage) -> str:
@@ -70,21 +73,17 @@ def judge_stage(
     placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
     disagreement = None if placed else _disagreement(stage, in_bucket, diagnosis)
     stored = {step.prefix: step for step in diagnosis.steps}
-    state = diagnosis.stored.state
-    known = {step.prefix for step in diagnosis.steps if step.has_all_files}
-    if state:
-        known = {*map(prefix_of, state.paths), *(prefix for prefix, _ in state.retiring)}
+    known = _steps_of_the_run(diagnosis)
     waiting: list[StagedStep] = []
     done = []
     for staged in (staged for staged in sealed if staged is not placed):
         save, problem = staged.save, disagreement
-        if not problem and in_bucket.step is not None and save.step <= in_bucket.step:
+        if not problem and (save.step == in_bucket.step or save.prefix in known):
             index = stored[save.prefix].index_file if save.prefix in stored else None
-            if staged_checks.holds(store, index, staged.index_file) and save.step < in_bucket.step:
+            if staged_checks.holds(store, index, staged.index_file):
                 done.append(staged)
                 continue
-            if save.step == in_bucket.step or save.prefix in known:
-                problem = f"the run has had a step {save.step} already"
+            problem = f"the run has had a step {save.step} already"
         if not problem and waiting and waiting[-1].save.step == save.step:
             problem = f"step {save.step} is staged twice"
         problem = problem or staged_checks.find_local_damage(staged, read)
@@ -133,6 +132,14 @@ def describe_loss(stage: Stage, unsealed: Path) -> str | None:
 
 def describe_refusal(step: int, problem: str, where: Path) -> str:
     return f"Staged step {step} is not published: {problem}. It is kept in {where}."
+
+
+def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
+    """The earlier prefixes that the state file will list or retire, once it is mended."""
+    if diagnosis.newest is None:
+        return set()
+    state = sound_state(diagnosis, 0)
+    return {*state.paths[:-1], *(prefix for prefix, _ in state.retiring)}
 
 
 def _read_sound_manifest(folder: Path) -> StagedStep | None:

@@ -76,7 +76,9 @@ class Retrier:
                         raise
                 failing_for = now - failing_since
                 spell, retry_after = self._note_failure(), getattr(error, "retry_after", None)
-                quick = failures == quick_retries + 1 <= Credit.QUICK_RETRIES and self._may_hurry(error)
+                quick = failures == quick_retries + 1 <= Credit.QUICK_RETRIES and self._may_hurry(
+                    error
+                )
                 quick_retries += quick
                 by_spell[spell] += not quick
                 delay = next_delay(
