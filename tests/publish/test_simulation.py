@@ -44,6 +44,11 @@ def test_promises_hold_under_every_kind_of_fault(first):
     assert totals["steps committed"] > 500
 
 
+@pytest.mark.parametrize("seed", [431, 749, 1059, 1121, 1126, 1148, 1470, 1769])
+def test_rare_interleavings_of_lost_records_and_late_requests(seed):
+    assert simulate(seed)["steps committed"]
+
+
 def test_a_seed_gives_the_same_trace_each_time():
     for seed in range(15):
         first, second = [], []

@@ -157,3 +157,22 @@ def test_an_object_can_be_composed_onto_itself(store, consume):
     assert same.generation != first.generation
     longer = store.compose("a", [same, put(store, "b", b"tail")], same.generation, consume)
     assert store.read_all(longer) == b"headtail"
+
+
+@pytest.mark.parametrize("consume", [False, True])
+def test_a_copy_needs_a_free_name_and_has_the_same_bytes(store, consume):
+    source, taken = put(store, "a", b"weights"), put(store, "taken")
+    with pytest.raises(PreconditionFailed):
+        store.copy("taken", source, ABSENT, consume)
+    copy = store.copy("b", source, ABSENT, consume)
+    assert (store.read_all(copy), store.stat("taken")) == (b"weights", taken)
+    assert consume or store.stat("a") == source
+
+
+def test_a_reader_that_holds_a_file_open_sees_what_is_appended(tmp_path):
+    store = FolderStore(tmp_path)
+    first = put(store, "events", b"head")
+    with open(tmp_path / "events", "rb") as reader:
+        assert reader.read() == b"head"
+        store.compose("events", [first, put(store, "b", b"tail")], first.generation, consume=True)
+        assert reader.read() == b"tail"
