@@ -68,18 +68,11 @@ def test_what_cannot_work_is_refused_with_the_remedy(launcher, tmp_path, typed, 
 
 
 @pytest.mark.skipif(OLD_T5, reason="TensorFlow 2.2 has an S3 client, which would go looking for S3")
-@pytest.mark.parametrize(
-    ("way", "message"),
-    [
-        ("attach", "Use gs://BUCKET/FOLDER"),
-        # The saver hook opens its event file before it calls any listener.
-        ("listener", "File system scheme 's3' not implemented"),
-    ],
-)
-def test_s3_is_refused(launcher, way, message):
+@pytest.mark.parametrize("way", ["attach", "listener"])
+def test_s3_is_refused(launcher, way):
     output = launcher.run(COUNTER, "s3://bucket/run", way, fails=True)
     assert "trained a step" not in output
-    assert message in output.splitlines()[-1]
+    assert "Use gs://BUCKET/FOLDER" in output.splitlines()[-1]
 
 
 def test_staging_dir_takes_a_tilde_and_spaces(launcher, model_dir, tmp_path):

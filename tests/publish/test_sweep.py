@@ -115,17 +115,19 @@ def _run(world, situation, work, point, fault):
     if fault in ("power cut", "uneven power cut"):
         rng = random.Random(point)
         world.host.disk.cut_power(lambda: fault != "power cut" and rng.random() < 0.5)
-    _check_restart(world, work, least, power_cut=fault == "kill, and a power cut later")
+    resumed = _check_restart(world, power_cut=fault == "kill, and a power cut later")
+    if work is recover and resumed != least:
+        # The cut undid the delete of the damaged step's staged copy, which then mends it.
+        assert "power cut" in fault and (situation, resumed) == (situations.newest_damaged, 20)
     return trap.sprung
 
 
-def _check_restart(world, work, least, power_cut):
+def _check_restart(world, power_cut):
     oracle = world.oracle
     job = world.start(keep=_KEEP)
     assert not world.uncommitted()
-    assert job.resume.step == oracle.latest()
-    if work is recover:
-        assert job.resume.step == least
+    resumed = job.resume.step
+    assert resumed == oracle.latest()
 
     # What the dead job did not sync must not undo what this one stages.
     job.stage(200, shard_count=1, part_size=256)
@@ -141,3 +143,4 @@ def _check_restart(world, work, least, power_cut):
     assert oracle.ledger_was_lost or oracle.steps() == oracle.listed()
     assert not world.bucket.names(names.PARTS)
     assert not world.host.stage.step_folders()
+    return resumed

@@ -79,6 +79,7 @@ class Cluster:
 
     def freeze(self, number):
         self._processes[number].send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.pid(number), os.WSTOPPED | os.WNOWAIT)
 
     def thaw(self, number):
         self._processes[number].send_signal(signal.SIGCONT)

@@ -16,7 +16,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, attach
-from tfckpt_hooks.publish import patience, writer
+from tfckpt_hooks.publish import patience, side_file_sender, writer
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.training.capture import Capture
 
@@ -32,7 +32,7 @@ def hang():
 
 def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
     monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
-    monkeypatch.setattr(writer, "_SPOOL_INTERVAL", 0.1)
+    monkeypatch.setattr(side_file_sender, "_SPOOL_INTERVAL", 0.1)
     monkeypatch.setattr(writer, "_LAST_SPOOL_LIMIT", 0.1)
     listener = Listener(retry=quick_retry(deadline=4))
 

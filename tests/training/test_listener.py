@@ -316,8 +316,9 @@ def test_bare_gin_bindings_take_effect(tmp_path, folder, log):
 
 
 def test_a_session_at_another_step_than_the_restored_one_is_refused(folder):
+    def resetting_the_step():
+        return {"scaffold": tf.train.Scaffold(local_init_op=tf.train.get_global_step().assign(7))}
+
     train(estimator(folder), Listener(), 2)
-    for path in Path(folder).glob("model.ckpt-2.*"):
-        path.rename(str(path).replace("ckpt-2", "ckpt-50"))
-    with pytest.raises(CheckpointError, match="starts at step 2"):
-        train(estimator(folder), Listener(), 60)
+    with pytest.raises(CheckpointError, match="starts at step 7"):
+        train(estimator(folder, counter_model(extra=resetting_the_step)), Listener(), 60)

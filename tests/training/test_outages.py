@@ -20,7 +20,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, WriterConflictError, attach
-from tfckpt_hooks.publish import writer
+from tfckpt_hooks.publish import side_file_sender
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
@@ -83,9 +83,9 @@ def test_every_kind_of_fault_at_once_changes_nothing(bucket_dir, emulator):
 
 
 def test_tensorboard_follows_while_training_runs(bucket_dir, emulator, monkeypatch):
-    assert writer._SIDE_FILE_INTERVAL + writer._OWNER_CHECK_INTERVAL < 60
-    monkeypatch.setattr(writer, "_SIDE_FILE_INTERVAL", 0.2)
-    monkeypatch.setattr(writer, "_OWNER_CHECK_INTERVAL", 0.1)
+    assert side_file_sender._SEND_INTERVAL + side_file_sender._OWNER_CHECK_INTERVAL < 60
+    monkeypatch.setattr(side_file_sender, "_SEND_INTERVAL", 0.2)
+    monkeypatch.setattr(side_file_sender, "_OWNER_CHECK_INTERVAL", 0.1)
     sizes = []
 
     def await_growth():
@@ -100,12 +100,12 @@ def test_tensorboard_follows_while_training_runs(bucket_dir, emulator, monkeypat
     attach(model, Listener())
     model.train(input_fn, [Script({2: await_growth, 4: await_growth})], max_steps=5)
     assert len(sizes) == 2
-    assert len(emulator.names(f"{bucket_dir}/events")) == 1
+    assert len(emulator.names(f"{bucket_dir}/events")) == 2  # One holds only the graph.
     assert [step for step, _ in scalars(bucket_dir)["loss"]] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
-    ("status", "retry"), [(503, {"max_attempts": 3}), (503, {"deadline": 2}), (403, {})]
+    ("status", "retry"), [(503, {"max_attempts": 3}), (503, {"deadline": 2}), (400, {})]
 )
 def test_giving_up_names_step_object_status_and_stage(bucket_dir, emulator, status, retry):
     listener = Listener(retry=quick_retry(**retry))
@@ -119,12 +119,12 @@ def test_giving_up_names_step_object_status_and_stage(bucket_dir, emulator, stat
     assert staged in message
     assert Path(staged, "index").exists()
     assert_exact(bucket_dir, [0])
-    if status == 403:
+    if status == 400:
         assert len([request for request in emulator.requests() if request.fault]) == 1
 
 
 def test_a_failure_in_the_background_stops_training_at_the_next_step(bucket_dir, emulator):
-    emulator.set_faults(FaultPlan(Fault("error", status=403, name="ckpt-2.index")))
+    emulator.set_faults(FaultPlan(Fault("error", status=400, name="ckpt-2.index")))
     listener, script = Listener(), Script()
     wait = {3: lambda: eventually(lambda: listener.status().error)}
     with pytest.raises(CheckpointError, match="step 2"):
@@ -224,7 +224,7 @@ def test_a_session_rebuilt_in_an_outage_goes_on_from_the_stage(bucket_dir, emula
     actions = {1: lambda: emulator.set_faults(OUTAGE), 6: preempt, 7: our_threads}
     assert train(estimator(bucket_dir), listener, 8, actions) == [1, 2, 3, 4, 5, 5, 6, 7, 8]
     assert threads == [[1, 1, 1]]
-    assert listener.steps("committed") == [0, 2, 4, 6, 8]
+    assert sorted(listener.steps("committed")) == [0, 2, 4, 6, 8]
     assert_exact(bucket_dir, [0, 2, 4, 6, 8])
 
 

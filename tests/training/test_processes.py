@@ -34,7 +34,9 @@ def test_after_sigkill_a_restart_resends_only_what_was_in_flight(start, emulator
     assert restart.trained == [11, 12, 13]
     assert "holds the stage" not in restart.log, "the dead job's forked child kept its lock"
     resent = [
-        r.name for r in emulator.requests() if r.operation == "write" and "parts/5-" in r.name
+        r.name
+        for r in emulator.requests()
+        if r.operation == "write" and re.search(r"parts/5-\w+/(?!commit-)", r.name)
     ]
     assert len(resent) == 1
     assert re.search(stuck_part, resent[0])

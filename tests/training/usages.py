@@ -127,9 +127,7 @@ def read_a_flushed_summary(bench):
 def stop_early_after_a_first_evaluation(bench):
     model = bench.estimator()
     model.evaluate(input_fn, steps=1)
-    stop = tf.estimator.experimental.stop_if_higher_hook(
-        model, "w", 25, run_every_secs=None, run_every_steps=1
-    )
+    stop = tf.estimator.experimental.stop_if_higher_hook(model, "w", 25, run_every_secs=1e-9)
     training = tf.estimator.TrainSpec(input_fn, max_steps=100, hooks=[stop])
     tf.estimator.train_and_evaluate(
         model, training, tf.estimator.EvalSpec(input_fn, 1, throttle_secs=0)

@@ -43,7 +43,7 @@ def test_a_step_left_in_the_stage_brings_its_state_along(tpu, bucket_dir, emulat
 def test_the_state_of_a_step_that_was_never_committed_is_not_used(
     tpu, bucket_dir, emulator, tmp_path
 ):
-    emulator.set_faults(FaultPlan(Fault("error", status=403, name=r"model\.ckpt-4\.index")))
+    emulator.set_faults(FaultPlan(Fault("error", status=400, name=r"model\.ckpt-4\.index")))
     with pytest.raises(CheckpointError, match="step 4 was not committed"):
         model.train(tpu(Listener()), 4)
     assert emulator.names(f"{bucket_dir}/input.ckpt-4.index")
