@@ -75,11 +75,17 @@ def diagnose(
         unsound.extend((step, problem) for problem in problems[:1])
         return bool(problems)
 
-    def was_cut_short(step: StoredStep) -> bool:
+    def is_ours(step: StoredStep) -> bool:
         if not adopt or step.step not in marked:
             return False
+        crc = examiner.examine(step).index_crc
+        return any((mark.step, mark.index_crc) == (step.step, crc) for mark in marks)
+
+    def was_cut_short(step: StoredStep) -> bool:
+        """A state file that was written since is an order."""
+        generation = generation_of(stored.info)
         return (
-            Mark(step.step, generation_of(stored.info), examiner.examine(step).index_crc) in marks
+            is_ours(step) and Mark(step.step, generation, examiner.examine(step).index_crc) in marks
         )
 
     def is_usable(step: StoredStep) -> bool:
@@ -103,7 +109,7 @@ def diagnose(
     behind = [
         s for s in live if s.step < newest.step and s.step in marked and s.prefix not in judged
     ]
-    unlisted = [step for step in behind if not is_damaged(step) and was_cut_short(step)]
+    unlisted = [step for step in behind if not is_damaged(step) and is_ours(step)]
     later = [step for step in later if step.step > newest.step]
     verdict = examiner.examine(newest)
     return Diagnosis(

@@ -21,6 +21,7 @@ from tfckpt_hooks.publish.diagnosis import Diagnosis, diagnose, require_a_start,
 from tfckpt_hooks.publish.examiner import Examiner
 from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.manifest import Save, StagedStep
+from tfckpt_hooks.publish.marks import list_marks
 from tfckpt_hooks.publish.ownership import despite_races, new_id
 from tfckpt_hooks.publish.run import Run
 from tfckpt_hooks.publish.stage import Stage
@@ -82,7 +83,7 @@ class Publisher:
         self.basename = names.DEFAULT_BASENAME
         self.latest_path: str | None = None  # What TensorFlow would restore.
         self.latest_step: int | None = None  # The global step in that, if known; 0 without one.
-        self._half_placed: set[str] = set()
+        self._half_placed: set[int] = set()
 
     @property
     def committed_step(self) -> int | None:
@@ -137,7 +138,9 @@ class Publisher:
         self._note_start(diagnosis)
         require_a_start(diagnosis, run.store.url(""), bool(waiting))
         prefixes = {staged.save.prefix for staged in waiting}
-        self._half_placed = prefixes & {step.prefix for step in diagnosis.steps}
+        # A mark counts too, since a dead job's request may yet give that step a final name.
+        marks = list_marks(run.store) if len(waiting) > 1 else ()
+        self._half_placed = {s.step for s in diagnosis.steps} | {mark.step for mark in marks}
 
         def set_aside_unsound(but: set[str]) -> None:
             despite_races(lambda: mend.set_aside_unsound(run, diagnosis, but | prefixes))
@@ -195,7 +198,7 @@ class Publisher:
         """Those that a later commit has passed, and that retention would delete at once."""
         passed = [s.save for s in queued if s.save.step < (self.committed_step or 0)]
         doomed = {save.id for save in doomed_on_arrival(self.run, passed, self.retention)}
-        return [s for s in queued if s.save.id in doomed and s.save.prefix not in self._half_placed]
+        return [s for s in queued if s.save.id in doomed and s.save.step not in self._half_placed]
 
     def skip(self, staged: StagedStep) -> None:
         step = staged.save.step
