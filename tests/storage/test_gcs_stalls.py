@@ -32,7 +32,7 @@ def sockets():
 def test_a_stuck_upload_is_cut_and_repeated(emulator, transport, connect, action, size):
     errors = []
     store = retrying(connect(stall_timeout=STALL), errors=errors)
-    emulator.set_faults(FaultPlan(Fault(action, times=1)))
+    emulator.set_faults(FaultPlan(Fault(action, name="a$", times=1)))
     assert put(store, "a", bytes(size)).size == size
     assert "stalled" in str(errors[0])
 

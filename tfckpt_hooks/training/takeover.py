@@ -306,9 +306,11 @@ class Takeover(tf.train.SessionRunHook):  # type: ignore[misc]
             self._saving.save(sess, prefix, step)
         else:
             # A direct call skips the listeners, and its caller may end the session next.
-            self._saving.begin_pause(sess, step)
-            for mesh_listener in self._loop.mesh_listeners:
-                mesh_listener.before_save(sess, step)
+            is_new = self._saving.begin_pause(sess, step) is not None
+            # Before the first step the masters are right, and the slices may not be filled yet.
+            if is_new and step > self._first_step:
+                for mesh_listener in self._loop.mesh_listeners:
+                    mesh_listener.before_save(sess, step)
             self._saving.save(sess, prefix, step)
             self._saving.wait_until_staged()
             self._neighbours.after_direct_save()

@@ -35,8 +35,9 @@ def mesh_estimator(addresses, model_dir, loop=2, every=4, variables=6, size=8):
                 mtf.MtfRestoreHook(lowering),
                 tf.train.CheckpointSaverHook(model_dir, None, every, saver, listeners=listeners),
             ]
+            hooks[-1]._set_steps_per_run(loop)  # Or on 2.2 it notices each save a loop late.
             return tf.estimator.tpu.TPUEstimatorSpec(
                 mode, loss=tf.constant(0.0), train_op=train_op, training_hooks=hooks
             )
 
-    return estimator_on(addresses, model_dir, model_fn, loop, every)
+    return estimator_on(addresses, model_dir, model_fn, loop, every=None)

@@ -61,6 +61,7 @@ def estimator_on(addresses, model_dir, model_fn, loop, every, keep=None):
         model_dir=model_dir,
         session_config=session_config,
         save_checkpoints_steps=every,
+        save_checkpoints_secs=None,
         keep_checkpoint_max=keep,
         tpu_config=tf.estimator.tpu.TPUConfig(
             loop, num_cores_per_replica=1, per_host_input_for_training=broadcast

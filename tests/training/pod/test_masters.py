@@ -51,6 +51,19 @@ def test_only_the_step_is_copied_and_training_on_changes_nothing(cluster, bucket
     assert_exact(bucket_dir, [0, 4, 8])
 
 
+def test_a_save_before_mesh_has_filled_the_slices_leaves_the_masters_alone(cluster, bucket_dir):
+    class EarlySaver(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            (saver,) = tf.get_collection(tf.GraphKeys.SAVERS)
+            saver.save(session, f"{bucket_dir}/model.ckpt", tf.train.get_global_step())
+
+    for max_steps in (4, 8):
+        estimator = mesh_model.mesh_estimator(cluster.addresses, bucket_dir)
+        attach(estimator, Listener())
+        estimator.train(model.batches(), [EarlySaver()], max_steps=max_steps)
+    assert_exact(bucket_dir, [0, 4, 8])
+
+
 def test_whatever_writes_to_a_master_waits_until_it_is_staged(cluster, bucket_dir, monkeypatch):
     written = threading.Event()
     hold_staging(monkeypatch, 4, lambda capture: capture.awaited or written.is_set())
