@@ -11,8 +11,20 @@ import tfckpt_hooks
 import tfckpt_hooks.testing
 
 PACKAGE = Path(tfckpt_hooks.__file__).parent
-SHARED = ["errors", "log", "records"]
-LAYERS = ["policy", "formats", "storage", "publish", "training", "testing", "cli"]
+SHARED = ["errors", "events"]
+LAYERS = [
+    "policy",
+    "runtime",
+    "formats",
+    "storage",
+    "transfer",
+    "run",
+    "stage",
+    "publish",
+    "training",
+    "testing",
+    "cli",
+]
 MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 
 
@@ -52,7 +64,7 @@ def test_only_training_imports_tensorflow_and_only_one_module_its_private_parts(
     frameworks = importers_of("tensorflow", "mesh_tensorflow", "gin")
     assert {layer_of(path) for path in frameworks} == {"training"}
     assert importers_of("tensorflow.python", "tensorflow_estimator") == {
-        PACKAGE / "training" / "internals.py"
+        PACKAGE / "training" / "patches" / "loop.py"
     }
 
 

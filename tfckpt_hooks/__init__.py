@@ -5,12 +5,12 @@ Importing this package does not load TensorFlow.
 """
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.records import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.training.attach import attach
-from tfckpt_hooks.training.gin_names import configurable as _configurable
 from tfckpt_hooks.training.listener import StagedCheckpointListener
+from tfckpt_hooks.training.patches.gin import configurable as _configurable
 
 __all__ = [
     "CheckpointError",

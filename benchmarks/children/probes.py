@@ -73,11 +73,11 @@ class SetUpTimer:
     """The listener's work before the first session."""
 
     def __init__(self) -> None:
-        from tfckpt_hooks.publish.writer import Writer
-        from tfckpt_hooks.training.graph_ops import GraphOps
+        from tfckpt_hooks.publish.background import BackgroundPublisher
+        from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 
-        self._recover = time_calls(Writer, "recover")
-        self._ops = time_calls(GraphOps, "__init__")
+        self._recover = time_calls(BackgroundPublisher, "recover")
+        self._ops = time_calls(SnapshotGraph, "__init__")
 
     def read(self) -> Row:
         return {

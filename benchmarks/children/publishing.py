@@ -11,10 +11,10 @@ from benchmarks.children.limits import metered
 from benchmarks.harness import MODEL_DIR, Row
 from tfckpt_hooks import RateLimit, RetryPolicy
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
-from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.manifest import StagedFile
+from tfckpt_hooks.formats.manifest import StagedFile
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.settings import WriterSettings
-from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.testing import FaultPlan
 
@@ -39,7 +39,9 @@ def resend(
 ) -> Row:
     writer = _open(work, retry)
     save = writer.publisher.new_save("model.ckpt-1", 1, time.time(), part_size)
-    draft = Draft(save, 1, writer.stage.disk, lambda size: None, lambda save, file: None)
+    draft = PendingCheckpoint(
+        save, 1, writer.stage.disk, lambda size: None, lambda save, file: None
+    )
     data = os.urandom(parts * part_size)
     with draft.shard_path(0).open("wb") as file:
         shard = ShardWriter(file.write)
@@ -57,7 +59,9 @@ def resend(
     return {**row, "sent_over_stored": row["sent_bytes"] / staged.size, "intact": stored == data}
 
 
-def _open(work: Path, retry: RetryPolicy) -> Writer:
-    writer = Writer(parse_location(MODEL_DIR), WriterSettings(work / "stage", retry, RateLimit()))
+def _open(work: Path, retry: RetryPolicy) -> BackgroundPublisher:
+    writer = BackgroundPublisher(
+        parse_location(MODEL_DIR), WriterSettings(work / "stage", retry, RateLimit())
+    )
     writer.recover(None)
     return writer

@@ -12,7 +12,7 @@ from benchmarks.sections.compare import SPEED
 from tfckpt_hooks import RateLimit
 from tfckpt_hooks.policy.units import GIB, MIB
 from tfckpt_hooks.testing import FaultPlan
-from tfckpt_hooks.training.route_choice import choose_route
+from tfckpt_hooks.training.routes.choice import choose_route
 
 _GIVING_BACK = {"MALLOC_MMAP_THRESHOLD_": str(MIB)}  # Or glibc keeps gigabytes of freed tensors.
 _CAPPED = FaultPlan(bytes_per_second=SPEED)

@@ -9,10 +9,10 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.crc import crc32c
 from tfckpt_hooks.formats.index import merge_indexes, serialize_index
+from tfckpt_hooks.formats.manifest import Parent, SaveAttempt
 from tfckpt_hooks.formats.state import parse_state
-from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.manifest import Parent, Save
-from tfckpt_hooks.publish.stage import Stage, stage_folder
+from tfckpt_hooks.stage.pending import PendingCheckpoint
+from tfckpt_hooks.stage.stage import Stage, stage_folder
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import parse_location
 
@@ -117,8 +117,8 @@ def leave_stage(staging_dir, place, *steps):
     newest = max(place.steps(), default=None)
     stage.set_parent(Parent(RUN_ID, newest, _index_crc(place, newest)))
     for step in steps:
-        save = Save(f"model.ckpt-{step}", step, "ab", 1e9, 2**20, stage.steps / f"{step}-ab")
-        draft = Draft(save, 2, stage.disk, lambda size: None, lambda save, file: None)
+        save = SaveAttempt(f"model.ckpt-{step}", step, "ab", 1e9, 2**20, stage.steps / f"{step}-ab")
+        draft = PendingCheckpoint(save, 2, stage.disk, lambda size: None, lambda save, file: None)
         for shard in range(2):
             data, index = make_shard(step, shard)
             draft.shard_path(shard).write_bytes(data)

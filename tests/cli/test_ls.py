@@ -2,9 +2,9 @@ import pytest
 
 from tests.cli.runs import Bucket, leave_stage, shard_name
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.publish.stage_lock import StageLock
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
+from tfckpt_hooks.storage.locks import StageLock
 
 
 def test_shows_each_state_and_writes_nothing(tfckpt, place):

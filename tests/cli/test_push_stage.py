@@ -3,8 +3,8 @@ import shutil
 import pytest
 
 from tests.cli.runs import OWNER, Folder, leave_stage
-from tfckpt_hooks.publish.stage_lock import StageLock
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.storage.locks import StageLock
 
 
 def stage_contents(stage):

@@ -2,10 +2,7 @@
 
 import pytest
 
-from tfckpt_hooks.policy.pacing import RateLimit
-from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.backlog import Backlog
-from tfckpt_hooks.publish.settings import WriterSettings
+from tfckpt_hooks.stage.queue import StageQueue
 
 
 @pytest.mark.parametrize(
@@ -16,10 +13,7 @@ def test_steps_are_dropped_only_if_that_makes_the_room(world, steps_needed, to_f
     job = world.start()
     staged = [job.stage(step) for step in (1, 2, 3, 4)]
     size, full = min(one.local_size for one in staged), job.backlog.staged_bytes
-    settings = WriterSettings(
-        None, RetryPolicy(), RateLimit(), max_staged_bytes=full, when_full="drop_oldest"
-    )
-    backlog = Backlog(world.host.stage, settings, job.publisher.run.journal)
+    backlog = StageQueue(world.host.stage, job.publisher.run.journal, full, "drop_oldest")
     for one in staged:
         backlog.add(one)
     assert backlog.try_reserve(steps_needed * size, to_follow * size) == bool(dropped)

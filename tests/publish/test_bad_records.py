@@ -9,8 +9,8 @@ from tests.publish.rig.world import Trap
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import DT_STRING, serialize_index
-from tfckpt_hooks.publish.integrity import examine
-from tfckpt_hooks.publish.survey import find_checkpoint
+from tfckpt_hooks.run.checkpoint import find_checkpoint
+from tfckpt_hooks.run.integrity import examine
 
 _GARBAGE = [None, b"", b"[]", b"[" * 100_000, b'{"format": 1, "run_id": [], "step": "x"}', b"\xff"]
 

@@ -7,7 +7,7 @@ from tests.publish.rig.world import EPOCH, Job, at
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import MAX_STATE_BYTES
-from tfckpt_hooks.publish.survey import read_state
+from tfckpt_hooks.run.checkpoint import read_state
 from tfckpt_hooks.storage.store import NotFound, TransientError
 
 _PRETRAINED = "gs://models/base/model.ckpt-1000"

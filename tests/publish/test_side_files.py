@@ -5,12 +5,12 @@ import random
 import pytest
 
 from tfckpt_hooks import RetryPolicy
-from tfckpt_hooks.publish.journal import Journal
+from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.side_files import SideFiles
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.folder import FolderStore
 
@@ -20,9 +20,9 @@ def start(tmp_path):
     def start_job(*charge):
         stage, clock = Stage(tmp_path / "stage", Disk()), Clock()
         stage.create()
-        store, workers = FolderStore(tmp_path / "run"), Workers(0, "inline")
+        store, workers = FolderStore(tmp_path / "run"), ThreadPool(0, "inline")
         publisher = Publisher(
-            store, stage, RetryPolicy(), 0, clock, random.Random(), workers, Journal(clock)
+            store, stage, RetryPolicy(), 0, clock, random.Random(), workers, EventLog(clock.time)
         )
         publisher.take_over()
         side_files = SideFiles(publisher.run, stage, *charge)

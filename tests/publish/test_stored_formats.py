@@ -8,7 +8,7 @@ from tests.publish.rig.world import Trap
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import parse_state
-from tfckpt_hooks.publish.stage import Stage
+from tfckpt_hooks.stage.stage import Stage
 
 _FIXTURE = Path(__file__).parent / "fixtures" / "format-1"
 

@@ -4,7 +4,7 @@ import threading
 import google.auth.credentials
 
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
 from tfckpt_hooks.storage.store import ABSENT, Body
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.storage.support import LongestWait, VirtualClock
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
 

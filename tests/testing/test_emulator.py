@@ -125,7 +125,8 @@ time.sleep(60)
 def test_serving_in_the_foreground_keeps_objects_after_an_interrupt(tmp_path):
     program = """
 import contextlib, json, signal, sys
-from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.testing import Fault
+from tfckpt_hooks.testing import FaultPlan
 from tfckpt_hooks.testing._serve import serve
 signal.signal(signal.SIGINT, signal.default_int_handler)
 plan = FaultPlan(Fault("error", times=1))

@@ -10,7 +10,8 @@ from tensorflow.python.ops.lookup_ops import MutableHashTable
 from tests.training.support import Listener, assert_exact, counter_model, estimator, input_fn, train
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.formats.index import parse_index
-from tfckpt_hooks.training import gather_route, plan
+from tfckpt_hooks.training.routes import gather as gather_route
+from tfckpt_hooks.training.snapshot import plan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 

@@ -19,7 +19,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError
-from tfckpt_hooks.publish.stage import parse_staging_dir
+from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.disk import Disk
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]

@@ -16,9 +16,11 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, attach
-from tfckpt_hooks.publish import patience, side_file_sender, writer
+from tfckpt_hooks.publish import background as writer
+from tfckpt_hooks.publish import side_file_sender
+from tfckpt_hooks.runtime import waiting as patience
 from tfckpt_hooks.storage.disk import Disk
-from tfckpt_hooks.training.capture import Capture
+from tfckpt_hooks.training.routes.base import Snapshot
 
 pytestmark = pytest.mark.tensorflow
 
@@ -73,7 +75,7 @@ def test_training_does_not_go_on_losing_every_snapshot(folder, monkeypatch, erro
     def fail(*args, **kwargs):
         raise error(None, None, "from the worker")
 
-    monkeypatch.setattr(Capture, "run", fail)
+    monkeypatch.setattr(Snapshot, "run", fail)
     listener = Listener(route="gather")
     with pytest.raises(CheckpointError, match=message):
         train(estimator(folder), listener, 1000)

@@ -21,7 +21,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, StagedCheckpointListener, attach
-from tfckpt_hooks.training.local_route import LocalRoute
+from tfckpt_hooks.training.routes.local import LocalRoute
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 

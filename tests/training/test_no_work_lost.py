@@ -18,8 +18,8 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, RetryPolicy
-from tfckpt_hooks.publish import upload
 from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.transfer import upload
 
 pytestmark = pytest.mark.tensorflow
 

@@ -14,10 +14,10 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError
-from tfckpt_hooks.publish import patience
-from tfckpt_hooks.training import session_guard
-from tfckpt_hooks.training.direct_route import DirectRoute
-from tfckpt_hooks.training.gather_route import GatherRoute
+from tfckpt_hooks.runtime import waiting as patience
+from tfckpt_hooks.training.patches import session as session_guard
+from tfckpt_hooks.training.routes.direct import DirectRoute
+from tfckpt_hooks.training.routes.gather import GatherRoute
 
 pytestmark = pytest.mark.tensorflow
 

@@ -21,7 +21,8 @@ from tfckpt_hooks import CheckpointError, RateLimit
 from tfckpt_hooks.policy import fallback, pieces
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
-from tfckpt_hooks.training import plan, route_choice
+from tfckpt_hooks.training.routes import choice as route_choice
+from tfckpt_hooks.training.snapshot import plan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 

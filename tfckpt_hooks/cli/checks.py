@@ -11,10 +11,10 @@ import google_crc32c
 from tfckpt_hooks.cli.installation import installed_version
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.publish.stage import stage_folder
+from tfckpt_hooks.stage.stage import stage_folder
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.training.versions import release, tensorflow_problem
+from tfckpt_hooks.training.patches.versions import release, tensorflow_problem
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
 _TENSORFLOW_DISTRIBUTIONS = (

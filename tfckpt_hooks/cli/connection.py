@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import random
 
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import EventLog, logger
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.examiner import Examiner, folder_opener
-from tfckpt_hooks.publish.integrity import CHECKSUMS
-from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.recovery import lost_run_id
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.run.integrity import CHECKSUMS
+from tfckpt_hooks.run.reader import Examiner, folder_opener
+from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.location import Location, open_store
 from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
 
@@ -32,8 +31,8 @@ class Connection:
         self.location = location
         self.clock = Clock()
         self.rng = random.Random()
-        self.journal = Journal(self.clock)
-        self.workers = Workers(CONCURRENCY, "command")
+        self.journal = EventLog(self.clock.time)
+        self.workers = ThreadPool(CONCURRENCY, "command")
         # Waits and stalls shrink with the deadline, so that a short one still holds several tries.
         self.retry = RetryPolicy(
             initial_delay=min(0.5, deadline / 5),
@@ -59,9 +58,9 @@ class Connection:
         self.store.close()
         self.workers.close(_JOIN_LIMIT)
 
-    def new_run(self) -> Run:
-        return Run(self.store, self.clock, self.rng, self.workers, self.journal)
+    def new_run(self) -> RunWriter:
+        return RunWriter(self.store, self.clock, self.rng, self.workers, self.journal)
 
-    def take_over(self, run: Run, stage: Stage | None = None) -> None:
+    def take_over(self, run: RunWriter, stage: Stage | None = None) -> None:
         logger.warning("Taking over %s. A job that is still saving there will stop.", self.location)
         run.ownership.take(lambda: lost_run_id(self.store, stage))

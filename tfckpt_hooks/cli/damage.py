@@ -7,10 +7,11 @@ from typing import Callable, NamedTuple, Sequence, TypeVar
 
 from tfckpt_hooks.cli.connection import CONCURRENCY, Connection
 from tfckpt_hooks.cli.progress import BYTES, Tally, progress
-from tfckpt_hooks.publish import integrity, survey
-from tfckpt_hooks.publish.integrity import Verdict
-from tfckpt_hooks.publish.survey import StoredStep
-from tfckpt_hooks.publish.workers import Workers
+from tfckpt_hooks.run import checkpoint as survey
+from tfckpt_hooks.run import integrity
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.run.integrity import Verdict
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
@@ -18,13 +19,13 @@ T = TypeVar("T")
 
 
 class Finding(NamedTuple):
-    step: StoredStep
+    step: Checkpoint
     verdict: Verdict
 
 
 def check_steps(
     connection: Connection,
-    steps: Sequence[StoredStep],
+    steps: Sequence[Checkpoint],
     deep: bool = False,
     latest: str | None = None,
 ) -> list[Finding]:
@@ -34,9 +35,9 @@ def check_steps(
     reads_all = deep or not connection.location.bucket  # A folder keeps no checksums.
     depth = integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS
     # Apart from the connection's, since the steps' tasks wait for these.
-    shard_workers = Workers(CONCURRENCY if reads_all else 0, "shard")
+    shard_workers = ThreadPool(CONCURRENCY if reads_all else 0, "shard")
 
-    def check(step: StoredStep) -> Finding | None:
+    def check(step: Checkpoint) -> Finding | None:
         while step.files:
             try:
                 # Only the latest's global step is of use, and each costs a request.
@@ -52,7 +53,7 @@ def check_steps(
                 step = step._replace(files=files)
         return None
 
-    def check_and_count(step: StoredStep) -> Finding | None:
+    def check_and_count(step: Checkpoint) -> Finding | None:
         finding = check(step)
         checked.add()
         return finding

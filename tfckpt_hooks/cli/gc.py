@@ -18,8 +18,8 @@ from tfckpt_hooks.cli.inventory import Inventory, take_inventory
 from tfckpt_hooks.cli.local_stage import find_stage
 from tfckpt_hooks.cli.output import Report, count, table
 from tfckpt_hooks.cli.progress import Tally, progress
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import ObjectInfo, PreconditionFailed

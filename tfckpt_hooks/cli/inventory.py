@@ -11,7 +11,7 @@ from tfckpt_hooks.cli.output import some_of
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
-from tfckpt_hooks.publish.survey import StoredState, StoredStep, family, group_steps, read_state
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family, group_steps, read_state
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import NotFound
 
@@ -24,12 +24,12 @@ class Inventory(NamedTuple):
     location: Location
     stored: StoredState
     basename: str  # Of the checkpoints that a bare number means.
-    checkpoints: list[StoredStep]  # That family's last, and each family oldest first.
+    checkpoints: list[Checkpoint]  # That family's last, and each family oldest first.
     folders: list[str]
     size: int  # Of the objects outside those folders.
 
     @property
-    def steps(self) -> list[StoredStep]:
+    def steps(self) -> list[Checkpoint]:
         return family(self.checkpoints, self.basename)
 
     @property
@@ -51,12 +51,12 @@ class Inventory(NamedTuple):
             if match[1] in prefixes or ".ckpt" in match[1] or step_of(match[1]) != names.NO_STEP
         ]
 
-    def handle(self, checkpoint: StoredStep) -> str:
+    def handle(self, checkpoint: Checkpoint) -> str:
         """What to type for it after --step."""
         usual = checkpoint.basename == self.basename and checkpoint.step != names.NO_STEP
         return str(checkpoint.step) if usual else checkpoint.prefix
 
-    def label(self, checkpoint: StoredStep) -> str:
+    def label(self, checkpoint: Checkpoint) -> str:
         handle = self.handle(checkpoint)
         return handle if handle == checkpoint.prefix else f"step {handle}"
 
@@ -80,7 +80,7 @@ class Inventory(NamedTuple):
         problem = "holds no checkpoints" if exists else "does not exist"
         raise SettingError(f"{location} {problem}. {remedy}")
 
-    def require(self, choice: str) -> StoredStep:
+    def require(self, choice: str) -> Checkpoint:
         """By its number, its name, or the name of one of its files."""
         number = int(choice) if re.fullmatch("[0-9]{1,19}", choice) else None
         file = names.parse_any_file_name(prefix_of(choice))
@@ -135,16 +135,16 @@ def take_inventory(connection: Connection) -> Inventory:
     return Inventory(location, stored, basename, found, folders, sum(i.size for i in objects))
 
 
-def number_of(checkpoint: StoredStep) -> int | None:
+def number_of(checkpoint: Checkpoint) -> int | None:
     """For JSON."""
     return None if checkpoint.step == names.NO_STEP else checkpoint.step
 
 
-def _is_lone_index(step: StoredStep) -> bool:
+def _is_lone_index(step: Checkpoint) -> bool:
     return step.index_file is not None and (".ckpt" in step.prefix or names.META in step.files)
 
 
-def _choose_basename(stored: StoredState, checkpoints: list[StoredStep]) -> str:
+def _choose_basename(stored: StoredState, checkpoints: list[Checkpoint]) -> str:
     """The state file's if it has steps here, else Estimator's, else the one written last."""
     named = names.parse_prefix(stored.state.latest) if stored.state else None
     steps = [step for step in checkpoints if step.step != names.NO_STEP]

@@ -9,14 +9,14 @@ from typing import Any
 from tfckpt_hooks.cli.inventory import Inventory
 from tfckpt_hooks.cli.output import some_of
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.publish.diagnosis import diagnose
-from tfckpt_hooks.publish.examiner import Examiner
 from tfckpt_hooks.publish.recovery import judge_stage, run_id_of
-from tfckpt_hooks.publish.stage import Stage, stage_folder, step_in
-from tfckpt_hooks.publish.stage_lock import is_held
-from tfckpt_hooks.publish.survey import family
+from tfckpt_hooks.run.checkpoint import family
+from tfckpt_hooks.run.diagnosis import diagnose
+from tfckpt_hooks.run.reader import Examiner
+from tfckpt_hooks.stage.stage import Stage, stage_folder, step_in
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.locks import is_held
 
 
 def find_stage(staging_dir: Path, location: Location) -> Stage | None:

@@ -17,9 +17,9 @@ from tfckpt_hooks.cli.output import Report, count, note, some_of, table
 from tfckpt_hooks.cli.state_check import StateCheck, check_state, repair_command
 from tfckpt_hooks.formats.names import prefix_of
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish import integrity
-from tfckpt_hooks.publish.stage import Stage, step_in
-from tfckpt_hooks.publish.survey import Pins
+from tfckpt_hooks.run import integrity
+from tfckpt_hooks.run.checkpoint import Pins
+from tfckpt_hooks.stage.stage import Stage, step_in
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.retrying import RetriesExhausted
 from tfckpt_hooks.storage.store import Store

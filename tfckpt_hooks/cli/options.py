@@ -9,7 +9,7 @@ import click
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.units import parse_seconds
-from tfckpt_hooks.publish.stage import parse_staging_dir
+from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.location import Location, parse_location
 
 Command = TypeVar("Command", bound=Callable[..., Any])

@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, TextIO
 
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 
 _ERASE_LINE = "\r\x1b[K"
 _stderr_lock = threading.Lock()

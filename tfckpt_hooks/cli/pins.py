@@ -13,10 +13,10 @@ from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.cli.inventory import number_of, take_inventory
 from tfckpt_hooks.cli.output import Report
 from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.ownership import despite_races
-from tfckpt_hooks.publish.survey import find_checkpoint
+from tfckpt_hooks.run.checkpoint import find_checkpoint
+from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed, Store
 

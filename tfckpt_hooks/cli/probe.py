@@ -12,7 +12,7 @@ from tfckpt_hooks.cli.checks import FAILED, OK, Check
 from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.units import MIB, format_seconds, format_size
-from tfckpt_hooks.publish.ownership import new_id
+from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.storage.store import ABSENT, Body, StoreError
 
 _FIRST_BYTES = MIB // 2

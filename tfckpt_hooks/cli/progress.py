@@ -10,7 +10,7 @@ from typing import Callable, Iterator
 
 from tfckpt_hooks.cli import output
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish.workers import start_thread
+from tfckpt_hooks.runtime.threads import start_thread
 
 _BAR_INTERVAL = 0.2
 _LINE_INTERVAL = 5.0

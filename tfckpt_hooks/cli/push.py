@@ -16,7 +16,7 @@ from tfckpt_hooks.cli.push_source import read_source
 from tfckpt_hooks.cli.push_stage import push_stage
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.formats.names import NO_STEP, split_prefix, step_of
-from tfckpt_hooks.publish.stage import Stage, stage_folder
+from tfckpt_hooks.stage.stage import Stage, stage_folder
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location, require_restorable
 

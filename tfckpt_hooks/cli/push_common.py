@@ -7,9 +7,9 @@ from typing import NamedTuple
 from tfckpt_hooks.cli.connection import Connection
 from tfckpt_hooks.cli.inventory import Inventory
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.publish.diagnosis import Diagnosis, diagnose
-from tfckpt_hooks.publish.survey import family
-from tfckpt_hooks.publish.upload import Transfer, Uploader
+from tfckpt_hooks.run.checkpoint import family
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose
+from tfckpt_hooks.transfer.upload import Transfer, Uploader
 
 
 class Outcome(NamedTuple):

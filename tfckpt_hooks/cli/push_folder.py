@@ -14,24 +14,24 @@ from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destinat
 from tfckpt_hooks.cli.push_source import OPERATIVE_CONFIG, Source
 from tfckpt_hooks.cli.state_check import check_state
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.publish import mend
-from tfckpt_hooks.publish.commit import place_files
-from tfckpt_hooks.publish.diagnosis import pointing_at
-from tfckpt_hooks.publish.examiner import Named
-from tfckpt_hooks.publish.manifest import StagedStep
-from tfckpt_hooks.publish.ownership import despite_races
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.staged_checks import holds
-from tfckpt_hooks.publish.survey import family
-from tfckpt_hooks.publish.upload import Uploader
+from tfckpt_hooks.run import mend
+from tfckpt_hooks.run.checkpoint import family
+from tfckpt_hooks.run.commit import place_files
+from tfckpt_hooks.run.diagnosis import pointing_at
+from tfckpt_hooks.run.integrity import holds
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import Named
+from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
+from tfckpt_hooks.transfer.upload import Uploader
 
 
 class _Plan(NamedTuple):
-    missing: list[StagedStep]
+    missing: list[StagedCheckpoint]
     sends_config: bool
     old_config: ObjectInfo | None
     latest: str | None  # The prefix that the state file is to name; None to leave it alone.
@@ -122,7 +122,9 @@ def _is_later(one: str, other: str) -> bool:
     return basename == its_basename and step > its_step != names.NO_STEP
 
 
-def _find_missing(connection: Connection, inventory: Inventory, source: Source) -> list[StagedStep]:
+def _find_missing(
+    connection: Connection, inventory: Inventory, source: Source
+) -> list[StagedCheckpoint]:
     wanted = {staged.save.prefix: staged for staged in source.steps}
     namesakes = [step for step in inventory.checkpoints if step.prefix in wanted]
     for step, verdict in check_steps(connection, namesakes):
@@ -137,14 +139,14 @@ def _find_missing(connection: Connection, inventory: Inventory, source: Source) 
     return list(wanted.values())
 
 
-def _send_config(run: Run, config: bytes, old: ObjectInfo | None) -> None:
+def _send_config(run: RunWriter, config: bytes, old: ObjectInfo | None) -> None:
     if old:
         where = run.set_aside([old], "replaced-config")
         logger.warning("The %s that was there is now in %s.", OPERATIVE_CONFIG, where)
     run.store.write(OPERATIVE_CONFIG, Body.of_bytes(config), ABSENT)
 
 
-def _send_steps(connection: Connection, run: Run, steps: list[StagedStep]) -> None:
+def _send_steps(connection: Connection, run: RunWriter, steps: list[StagedCheckpoint]) -> None:
     store = connection.store
     uploader = Uploader(store, connection.workers, connection.clock)
     meter = UploadMeter(uploader)
@@ -163,7 +165,7 @@ def _send_steps(connection: Connection, run: Run, steps: list[StagedStep]) -> No
     store.remove_empty_folders(names.PARTS)
 
 
-def _write_state(connection: Connection, run: Run, source: Source, plan: _Plan) -> None:
+def _write_state(connection: Connection, run: RunWriter, source: Source, plan: _Plan) -> None:
     """Names the latest, and lists the pushed steps that come before it."""
     if plan.latest is None:
         return

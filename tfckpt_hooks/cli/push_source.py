@@ -14,12 +14,18 @@ from tfckpt_hooks.cli.inventory import Inventory, take_inventory
 from tfckpt_hooks.cli.progress import BYTES, Tally, progress
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.manifest import (
+    MANIFEST,
+    SaveAttempt,
+    StagedCheckpoint,
+    StagedFile,
+    read_manifest,
+)
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy.pacing import part_size
-from tfckpt_hooks.publish.integrity import examine
-from tfckpt_hooks.publish.manifest import MANIFEST, Save, StagedFile, StagedStep, read_manifest
-from tfckpt_hooks.publish.staged_checks import find_contradiction, find_local_damage
-from tfckpt_hooks.publish.survey import StoredStep, read_index
+from tfckpt_hooks.run.checkpoint import Checkpoint, read_index
+from tfckpt_hooks.run.integrity import examine
+from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import ObjectInfo
 
@@ -27,7 +33,7 @@ OPERATIVE_CONFIG = "operative_config.gin"
 
 
 class Source(NamedTuple):
-    steps: list[StagedStep]  # All whole.
+    steps: list[StagedCheckpoint]  # All whole.
     latest: str | None  # The prefix that a copy is to load.
     is_chosen: bool  # With --step.
     operative_config: bytes | None
@@ -79,7 +85,7 @@ def _latest_of(connection: Connection, inventory: Inventory) -> str | None:
     return steps[-1].prefix if steps else None
 
 
-def _verified(connection: Connection, steps: list[StoredStep]) -> list[StoredStep]:
+def _verified(connection: Connection, steps: list[Checkpoint]) -> list[Checkpoint]:
     """With each file's CRC filled in, and without shards that the index does not know."""
     store, read = connection.store, Tally()
 
@@ -88,7 +94,7 @@ def _verified(connection: Connection, steps: list[StoredStep]) -> list[StoredSte
         read.add(info.size)
         return info
 
-    def verify(step: StoredStep) -> StoredStep:
+    def verify(step: Checkpoint) -> Checkpoint:
         listed = step
         for _ in range(2):  # One bad read proves nothing.
             tasks = (functools.partial(with_crc, info) for info in listed.files.values())
@@ -110,7 +116,7 @@ def _verified(connection: Connection, steps: list[StoredStep]) -> list[StoredSte
         return [verify(step) for step in steps]
 
 
-def _link(step: StoredStep, source: Path, links: Path) -> StagedStep:
+def _link(step: Checkpoint, source: Path, links: Path) -> StagedCheckpoint:
     links.mkdir()
     files = []
     for suffix, info in sorted(step.files.items()):
@@ -121,8 +127,8 @@ def _link(step: StoredStep, source: Path, links: Path) -> StagedStep:
     content = repr([(file.suffix, file.size, file.crc) for file in files])
     save_id = hashlib.sha256(content.encode()).hexdigest()[:16]
     size = part_size(step.size, CONCURRENCY)
-    save = Save(step.prefix, step.step, save_id, step.updated, size, links)
-    return StagedStep("", save, tuple(files))
+    save = SaveAttempt(step.prefix, step.step, save_id, step.updated, size, links)
+    return StagedCheckpoint("", save, tuple(files))
 
 
 def _read_loose_step(folder: Path, choice: str | None) -> Source:

@@ -9,10 +9,9 @@ from tfckpt_hooks.cli.inventory import take_inventory
 from tfckpt_hooks.cli.progress import BYTES, progress
 from tfckpt_hooks.cli.push_common import Outcome, UploadMeter, diagnose_destination
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import CheckpointEvent, EventLog
+from tfckpt_hooks.formats.manifest import MANIFEST
 from tfckpt_hooks.formats.names import prefix_of
-from tfckpt_hooks.publish.journal import Journal
-from tfckpt_hooks.publish.manifest import MANIFEST
-from tfckpt_hooks.publish.ownership import read_run_id
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.recovery import (
     Judgement,
@@ -22,10 +21,10 @@ from tfckpt_hooks.publish.recovery import (
     run_id_of,
 )
 from tfckpt_hooks.publish.side_files import SideFiles
-from tfckpt_hooks.publish.stage import Stage, stage_folder, step_in
-from tfckpt_hooks.publish.stage_lock import StageLock
-from tfckpt_hooks.publish.staged_checks import find_contradiction, find_local_damage
-from tfckpt_hooks.records import CheckpointEvent
+from tfckpt_hooks.run.ownership import read_run_id
+from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
+from tfckpt_hooks.stage.stage import Stage, stage_folder, step_in
+from tfckpt_hooks.storage.locks import StageLock
 
 
 class _Rehearsal(NamedTuple):
@@ -130,7 +129,7 @@ def _recover(connection: Connection, stage: Stage, rehearsal: _Rehearsal) -> Out
         clock=connection.clock,
         rng=connection.rng,
         workers=connection.workers,
-        journal=Journal(connection.clock, hear),
+        journal=EventLog(connection.clock.time, hear),
         open_folder=connection.open_folder,
     )
     meter = UploadMeter(publisher.uploader)

@@ -13,14 +13,14 @@ from tfckpt_hooks.cli.local_stage import find_stage
 from tfckpt_hooks.cli.output import Report, some_of
 from tfckpt_hooks.cli.repair_plan import Plan, make_plan
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish import mend
-from tfckpt_hooks.publish.ownership import despite_races
 from tfckpt_hooks.publish.recovery import run_id_of
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.publish.survey import Pins, StoredStep
+from tfckpt_hooks.run import mend
+from tfckpt_hooks.run.checkpoint import Checkpoint, Pins
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.location import Location
 
 
@@ -82,7 +82,9 @@ def _warn_of_staged_steps(plan: Plan, staged: list[int], refuse: bool) -> None:
     logger.warning("%s.", advice)
 
 
-def _carry_out(connection: Connection, run: Run, choice: str | None, disowned: list[int]) -> Plan:
+def _carry_out(
+    connection: Connection, run: RunWriter, choice: str | None, disowned: list[int]
+) -> Plan:
     # A job may have committed between the first plan and the takeover.
     stored = run.load_state()
     plan = make_plan(
@@ -96,7 +98,7 @@ def _carry_out(connection: Connection, run: Run, choice: str | None, disowned: l
 
 
 def _report(plan: Plan, pins: Pins, applied: bool) -> Report:
-    def moving(step: StoredStep) -> str:
+    def moving(step: Checkpoint) -> str:
         pinned = " (pinned)" if step.prefix in pins else ""
         return f"move {plan.inventory.label(step)}{pinned} under {names.ASIDE}"
 

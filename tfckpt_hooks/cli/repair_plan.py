@@ -11,8 +11,8 @@ from tfckpt_hooks.cli.output import some_of
 from tfckpt_hooks.cli.state_check import StateCheck, check_state, repair_command
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.publish.diagnosis import Diagnosis, diagnose, pointing_at, require_movable
-from tfckpt_hooks.publish.survey import StoredStep, family
+from tfckpt_hooks.run.checkpoint import Checkpoint, family
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, require_movable
 
 
 class Plan(NamedTuple):
@@ -64,7 +64,7 @@ def make_plan(
 
 
 def _go_to(
-    connection: Connection, inventory: Inventory, chosen: StoredStep, check: StateCheck
+    connection: Connection, inventory: Inventory, chosen: Checkpoint, check: StateCheck
 ) -> Diagnosis:
     verdict, stored = connection.examiner.examine(chosen), inventory.stored
     if not verdict.may_load:
@@ -90,7 +90,7 @@ def _stay(
     inventory: Inventory,
     check: StateCheck,
     whole: set[str],
-    damaged: list[tuple[StoredStep, str]],
+    damaged: list[tuple[Checkpoint, str]],
 ) -> Diagnosis:
     stored, named = inventory.stored, check.named
     diagnosis = diagnose(

@@ -6,8 +6,8 @@ import shlex
 from typing import Collection, NamedTuple
 
 from tfckpt_hooks.cli.inventory import Inventory
-from tfckpt_hooks.publish.examiner import Examiner, Named
-from tfckpt_hooks.publish.ownership import despite_races
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import Examiner, Named
 
 
 class StateCheck(NamedTuple):

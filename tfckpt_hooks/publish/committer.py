@@ -8,15 +8,15 @@ import threading
 from typing import Callable, Iterator
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.publish.backlog import Backlog
-from tfckpt_hooks.publish.manifest import Save, StagedStep
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.publish.publisher import Publisher, StepLost
-from tfckpt_hooks.publish.upload import Superseded
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.transfer.upload import Superseded
 
 
 class Committer:
-    def __init__(self, publisher: Publisher, backlog: Backlog, clock: Clock) -> None:
+    def __init__(self, publisher: Publisher, backlog: StageQueue, clock: Clock) -> None:
         self._publisher = publisher
         self._backlog = backlog
         self._clock = clock
@@ -91,18 +91,18 @@ class Committer:
             self._parts_left.clear()
             self._publisher.collect_parts()
 
-    def _next(self) -> StagedStep | None:
+    def _next(self) -> StagedCheckpoint | None:
         return self._backlog.next(self._publisher.committed_step, self._clock.hurried)
 
-    def _is_superseded(self, save: Save) -> bool:
+    def _is_superseded(self, save: SaveAttempt) -> bool:
         sending = self._backlog.sending
         return sending is not None and sending.save is save and self._next() is not sending
 
-    def _done_with(self, staged: StagedStep) -> None:
+    def _done_with(self, staged: StagedCheckpoint) -> None:
         self._parts_left.set()
         self._backlog.remove(staged)
 
-    def _give_up(self, staged: StagedStep, loss: StepLost) -> None:
+    def _give_up(self, staged: StagedCheckpoint, loss: StepLost) -> None:
         """Training goes on, unless what it stages after a loss is lost too."""
         save, stage = staged.save, self._publisher.stage
         rest = (

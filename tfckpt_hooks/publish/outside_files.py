@@ -9,14 +9,13 @@ from __future__ import annotations
 import threading
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import MIB
-from tfckpt_hooks.publish.ownership import generation_of
 from tfckpt_hooks.publish.settings import WriterSettings
-from tfckpt_hooks.publish.workers import join, start_thread
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import join, start_thread
 from tfckpt_hooks.storage.location import open_store, parse_location
-from tfckpt_hooks.storage.store import Body, Store
+from tfckpt_hooks.storage.store import Body, Store, generation_of
 
 _INTERVAL = 120.0
 _LAST_RETRY_DELAY = 1.0

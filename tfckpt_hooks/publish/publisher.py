@@ -8,29 +8,30 @@ import shlex
 from typing import Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tfckpt_hooks.events import EventLog, logger
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
-from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish import mend, recovery, staged_checks
-from tfckpt_hooks.publish.cleanup import Cleaner
-from tfckpt_hooks.publish.commit import commit, doomed_on_arrival
-from tfckpt_hooks.publish.diagnosis import Diagnosis, diagnose, require_a_start, require_movable
-from tfckpt_hooks.publish.examiner import Examiner
-from tfckpt_hooks.publish.journal import Journal
-from tfckpt_hooks.publish.manifest import Save, StagedStep
-from tfckpt_hooks.publish.marks import list_marks
-from tfckpt_hooks.publish.ownership import despite_races, new_id
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.publish.survey import basename_of, list_steps
-from tfckpt_hooks.publish.upload import Uploader
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.publish import recovery
+from tfckpt_hooks.run import mend
+from tfckpt_hooks.run.checkpoint import basename_of, list_steps
+from tfckpt_hooks.run.cleanup import Cleaner
+from tfckpt_hooks.run.commit import commit, doomed_on_arrival
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, require_a_start, require_movable
+from tfckpt_hooks.run.marks import list_marks
+from tfckpt_hooks.run.ownership import despite_races, new_id
+from tfckpt_hooks.run.reader import Examiner
+from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage import checks as staged_checks
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
 from tfckpt_hooks.storage.store import NotFound, SourceError, Store
+from tfckpt_hooks.transfer.upload import Uploader
 
 _CLEANUP_ATTEMPTS = 8
 _READ_ATTEMPTS = 3
@@ -64,10 +65,10 @@ class Publisher:
         retire_grace: float,
         clock: Clock,
         rng: random.Random,
-        workers: Workers,
-        journal: Journal,
+        workers: ThreadPool,
+        journal: EventLog,
         open_folder: Callable[[str], Store] | None = None,
-        deleters: Workers | None = None,
+        deleters: ThreadPool | None = None,
     ) -> None:
         brief = dataclasses.replace(
             retry, max_attempts=_CLEANUP_ATTEMPTS, max_delay=min(retry.max_delay, 2)
@@ -75,7 +76,7 @@ class Publisher:
         brief_store = RetryingStore(store, Retrier(brief, clock, rng, journal.note_retry))
         self._retrier = Retrier(retry, clock, rng, journal.note_retry)
         self.stage = stage
-        self.run = Run(RetryingStore(store, self._retrier), clock, rng, workers, journal)
+        self.run = RunWriter(RetryingStore(store, self._retrier), clock, rng, workers, journal)
         self.examiner = Examiner(self.run.store, open_folder)
         self.uploader = Uploader(self.run.store, workers, clock)
         self.cleaner = Cleaner(self.run, brief_store, retire_grace, deleters or workers)
@@ -124,7 +125,7 @@ class Publisher:
         self.run.ownership.take(lambda: recovery.lost_run_id(self.run.store, self.stage))
 
     def recover(
-        self, basename: str | None, defer: Callable[[StagedStep], None] | None = None
+        self, basename: str | None, defer: Callable[[StagedCheckpoint], None] | None = None
     ) -> Resume:
         """Brings bucket and stage to agree. The caller holds the stage, and is saving nothing.
 
@@ -168,11 +169,13 @@ class Publisher:
         self._retrier.forbidden_limit = IAM_SECONDS  # What was allowed may soon be again.
         return Resume(self.latest_path, self.committed_step)
 
-    def new_save(self, prefix: str, step: int, time: float, part_size: int) -> Save:
+    def new_save(self, prefix: str, step: int, time: float, part_size: int) -> SaveAttempt:
         save_id = new_id(self.run.rng)
-        return Save(prefix, step, save_id, time, part_size, self.stage.steps / f"{step}-{save_id}")
+        return SaveAttempt(
+            prefix, step, save_id, time, part_size, self.stage.steps / f"{step}-{save_id}"
+        )
 
-    def publish(self, staged: StagedStep) -> None:
+    def publish(self, staged: StagedCheckpoint) -> None:
         save = staged.save
         try:
             self._commit(staged)
@@ -194,13 +197,13 @@ class Publisher:
         else:
             self.stage.discard(save.folder)
 
-    def superfluous(self, queued: Sequence[StagedStep]) -> list[StagedStep]:
+    def superfluous(self, queued: Sequence[StagedCheckpoint]) -> list[StagedCheckpoint]:
         """Those that a later commit has passed, and that retention would delete at once."""
         passed = [s.save for s in queued if s.save.step < (self.committed_step or 0)]
         doomed = {save.id for save in doomed_on_arrival(self.run, passed, self.retention)}
         return [s for s in queued if s.save.id in doomed and s.save.step not in self._half_placed]
 
-    def skip(self, staged: StagedStep) -> None:
+    def skip(self, staged: StagedCheckpoint) -> None:
         step = staged.save.step
         message = f"step {step} dropped: keep_checkpoint_max would delete it as soon as it was up."
         self.run.journal.tell("dropped", message, step=step)
@@ -217,9 +220,12 @@ class Publisher:
         self.cleaner.collect(names.PARTS, self._parts_in_use)
         self.cleaner.remove_empty_folders()
 
-    def _commit(self, staged: StagedStep) -> None:
+    def _commit(self, staged: StagedCheckpoint) -> None:
         for attempt in range(1, _READ_ATTEMPTS + 1):
             try:
+                problem = staged_checks.find_contradiction(staged)
+                if problem:
+                    raise SourceError(problem)
                 return commit(self.run, self.uploader, staged, self.retention, self.cleaner.deleted)
             except (SourceError, NotFound) as error:
                 loss = staged_checks.find_local_damage(staged)
@@ -244,7 +250,7 @@ class Publisher:
         steps = list_steps(self.run.store, self.basename)
         return diagnose(self.examiner, stored, steps, self.basename)
 
-    def _mend(self, basename: str | None) -> tuple[Diagnosis, list[StagedStep]]:
+    def _mend(self, basename: str | None) -> tuple[Diagnosis, list[StagedCheckpoint]]:
         run = self.run
         diagnosis = self._diagnose(basename, lambda: self.cleaner.fence_parts(self._parts_in_use))
         if diagnosis.named and not diagnosis.named.verdict.may_load and diagnosis.newest:
@@ -290,7 +296,7 @@ class Publisher:
                 ),
             )
 
-    def _announce(self, staged: StagedStep) -> None:
+    def _announce(self, staged: StagedCheckpoint) -> None:
         save = staged.save
         seconds, path = max(0.0, self.run.clock.time() - save.time), self.run.store.url(save.prefix)
         self.run.journal.tell(

@@ -8,31 +8,34 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfckpt_hooks.formats import crc, names
-from tfckpt_hooks.formats.names import step_of
-from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.publish import staged_checks
-from tfckpt_hooks.publish.diagnosis import Diagnosis
-from tfckpt_hooks.publish.manifest import (
+from tfckpt_hooks.formats.manifest import (
     MANIFEST,
     Parent,
-    StagedStep,
+    StagedCheckpoint,
     read_manifest,
     serialize_manifest,
 )
-from tfckpt_hooks.publish.mend import sound_state
-from tfckpt_hooks.publish.ownership import read_run_id
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.stage import Stage, step_in
+from tfckpt_hooks.formats.names import step_of
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.run.diagnosis import Diagnosis
+from tfckpt_hooks.run.integrity import holds
+from tfckpt_hooks.run.mend import sound_state
+from tfckpt_hooks.run.ownership import read_run_id
+from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.stage import checks as staged_checks
+from tfckpt_hooks.stage.stage import Stage, step_in
 from tfckpt_hooks.storage.store import Store
 
 _FRESH = 0  # In place of a parent's checksum.
 
 
 class Judgement(NamedTuple):
-    waiting: list[StagedStep]  # To publish, oldest first.
-    placed: StagedStep | None  # The bucket's newest whole step, if its job died before tidying up.
-    done: list[StagedStep]  # Earlier steps, likewise.
-    rebuilt: list[StagedStep]  # Those of all these whose manifests had to be made anew.
+    waiting: list[StagedCheckpoint]  # To publish, oldest first.
+    placed: (
+        StagedCheckpoint | None
+    )  # The bucket's newest whole step, if its job died before tidying up.
+    done: list[StagedCheckpoint]  # Earlier steps, likewise.
+    rebuilt: list[StagedCheckpoint]  # Those of all these whose manifests had to be made anew.
     unsealed: list[Path]
     refused: dict[Path, str]  # Steps' folders, with what speaks against each.
     disagreement: str | None  # Why nothing in the stage, side files included, fits the run.
@@ -74,13 +77,13 @@ def judge_stage(
     disagreement = None if placed else _disagreement(stage, in_bucket, diagnosis)
     stored = {step.prefix: step for step in diagnosis.steps}
     known = _steps_of_the_run(diagnosis)
-    waiting: list[StagedStep] = []
+    waiting: list[StagedCheckpoint] = []
     done = []
     for staged in (staged for staged in sealed if staged is not placed):
         save, problem = staged.save, disagreement
         if not problem and (save.step == in_bucket.step or save.prefix in known):
             index = stored[save.prefix].index_file if save.prefix in stored else None
-            if staged_checks.holds(store, index, staged.index_file):
+            if holds(store, index, staged.index_file):
                 done.append(staged)
                 continue
             problem = f"the run has had a step {save.step} already"
@@ -95,7 +98,7 @@ def judge_stage(
     return Judgement(waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket)
 
 
-def vet_stage(run: Run, stage: Stage, diagnosis: Diagnosis) -> Judgement:
+def vet_stage(run: RunWriter, stage: Stage, diagnosis: Diagnosis) -> Judgement:
     """Leaves no other steps in the stage than those that are waiting, placed or done."""
     judgement = judge_stage(run.store, stage, diagnosis, run.ownership.run_id)
     for folder in judgement.unsealed:
@@ -142,7 +145,7 @@ def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
     return {*state.paths[:-1], *(prefix for prefix, _ in state.retiring)}
 
 
-def _read_sound_manifest(folder: Path) -> StagedStep | None:
+def _read_sound_manifest(folder: Path) -> StagedCheckpoint | None:
     with contextlib.suppress(FormatError, FileNotFoundError):
         staged = read_manifest(folder)
         own = folder.name == f"{staged.save.step}-{staged.save.id}"

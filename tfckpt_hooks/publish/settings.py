@@ -5,9 +5,9 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Callable, NamedTuple
 
+from tfckpt_hooks.events import CheckpointEvent
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.records import CheckpointEvent
 
 
 class WriterSettings(NamedTuple):

@@ -7,9 +7,9 @@ import threading
 from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.publish.side_files import SideFiles
-from tfckpt_hooks.storage.clock import Cancelled, Clock
+from tfckpt_hooks.runtime.clock import Cancelled, Clock
 
 _SEND_INTERVAL = 30.0
 _SPOOL_INTERVAL = 10.0

@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import Callable, Iterator
 from urllib.parse import quote, unquote
 
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.ownership import despite_races, generation_of, new_id
-from tfckpt_hooks.publish.run import Run
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, Forbidden, StoreError
+from tfckpt_hooks.run.ownership import despite_races, new_id
+from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, Forbidden, StoreError, generation_of
 
 _SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
 _MAX_UNSPOOLED_BYTES = 2**30
@@ -43,7 +43,7 @@ class SideFiles:
     """`charge(size, force)` books room in the stage, and says whether there was any."""
 
     def __init__(
-        self, run: Run, stage: Stage, charge: Callable[[int, bool], bool] = lambda *_: True
+        self, run: RunWriter, stage: Stage, charge: Callable[[int, bool], bool] = lambda *_: True
     ) -> None:
         self._run = run
         self._stage = stage

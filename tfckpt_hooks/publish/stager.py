@@ -6,14 +6,14 @@ import contextlib
 import functools
 from typing import Callable, NamedTuple
 
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
 from tfckpt_hooks.policy.pacing import part_size
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.manifest import Save, StagedFile
-from tfckpt_hooks.publish.patience import Patience
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.runtime.waiting import Patience
+from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.disk import is_disk_full
 
 _POLL = 0.1
@@ -29,12 +29,12 @@ class Job(NamedTuple):
     tensor_bytes: int
     other_bytes: int  # At least the size of the index and the meta graph.
     meta_graph: bytes | None
-    fill: Callable[[Draft], None]
+    fill: Callable[[PendingCheckpoint], None]
     check: Callable[[], None]  # Raises once the step can no longer be staged.
 
 
 class Stager:
-    def __init__(self, writer: Writer) -> None:
+    def __init__(self, writer: BackgroundPublisher) -> None:
         self._writer = writer
         self.waiting_for_room = False
 
@@ -55,13 +55,15 @@ class Stager:
         size = part_size(job.tensor_bytes, rate.max_concurrency, rate.bytes_per_second)
         save = self._writer.publisher.new_save(job.prefix, job.step, job.time, size)
         reserve = functools.partial(self._reserve, job)
-        syncer = Workers(1, "sync")
+        syncer = ThreadPool(1, "sync")
         try:
             reserve(job.other_bytes, to_follow=job.tensor_bytes)
             disk = self._writer.stage.disk
-            draft = Draft(save, job.shard_count, disk, reserve, self._upload_early, syncer)
-            job.fill(draft)
-            staged = draft.seal(self._writer.publisher.run.ownership.run_id, job.meta_graph)
+            pending = PendingCheckpoint(
+                save, job.shard_count, disk, reserve, self._upload_early, syncer
+            )
+            job.fill(pending)
+            staged = pending.seal(self._writer.publisher.run.ownership.run_id, job.meta_graph)
         except BaseException as error:
             self._writer.publisher.uploader.forget(save)
             with contextlib.suppress(OSError):
@@ -82,7 +84,7 @@ class Stager:
         self._writer.backlog.add(staged)
         return True
 
-    def _upload_early(self, save: Save, file: StagedFile) -> None:
+    def _upload_early(self, save: SaveAttempt, file: StagedFile) -> None:
         if not self._writer.backlog.steps and not self._writer.failure:
             self._writer.publisher.uploader.start(save, file)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.pacing import PacedStore
 

@@ -11,7 +11,7 @@ from typing import Callable, Iterator, TypeVar
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.pacing import MIN_PACED_CHUNK, Congestion, RateLimit, Schedule
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store, TransientError
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 

@@ -12,7 +12,7 @@ from typing import Callable, Sequence, TypeVar
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retry import Credit, RetryPolicy, Spells, next_delay
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.store import (
     CHUNK_BYTES,
     Body,

@@ -188,6 +188,10 @@ class Store(abc.ABC):
         return crc.crc32c_of_chunks(self.read_chunks(info, 0, info.size))
 
 
+def generation_of(info: ObjectInfo | None) -> int:
+    return info.generation if info else ABSENT
+
+
 def read_file_range(path: Path, start: int, end: int) -> Iterator[bytes]:
     buffer = memoryview(bytearray(min(CHUNK_BYTES, end - start)))
     return map(bytes, _read_into(buffer, path, start, end))

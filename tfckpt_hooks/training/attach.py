@@ -9,7 +9,7 @@ import types
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
@@ -17,7 +17,7 @@ from tfckpt_hooks.training.listener import StagedCheckpointListener
 
 if TYPE_CHECKING:
     from tfckpt_hooks.publish.publisher import Publisher
-    from tfckpt_hooks.training.engagement import Engagement
+    from tfckpt_hooks.training.job import TrainingJob
 
 _STOCK_TRAIN = "_tfckpt_stock_train"
 
@@ -88,8 +88,9 @@ def _train(
     stock_train: Callable[[], Any],
     max_steps: int | None,
 ) -> Any:
-    from tfckpt_hooks.training import internals, summaries
+    from tfckpt_hooks.training.patches import loop as internals
     from tfckpt_hooks.training.patches.estimator import set_model_dir
+    from tfckpt_hooks.training.summaries import event_writers as summaries
 
     location = parse_location(estimator.model_dir)
     doubled_slash = has_doubled_slash(estimator.model_dir)
@@ -125,7 +126,7 @@ def _train(
 
 
 def _train_despite_outages(
-    engagement: Engagement, estimator: Any, stock_train: Callable[[], Any]
+    engagement: TrainingJob, estimator: Any, stock_train: Callable[[], Any]
 ) -> Any:
     """Building the graph may read the bucket, as for a vocabulary, before there is a session."""
     from tfckpt_hooks.training import restore
@@ -153,8 +154,8 @@ def _train_despite_outages(
 @contextlib.contextmanager
 def _answering_from(publisher: Publisher, estimator: Any) -> Iterator[None]:
     """For `max_steps` and `skip_seen_data`: in an outage TensorFlow would say "no checkpoint"."""
-    from tfckpt_hooks.training.internals import overriding
     from tfckpt_hooks.training.patches.estimator import answering_start_step
+    from tfckpt_hooks.training.patches.loop import overriding
 
     stock_value = estimator.get_variable_value
 

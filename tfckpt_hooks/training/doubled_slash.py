@@ -10,16 +10,16 @@ from __future__ import annotations
 import os
 
 from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.publish.background import BackgroundPublisher
 
 
 def has_doubled_slash(model_dir: str | os.PathLike[str]) -> bool:
     return os.fspath(model_dir).endswith("//")
 
 
-def clear_doubled_slash(writer: Writer) -> None:
+def clear_doubled_slash(writer: BackgroundPublisher) -> None:
     run = writer.publisher.run
     strays = list(run.store.list("/")) if writer.location.bucket else []
     if any(info.name.endswith(f".{names.INDEX}") for info in strays):

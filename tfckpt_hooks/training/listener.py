@@ -8,20 +8,20 @@ import os
 from typing import TYPE_CHECKING, Any, Callable
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.policy import units
 from tfckpt_hooks.policy.pacing import RateLimit, require_progress
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.settings import WriterSettings
-from tfckpt_hooks.publish.stage import parse_staging_dir
-from tfckpt_hooks.records import CheckpointEvent, CheckpointStatus
+from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.location import Location, parse_location
-from tfckpt_hooks.training.options import Options
-from tfckpt_hooks.training.route_choice import ROUTES
-from tfckpt_hooks.training.versions import listener_base
+from tfckpt_hooks.training.patches.versions import listener_base
+from tfckpt_hooks.training.routes.choice import ROUTES
+from tfckpt_hooks.training.settings import Options
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.engagement import Engagement
-    from tfckpt_hooks.training.internals import TrainingLoop
+    from tfckpt_hooks.training.job import TrainingJob
+    from tfckpt_hooks.training.patches.loop import TrainingLoop
 
 
 class StagedCheckpointListener:
@@ -98,7 +98,7 @@ class StagedCheckpointListener:
                 on_event=on_event,
             ),
         )
-        self._engagement: Engagement | None = None
+        self._engagement: TrainingJob | None = None
         _route_training()
 
     def status(self) -> CheckpointStatus:
@@ -120,7 +120,8 @@ class StagedCheckpointListener:
     # What follows is called by TensorFlow.
 
     def begin(self) -> None:
-        from tfckpt_hooks.training import bypasses, internals
+        from tfckpt_hooks.training.patches import loop as internals
+        from tfckpt_hooks.training.patches import summaries as bypasses
 
         loop = internals.TrainingLoop(self)
         _require_plain_loop(loop)
@@ -142,11 +143,11 @@ class StagedCheckpointListener:
         if self._engagement and self._engagement.takeover:
             self._engagement.takeover.after_last_save(session, global_step_value)
 
-    def _engage(self, location: Location) -> Engagement:
-        from tfckpt_hooks.training.engagement import Engagement
+    def _engage(self, location: Location) -> TrainingJob:
+        from tfckpt_hooks.training.job import TrainingJob
 
         if self._engagement is None or self._engagement.finished:
-            self._engagement = Engagement(location, self._options)
+            self._engagement = TrainingJob(location, self._options)
         elif self._engagement.location != location:
             raise CheckpointError(
                 f"This listener is saving to {self._engagement.location}, and the saver hook to "

@@ -12,7 +12,7 @@ from typing import Any
 from mesh_tensorflow.transformer import utils
 
 from tfckpt_hooks.training.attach import attach
-from tfckpt_hooks.training.gin_names import configurable
+from tfckpt_hooks.training.patches.gin import configurable
 
 
 @configurable

@@ -6,11 +6,11 @@ import threading
 import time
 from typing import Callable
 
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish.workers import join, start_thread
-from tfckpt_hooks.publish.writer import Writer
-from tfckpt_hooks.training.saving import Saving
+from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.runtime.threads import join, start_thread
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 
 _TICK = 0.5
 _STATUS_INTERVAL = 10.0
@@ -18,7 +18,9 @@ _PROGRESS_INTERVAL = 30.0
 
 
 class Monitor:
-    def __init__(self, writer: Writer, saving: Saving, record_status: Callable[[], None]) -> None:
+    def __init__(
+        self, writer: BackgroundPublisher, saving: SnapshotSaver, record_status: Callable[[], None]
+    ) -> None:
         self._writer = writer
         self._saving = saving
         self._record_status = record_status

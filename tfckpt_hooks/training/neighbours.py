@@ -9,18 +9,18 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.storage.location import folder_within
-from tfckpt_hooks.training.internals import TrainingLoop
 from tfckpt_hooks.training.patches import other_savers
+from tfckpt_hooks.training.patches.loop import TrainingLoop
 
 
 class Neighbours:
     def __init__(
         self,
         loop: TrainingLoop,
-        writer: Writer,
+        writer: BackgroundPublisher,
         after_save: str,
         wait_for_commit: Callable[[], bool],
     ) -> None:

@@ -6,10 +6,10 @@ import dataclasses
 import random
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.tf_errors import brief
 
 

@@ -12,13 +12,13 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
-from tfckpt_hooks.log import logger
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
-from tfckpt_hooks.publish.patience import Patience
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.publisher import IAM_SECONDS, Resume
-from tfckpt_hooks.publish.workers import in_background, is_done
-from tfckpt_hooks.publish.writer import Writer
+from tfckpt_hooks.runtime.threads import in_background, is_done
+from tfckpt_hooks.runtime.waiting import Patience
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
@@ -32,7 +32,11 @@ _STAT_CACHE_SECONDS = 8.0
 
 
 def restore(
-    writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int, worked: bool
+    writer: BackgroundPublisher,
+    resume: Resume,
+    create: Callable[[str | None], Any],
+    size: int,
+    worked: bool,
 ) -> Any:
     """If an earlier session `worked`, a permission that is missing now may come back."""
     unseen, bad_reads = 0, BadReads()
@@ -73,7 +77,7 @@ def restore(
     return keep_trying(writer, attempt)
 
 
-def keep_trying(writer: Writer, attempt: Callable[[], Any]) -> Any:
+def keep_trying(writer: BackgroundPublisher, attempt: Callable[[], Any]) -> Any:
     # `max_attempts` is for requests; a preempted pod may take any number to come back.
     policy = dataclasses.replace(writer.settings.retry, max_attempts=None)
     run = writer.publisher.run
@@ -83,13 +87,13 @@ def keep_trying(writer: Writer, attempt: Callable[[], Any]) -> Any:
         raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
 
 
-def warn_if_tensorflow_cannot_pay(writer: Writer) -> None:
+def warn_if_tensorflow_cannot_pay(writer: BackgroundPublisher) -> None:
     """Its client has no setting for a billing project, and reads this variable as it loads."""
     if writer.settings.user_project and _HEADER_VARIABLE not in os.environ:
         logger.warning("user_project does not cover restores. %s", _billing_remedy(writer))
 
 
-def _billing_remedy(writer: Writer) -> str:
+def _billing_remedy(writer: BackgroundPublisher) -> str:
     project = writer.settings.user_project or "PROJECT"
     return f"Start the job and its workers with {_HEADER_VARIABLE}=x-goog-user-project:{project}"
 
@@ -127,7 +131,7 @@ def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
 
 
 def _within_limit(
-    writer: Writer, resume: Resume, create: Callable[[str | None], Any], size: int
+    writer: BackgroundPublisher, resume: Resume, create: Callable[[str | None], Any], size: int
 ) -> Any:
     """On a thread that can be left behind, since a frozen worker holds it for ever."""
     if tf.distribute.has_strategy():  # Its scope belongs to this thread.

@@ -11,7 +11,7 @@ import socket
 from typing import Mapping
 from urllib.parse import urlsplit
 
-from tfckpt_hooks.publish.workers import in_background
+from tfckpt_hooks.runtime.threads import in_background
 
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _WAIT = 3.0

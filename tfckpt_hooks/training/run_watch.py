@@ -10,10 +10,10 @@ from typing import Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.log import logger
-from tfckpt_hooks.publish.patience import Patience, Stuck
-from tfckpt_hooks.publish.workers import in_background
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import Patience, Stuck
 from tfckpt_hooks.training.tf_errors import brief
 
 _ROLL_CALL_INTERVAL = 10.0

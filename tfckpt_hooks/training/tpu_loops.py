@@ -8,11 +8,11 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.log import logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.training.internals import TrainingLoop, overriding
 from tfckpt_hooks.training.patches import signatures
+from tfckpt_hooks.training.patches.loop import TrainingLoop, overriding
 from tfckpt_hooks.training.patches.tpu import LoopSetter
 
 

@@ -10,21 +10,19 @@ from tests.publish.rig.memory_store import MemoryStore, Wire
 from tests.publish.rig.oracle import Oracle, require
 from tests.publish.rig.versions import make_version, prefix
 from tests.publish.rig.volatile_disk import VolatileDisk
+from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.backlog import Backlog
 from tfckpt_hooks.publish.committer import Committer
-from tfckpt_hooks.publish.draft import Draft
-from tfckpt_hooks.publish.journal import Journal
 from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.publish.settings import WriterSettings
-from tfckpt_hooks.publish.stage import Stage
-from tfckpt_hooks.publish.upload import Superseded
-from tfckpt_hooks.publish.workers import Workers
-from tfckpt_hooks.storage.clock import Clock
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage.pending import PendingCheckpoint
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed
+from tfckpt_hooks.transfer.upload import Superseded
 
 EPOCH = 1_600_000_000.0
 _RETRY = RetryPolicy()
@@ -166,12 +164,12 @@ class Job:
             grace,
             world.clock,
             random.Random(next(world.numbers)),
-            Workers(0, "inline"),
-            Journal(world.clock, world.events.append),
+            ThreadPool(0, "inline"),
+            EventLog(world.clock.time, world.events.append),
         )
         self.publisher.retention = Retention(keep)
         journal = self.publisher.run.journal
-        self.backlog = Backlog(self.host.stage, WriterSettings(None, retry, RateLimit()), journal)
+        self.backlog = StageQueue(self.host.stage, journal)
         journal.on_retry = self.backlog.note_failure
         self.committer = Committer(self.publisher, self.backlog, self.clock)
         self._stock_skip, self.publisher.skip = self.publisher.skip, self._skip
@@ -208,7 +206,9 @@ class Job:
                     publisher.uploader.start(save, file)
 
         try:
-            draft = Draft(save, len(version.shards), self.host.disk, lambda size: None, on_file)
+            draft = PendingCheckpoint(
+                save, len(version.shards), self.host.disk, lambda size: None, on_file
+            )
             for name, data in (companions or {}).items():
                 draft.add_companion(name, [data])
             for number, (data, index) in enumerate(version.shards):

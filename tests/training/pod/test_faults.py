@@ -13,7 +13,7 @@ from tests.training.pod.pretend_tpu import OUTFEED_DEPTH
 from tests.training.support import OUTAGE, Listener, eventually, needs_short_retries, quick_retry
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.testing import Fault, FaultPlan
-from tfckpt_hooks.training.direct_route import DirectRoute
+from tfckpt_hooks.training.routes.direct import DirectRoute
 
 pytestmark = pytest.mark.tensorflow
 every_stack = pytest.mark.every_stack

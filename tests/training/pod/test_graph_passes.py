@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from tests.training.cluster import Cluster
 from tests.training.pod import model
 from tests.training.support import OUTAGE, Listener
-from tfckpt_hooks.publish import patience
+from tfckpt_hooks.runtime import waiting as patience
 
 pytestmark = pytest.mark.tensorflow
 

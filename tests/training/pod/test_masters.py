@@ -8,7 +8,7 @@ import tensorflow.compat.v1 as tf
 from tests.training.pod import model
 from tests.training.support import Listener, assert_exact, eventually
 from tfckpt_hooks import attach
-from tfckpt_hooks.training.graph_ops import GraphOps
+from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 
 if tf.__version__.startswith("2.15."):
     pytest.skip("mesh does not import on this TensorFlow", allow_module_level=True)
@@ -26,13 +26,13 @@ def graph_control_flow():
 
 
 def hold_staging(monkeypatch, step, until):
-    fill = GraphOps.fill
+    fill = SnapshotGraph.fill
 
     def held(ops, draft, capture):
         eventually(lambda: capture.step != step or until(capture))
         fill(ops, draft, capture)
 
-    monkeypatch.setattr(GraphOps, "fill", held)
+    monkeypatch.setattr(SnapshotGraph, "fill", held)
 
 
 def test_only_the_step_is_copied_and_training_on_changes_nothing(cluster, bucket_dir, monkeypatch):

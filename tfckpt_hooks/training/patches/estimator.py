@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.internals import overriding
+from tfckpt_hooks.training.patches.loop import overriding
 
 _MARK = "_tfckpt_attachment"
 Handler = Callable[[Any, "list[Any]", "int | None", Callable[["list[Any]"], Any]], Any]

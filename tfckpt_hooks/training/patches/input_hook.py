@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any, Iterator
 
-from tfckpt_hooks.training.internals import named, overriding
+from tfckpt_hooks.training.patches.loop import named, overriding
 
 
 class InputHook:

@@ -1,0 +1,147 @@
+"""What a run's folder holds, by its names. Nothing here writes."""
+
+from __future__ import annotations
+
+import collections
+import re
+from typing import Iterable, NamedTuple
+
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.formats.index import Index, check_index_size, parse_index
+from tfckpt_hooks.formats.state import State, check_state_size, parse_state
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
+
+_V1 = "v1:"  # Stands before the name of a V1 file, in place of a suffix.
+_USUAL_PREFIX = re.compile(r".*\.ckpt(-[0-9]+)?")
+
+
+class Checkpoint(NamedTuple):
+    """One checkpoint's files."""
+
+    prefix: str
+    basename: str
+    step: int  # The number in its name, or NO_STEP.
+    files: dict[str, ObjectInfo]  # By suffix.
+
+    @property
+    def index_file(self) -> ObjectInfo | None:
+        return self.files.get(names.INDEX)
+
+    @property
+    def shard_count(self) -> int | None:
+        """Of a full set of data files, or None if there is no such set."""
+        counts = collections.Counter(
+            int(suffix[-5:]) for suffix in self.files if suffix.startswith("data-")
+        )
+        return next((count for count, present in counts.items() if count == present), None)
+
+    @property
+    def is_v1(self) -> bool:
+        return self.index_file is None and any(suffix.startswith(_V1) for suffix in self.files)
+
+    @property
+    def has_data(self) -> bool:
+        return any(suffix.startswith(("data-", _V1)) for suffix in self.files)
+
+    @property
+    def has_all_files(self) -> bool:
+        """Judged by names alone; `examine` judges the bytes."""
+        return self.is_v1 or (self.index_file is not None and self.shard_count is not None)
+
+    @property
+    def size(self) -> int:
+        return sum(info.size for info in self.files.values())
+
+    @property
+    def updated(self) -> float:
+        return max(info.updated for info in self.files.values())
+
+
+class StoredState(NamedTuple):
+    info: ObjectInfo | None
+    state: State | None
+    problem: str | None  # Why there is no state.
+    has_byte_order_mark: bool = False  # We read such a file; TensorFlow does not.
+
+
+def group_steps(objects: Iterable[ObjectInfo], named: str | None = None) -> list[Checkpoint]:
+    """By number, then by name. Objects that are no checkpoint's files are passed over.
+
+    A V1 file has no suffix, so it counts only beside a `.meta`, with a usual name, or if `named`.
+    """
+    files: dict[str, dict[str, ObjectInfo]] = collections.defaultdict(dict)
+    others = []
+    for info in objects:
+        name = names.parse_any_file_name(info.name)
+        if name:
+            files[name.prefix][name.suffix] = info
+        elif info.size and info.name != names.STATE and not info.name.startswith("._"):
+            others.append(info)
+    for info in others:
+        prefix = names.v1_prefix(info.name)
+        known = files.get(prefix, {})
+        likely = names.META in known or prefix == named or _USUAL_PREFIX.fullmatch(prefix)
+        if likely and names.INDEX not in known:
+            files[prefix][_V1 + info.name] = info
+    steps = (Checkpoint(prefix, *names.split_prefix(prefix), own) for prefix, own in files.items())
+    return sorted(steps, key=lambda step: (step.step, step.prefix))
+
+
+def family(steps: Iterable[Checkpoint], basename: str) -> list[Checkpoint]:
+    """The numbered checkpoints of one Saver."""
+    return [step for step in steps if step.basename == basename and step.step != names.NO_STEP]
+
+
+def list_steps(store: Store, basename: str) -> list[Checkpoint]:
+    return family(group_steps(store.list(f"{basename}-", recursive=False)), basename)
+
+
+def find_checkpoint(store: Store, prefix: str) -> Checkpoint | None:
+    steps = group_steps(store.list(prefix, recursive=False), prefix)
+    return next((step for step in steps if step.prefix == prefix), None)
+
+
+def basename_of(state: State | None) -> str:
+    name = names.parse_prefix(state.latest) if state else None
+    return name.basename if name else names.DEFAULT_BASENAME
+
+
+def list_files(store: Store, prefix: str) -> dict[str, ObjectInfo]:
+    """One checkpoint's files, by suffix; in the V1 format, only its `.meta`."""
+    steps = group_steps(store.list(f"{prefix}.", recursive=False))
+    return next((step.files for step in steps if step.prefix == prefix), {})
+
+
+class Pins:
+    """A pin is named for a step, or for a checkpoint."""
+
+    def __init__(self, store: Store) -> None:
+        pins = (info.name[len(names.PINS) :] for info in store.list(names.PINS))
+        self._pins = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
+
+    def __contains__(self, prefix: object) -> bool:
+        return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins
+
+
+def read_state(store: Store, name: str = names.STATE) -> StoredState:
+    def read() -> StoredState:
+        info = store.stat(name)
+        if info is None:
+            return StoredState(None, None, "it is missing")
+        try:
+            check_state_size(info.size)
+            data = store.read_all(info)
+            if crc.crc32c(data) != store.crc_of(info):
+                raise NotFound(f"{store.url(name)} reads differently each time")
+            return StoredState(info, parse_state(data), None, not data[:1].isascii())
+        except FormatError as error:
+            return StoredState(info, None, str(error))
+
+    return despite_races(read)  # A commit may replace it between the two requests.
+
+
+def read_index(store: Store, info: ObjectInfo) -> Index:
+    check_index_size(info.size)
+    return parse_index(store.read_all(info))

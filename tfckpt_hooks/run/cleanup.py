@@ -1,0 +1,150 @@
+"""Deletes retired steps and our own abandoned parts. A failure here only warns."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from typing import Callable, Collection, Iterable
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.names import step_of
+from tfckpt_hooks.run.checkpoint import Pins, list_files
+from tfckpt_hooks.run.marks import is_mark
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.writer import RunWriter, index_first
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.storage.retrying import RetriesExhausted
+from tfckpt_hooks.storage.store import ObjectInfo, Store, StoreError
+
+_AFTER_FAILURE = 60.0
+_BATCH = 32  # Steps between two looks at the pins.
+
+
+class Cleaner:
+    """May run beside a commit, but not beside a recovery. `store` should give up soon."""
+
+    def __init__(self, run: RunWriter, store: Store, grace: float, workers: ThreadPool) -> None:
+        self._run = run
+        self._store = store
+        self._grace = grace
+        self._workers = workers
+        self._not_before: dict[str, float] = {}
+        self._resting_until = -math.inf
+        self.deleted: set[str] = set()  # The next commit takes them off the ledger.
+        self.companion_basenames: Collection[str] = ()  # Their checkpoints go with their step.
+
+    def start_over(self) -> None:
+        self.deleted, self._not_before = set(), {}
+
+    def retire(self, waive_grace: bool = False) -> None:
+        if waive_grace:
+            self._not_before, self._resting_until = {}, -math.inf
+        while self.retire_some(waive_grace):
+            pass
+
+    def retire_some(self, waive_grace: bool = False) -> bool:
+        """Returns whether it is worth calling again at once."""
+        state, now = self._run.state, self._run.clock.time()
+        if state is None or now < self._resting_until:
+            return False
+        self.deleted = self.deleted & {prefix for prefix, _ in state.retiring}
+        due = [
+            prefix
+            for prefix, since in state.retiring
+            if (waive_grace or now >= since + self._grace)
+            and prefix not in self.deleted
+            and now >= self._not_before.get(prefix, now)
+        ][:_BATCH]
+        try:
+            if due:
+                self._retire(due)
+        except StoreError as error:
+            self._rest(due[0], error)
+        return len(due) == _BATCH
+
+    def collect(self, prefix: str, in_use: Callable[[], Collection[str]] = tuple) -> None:
+        """Deletes what is under `prefix` but outside the folders that `in_use` then names."""
+        assert prefix in (names.PARTS, names.TEMP)
+        try:
+            self._collect(self._store, self._store.list(prefix), in_use)
+        except StoreError as error:
+            logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
+
+    def remove_empty_folders(self) -> None:
+        with contextlib.suppress(StoreError):
+            self._store.remove_empty_folders(names.PARTS)
+
+    def fence_parts(self, in_use: Callable[[], Collection[str]]) -> None:
+        """Deletes other jobs' parts, so that no late request can give them a final name.
+
+        Unlike `collect`, this waits out an outage, and leaves the marks for recovery to read.
+        """
+        store = self._run.store
+
+        def fence() -> None:
+            parts = (info for info in store.list(names.PARTS) if not is_mark(info.name))
+            self._collect(store, parts, in_use)
+
+        try:
+            despite_races(fence)
+        except RetriesExhausted:
+            raise
+        except StoreError as error:
+            logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
+
+    def _collect(
+        self, store: Store, objects: Iterable[ObjectInfo], in_use: Callable[[], Collection[str]]
+    ) -> None:
+        found = list(objects)
+        keep = tuple(in_use())  # After the listing, so that a save begun meanwhile is in it.
+        garbage = [info for info in found if not info.name.startswith(keep)]
+        if garbage:
+            self._run.ownership.confirm(store)
+            self._workers.run_all(
+                functools.partial(store.delete, i.name, i.generation) for i in garbage
+            )
+
+    def _retire(self, prefixes: list[str]) -> None:
+        listings = self._workers.run_all(functools.partial(self._files_of, p) for p in prefixes)
+        pins, files = Pins(self._store), {}
+        for prefix, found in zip(prefixes, listings):
+            if prefix in pins or any(info.held for info in found):
+                self._not_before[prefix] = self._run.clock.time() + _AFTER_FAILURE
+            else:
+                files[prefix] = index_first(found)
+        if files:
+            self._run.ownership.confirm(self._store)
+        for batch in (0, 1):
+            doomed = [(prefix, info) for prefix in files for info in files[prefix][batch]]
+            errors = self._workers.run_all(functools.partial(self._delete, i) for _, i in doomed)
+            for (prefix, _), error in zip(doomed, errors):
+                if error and files.pop(prefix, None):
+                    self._rest(prefix, error)
+        for prefix, batches in files.items():
+            self.deleted = self.deleted | {prefix}
+            if any(batches):
+                message = f"step {step_of(prefix)} deleted, as keep_checkpoint_max asks."
+                self._run.journal.tell("retired", message, step=step_of(prefix))
+
+    def _files_of(self, prefix: str) -> list[ObjectInfo]:
+        companions = (f"{basename}-{step_of(prefix)}" for basename in self.companion_basenames)
+        return [i for own in (prefix, *companions) for i in list_files(self._store, own).values()]
+
+    def _delete(self, info: ObjectInfo) -> StoreError | None:
+        try:
+            if self._run.clock.time() < self._resting_until:
+                return StoreError("the bucket is failing")
+            self._store.delete(info.name, info.generation)
+        except StoreError as error:
+            if isinstance(error, RetriesExhausted):
+                self._resting_until = self._run.clock.time() + _AFTER_FAILURE
+            return error
+        return None
+
+    def _rest(self, prefix: str, error: StoreError) -> None:
+        later = self._not_before[prefix] = self._run.clock.time() + _AFTER_FAILURE
+        if error.status != 403:  # A refusal for one step must not keep all the others.
+            self._resting_until = later
+        logger.warning("%s is not deleted yet: %s. Will try again.", prefix, error)

@@ -1,0 +1,209 @@
+"""Decides from the bucket alone which checkpoint a run goes on from. Nothing here writes.
+
+A checkpoint that the state file names, and that loads, is the user's order. Another is chosen only
+to finish a commit of ours that was cut short, or if the state file names nothing that loads.
+"""
+
+from __future__ import annotations
+
+import math
+import shlex
+from typing import NamedTuple
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.names import prefix_of, step_of
+from tfckpt_hooks.formats.state import State
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
+from tfckpt_hooks.run.integrity import Verdict
+from tfckpt_hooks.run.marks import Mark, list_marks
+from tfckpt_hooks.run.reader import Examiner, Named
+from tfckpt_hooks.storage.store import generation_of
+
+
+class Diagnosis(NamedTuple):
+    stored: StoredState
+    basename: str
+    steps: list[Checkpoint]  # Of that basename.
+    named: Named | None
+    newest: Checkpoint | None  # The step to go on from, if it is one of those.
+    seed: Named | None  # Or else a checkpoint of another name or folder, as for fine-tuning.
+    verdict: Verdict | None  # On whichever it is.
+    unsound: list[tuple[Checkpoint, str]]  # To set aside, with what is wrong.
+    rolled_back: list[Checkpoint]  # Likewise.
+    passed_over: list[Checkpoint]  # Later steps that stay where they are.
+    unlisted: list[Checkpoint]  # Earlier steps whose commit lacks only the state file.
+
+    @property
+    def state_names_newest(self) -> bool:
+        state, here = self.stored.state, self.named is None or self.named.is_here
+        return bool(
+            state and self.newest and here and prefix_of(state.latest) == self.newest.prefix
+        )
+
+
+def diagnose(
+    examiner: Examiner,
+    stored: StoredState,
+    steps: list[Checkpoint],
+    basename: str,
+    roll_back_to: int | None = None,
+    adopt: bool = True,
+) -> Diagnosis:
+    state = stored.state or State("")
+    named = examiner.locate(state.latest, steps) if stored.state and roll_back_to is None else None
+    seed = named if named and _is_seed(named, basename, steps) else None
+    reach: float = math.inf if roll_back_to is None else roll_back_to
+    if seed:
+        reach = -1
+    elif named and _is_in_family(named, basename):
+        reach = step_of(named.path)
+        roll_back_to = _edited_back_to(state, steps)
+    discarding = {p for p in state.discarding if not seed and step_of(p) > step_of(state.latest)}
+    if roll_back_to is not None:
+        discarding.update(step.prefix for step in steps if step.step > roll_back_to)
+    rolled_back = [s for s in steps if s.prefix in discarding and not s.is_v1]
+    live = [s for s in reversed(steps) if s.prefix not in discarding]
+
+    known = {*map(prefix_of, (state.latest, *state.paths)), *(p for p, _ in state.retiring)}
+    marks = list_marks(examiner.store) if any(s.prefix not in known for s in live) else set()
+    marked = {mark.step for mark in marks}
+    unsound: list[tuple[Checkpoint, str]] = []
+
+    def is_damaged(step: Checkpoint) -> bool:
+        problems = examiner.examine(step).problems
+        unsound.extend((step, problem) for problem in problems[:1])
+        return bool(problems)
+
+    def is_ours(step: Checkpoint) -> bool:
+        if not adopt or step.step not in marked:
+            return False
+        crc = examiner.examine(step).index_crc
+        return any((mark.step, mark.index_crc) == (step.step, crc) for mark in marks)
+
+    def was_cut_short(step: Checkpoint) -> bool:
+        """A state file that was written since is an order."""
+        generation = generation_of(stored.info)
+        return (
+            is_ours(step) and Mark(step.step, generation, examiner.examine(step).index_crc) in marks
+        )
+
+    def is_usable(step: Checkpoint) -> bool:
+        verdict = examiner.examine(step)
+        return verdict.may_load and not step.is_v1 and verdict.global_step in (None, step.step)
+
+    def is_trusted(step: Checkpoint) -> bool:
+        return seed is not None and step.has_all_files and step.step not in marked
+
+    later = [s for s in live if s.step > reach and (is_trusted(s) or not is_damaged(s))]
+    newest = next(filter(was_cut_short, later), None)
+    if newest is None and seed is None and not (named and _is_beyond_us(named)):
+        earlier = (s for s in live if s.step <= reach and not is_damaged(s))
+        newest = next(filter(is_usable, earlier), None) or next(filter(is_usable, later), None)
+    if newest is None:
+        verdict = seed.verdict if seed else None
+        return Diagnosis(
+            stored, basename, steps, named, None, seed, verdict, unsound, rolled_back, later, []
+        )
+    judged = known | {step.prefix for step, _ in unsound}
+    behind = [
+        s for s in live if s.step < newest.step and s.step in marked and s.prefix not in judged
+    ]
+    unlisted = [step for step in behind if not is_damaged(step) and is_ours(step)]
+    later = [step for step in later if step.step > newest.step]
+    verdict = examiner.examine(newest)
+    return Diagnosis(
+        stored, basename, steps, named, newest, None, verdict, unsound, rolled_back, later, unlisted
+    )
+
+
+def pointing_at(stored: StoredState, steps: list[Checkpoint], checkpoint: Checkpoint) -> Diagnosis:
+    """For a state file that is to name `checkpoint`, with nothing moved."""
+    return Diagnosis(
+        stored, checkpoint.basename, steps, None, checkpoint, None, None, [], [], [], []
+    )
+
+
+def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -> None:
+    """Raises where going on would take a guess at which weights the user wants."""
+    stored, state, named = diagnosis.stored, diagnosis.stored.state, diagnosis.named
+    newest, repair = diagnosis.newest, f"tfckpt repair {shlex.quote(folder.rstrip('/'))}"
+    if named and _is_beyond_us(named):
+        remedy = f"To go on from another checkpoint: {repair} --step N --yes"
+        if not named.verdict.refused:
+            remedy = "Train one step without this package, which saves it in today's format."
+        raise CheckpointError(f"Cannot go on from {named.path}: {named.verdict.unknown}. {remedy}")
+    if (
+        named
+        and newest
+        and not named.verdict.may_load
+        and not _is_in_family(named, diagnosis.basename)
+    ):
+        raise CheckpointError(
+            f"The state file names {named.path}, which cannot be loaded: "
+            f"{named.verdict.objection}. To train from it, put its files there and start again. "
+            f"To go on from step {newest.step} instead: {repair} --step {newest.step} --yes"
+        )
+    listed = set(map(prefix_of, (state.latest, *state.paths))) if state else set()
+    # Any other files are what a job left that died in its first commit.
+    had = [s for s in diagnosis.steps if s.index_file or s.is_v1 or s.prefix in listed]
+    if newest or diagnosis.seed or has_staged_steps or not (stored.info or had):
+        return
+    if diagnosis.unsound:
+        detail = diagnosis.unsound[0][1]
+    elif state and named:
+        detail = f"the state file names {state.latest}, and {named.verdict.objection}"
+    elif had:
+        kind = "is in the V1 format" if had[-1].is_v1 else "is unreadable, or holds another step"
+        raise CheckpointError(
+            f"The state file of {folder} cannot be used, as {stored.problem}, and {had[-1].prefix} "
+            f"{kind}. To go on from it: {repair} --step {had[-1].step} --yes. To start afresh, use "
+            "an empty model_dir."
+        )
+    else:
+        detail = f"the state file is unusable: {stored.problem}"
+    raise CheckpointError(
+        f"{folder} held a run, but has no whole checkpoint now ({detail}). "
+        "Put the files back, or use an empty model_dir to start afresh."
+    )
+
+
+def require_movable(diagnosis: Diagnosis, folder: str) -> None:
+    leaving = [*diagnosis.rolled_back, *(step for step, _ in diagnosis.unsound)]
+    for info in (info for step in leaving for info in step.files.values() if info.held):
+        raise CheckpointError(
+            f"{folder}{info.name} must be set aside, but a hold or a retention policy protects it, "
+            "so nothing was changed. Release the hold, or copy the run and go on in the copy."
+        )
+
+
+def _is_in_family(named: Named, basename: str) -> bool:
+    name = names.parse_prefix(named.path)
+    return named.is_here and name is not None and name.basename == basename
+
+
+def _is_beyond_us(named: Named) -> bool:
+    """A V1 checkpoint here would have its `.meta` in the way of the first save."""
+    is_v1 = named.checkpoint is not None and named.checkpoint.is_v1
+    return named.verdict.refused or (named.is_here and is_v1)
+
+
+def _is_seed(named: Named, basename: str, steps: list[Checkpoint]) -> bool:
+    if not named.is_here and named.checkpoint is None and not any(s.index_file for s in steps):
+        return True  # The workers may see what we do not, and there is nothing else to choose.
+    if not named.verdict.may_load or _is_beyond_us(named):
+        return False
+    misnamed = named.verdict.global_step not in (None, step_of(named.path))
+    return misnamed or not _is_in_family(named, basename)
+
+
+def _edited_back_to(state: State, steps: list[Checkpoint]) -> int | None:
+    """The usual rollback by hand changes the first line, and leaves the list as it was.
+
+    A Saver that began counting again also lists later steps, but before its latest.
+    """
+    present = {step.prefix for step in steps if step.has_all_files}
+    latest, last = prefix_of(state.latest), prefix_of(state.paths[-1] if state.paths else "")
+    return (
+        step_of(latest) if {latest, last} <= present and step_of(last) > step_of(latest) else None
+    )

@@ -1,0 +1,147 @@
+"""Whether a stored checkpoint is whole, proven damaged, or beyond our judging."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, NamedTuple, TypeVar
+
+from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats.manifest import StagedFile
+from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo, Store
+from tfckpt_hooks.storage.wrapper import StoreWrapper
+
+T = TypeVar("T")
+SIZES, CHECKSUMS, EVERY_TENSOR = range(3)
+_MOST_READS = 5
+_STEP_TENSOR = b"global_step"
+_INTEGER_SIZES = {3: 4, 9: 8}  # By dtype.
+
+
+class Verdict(NamedTuple):
+    problems: list[str]  # One line for each file that is proven bad.
+    unknown: str | None = None  # Why it could not be judged.
+    refused: bool = False  # Unknown, and TensorFlow cannot load it either.
+    index_crc: int | None = None
+    global_step: int | None = None  # If it was asked for, and the checkpoint holds one.
+
+    @property
+    def whole(self) -> bool:
+        return not self.problems and not self.unknown
+
+    @property
+    def may_load(self) -> bool:
+        return not self.problems and not self.refused
+
+    @property
+    def objection(self) -> str | None:
+        return self.problems[0] if self.problems else self.unknown
+
+
+def examine(
+    store: Store,
+    step: Checkpoint,
+    depth: int = CHECKSUMS,
+    read_step: bool = False,
+    workers: ThreadPool | None = None,
+) -> Verdict:
+    """One bad read proves nothing: a verdict against it needs two that gave the same bytes.
+
+    `workers` take a shard each.
+    """
+    earlier = []
+    for _ in range(_MOST_READS):
+        reads = _NotingReads(store)
+        verdict = _examine_once(reads, step, depth, read_step, workers or ThreadPool(0, "shard"))
+        if verdict.whole or (verdict, reads.seen) in earlier:
+            return verdict
+        earlier.append((verdict, reads.seen))
+    return Verdict([], f"{step.prefix} reads differently each time. Check the disk or the network")
+
+
+def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:
+    return info is not None and (info.size, store.crc_of(info)) == (file.size, file.crc)
+
+
+def find_shard_damage(
+    store: Store, shard: ObjectInfo, contents: ShardContents, depth: int = CHECKSUMS
+) -> str | None:
+    """From one reading."""
+    size = bundle.shard_size(contents)
+    if shard.size != size:
+        return f"has {shard.size:,} bytes where the index says {size:,}"
+    if depth == SIZES:
+        return None
+    read = functools.partial(store.read_chunks, shard)
+    try:
+        expected = bundle.shard_crc(contents, read, depth == EVERY_TENSOR)
+    except FormatError as error:
+        return f"is damaged: {error}"
+    if depth == CHECKSUMS and store.crc_of(shard) != expected:
+        return "is damaged: its checksum does not match the index"
+    return None
+
+
+def _examine_once(
+    store: Store, step: Checkpoint, depth: int, read_step: bool, workers: ThreadPool
+) -> Verdict:
+    if step.is_v1:
+        return Verdict([], f"{step.prefix} is in the V1 format, which this package does not read")
+    for suffix, info in step.files.items():
+        if info.gzipped and suffix != names.META:
+            return Verdict([], f"{info.name} {GZIPPED}", refused=True)
+    if step.index_file is None:
+        return Verdict([f"{step.prefix}.{names.INDEX} is missing"])
+    try:
+        check_index_size(step.index_file.size)
+        data = store.read_all(step.index_file)
+        index = parse_index(data)
+    except UnknownFormat as error:
+        why, refused = (
+            f"{step.index_file.name} is not read: {error}",
+            isinstance(error, RefusedFormat),
+        )
+        return Verdict([], why, refused, store.crc_of(step.index_file))
+    except FormatError as error:
+        return Verdict([f"{step.index_file.name} is damaged: {error}"])
+
+    def check(number: int, contents: ShardContents) -> str | None:
+        suffix = names.data_suffix(number, index.shard_count)
+        shard = step.files.get(suffix)
+        problem = find_shard_damage(store, shard, contents, depth) if shard else "is missing"
+        return problem and f"{step.prefix}.{suffix} {problem}"
+
+    checks = (functools.partial(check, *shard) for shard in enumerate(index.by_shard()))
+    problems = [problem for problem in workers.run_all(checks) if problem]
+    verdict = Verdict(problems, index_crc=crc.crc32c(data))
+    return _with_global_step(store, step, index, verdict) if read_step and not problems else verdict
+
+
+def _with_global_step(store: Store, step: Checkpoint, index: Index, verdict: Verdict) -> Verdict:
+    entry = index.entries.get(_STEP_TENSOR)
+    if entry is None or entry.size != _INTEGER_SIZES.get(entry.dtype):
+        return verdict
+    shard = step.files[names.data_suffix(entry.shard, index.shard_count)]
+    data = store.read(shard, entry.offset, entry.offset + entry.size)
+    if crc.crc32c(data) != entry.crc:
+        return verdict._replace(
+            problems=[f"{shard.name} is damaged: tensor global_step fails its checksum"]
+        )
+    return verdict._replace(global_step=int.from_bytes(data, "little", signed=True))
+
+
+class _NotingReads(StoreWrapper):
+    def __init__(self, inner: Store) -> None:
+        super().__init__(inner)
+        self.seen: set[tuple[str, int, int]] = set()
+
+    def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
+        data = super().read(info, start, end)
+        self.seen.add((info.name, start, crc.crc32c(data)))
+        return data
+
+    def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
+        return request()

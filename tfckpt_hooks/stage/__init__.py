@@ -1,0 +1,1 @@
+"""The folder on local disk where checkpoints wait for their commit."""

@@ -1,0 +1,115 @@
+"""Whether a staged step is what its manifest says, and making a manifest from its files alone."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Callable
+
+from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
+from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
+from tfckpt_hooks.policy.pacing import RateLimit, part_size
+from tfckpt_hooks.run.integrity import find_shard_damage, holds
+from tfckpt_hooks.stage.stage import step_in
+from tfckpt_hooks.storage.store import Store, read_file_range
+
+
+def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
+    """Unless `read`, by sizes alone. A file fails its checksum only if it does so twice."""
+    for file in (*staged.files, *staged.companions):
+        path = staged.save.folder / file.suffix
+        if file.remote is not None:
+            continue
+        if not path.is_file() or path.stat().st_size != file.size:
+            return f"its file {file.suffix} is missing or cut short"
+        if read and all(_describe(path).crc != file.crc for _ in range(2)):
+            return f"its file {file.suffix} fails its checksum"
+    return None
+
+
+def find_missing_shard(store: Store, staged: StagedCheckpoint) -> str | None:
+    for file in staged.files:
+        if file.remote is not None:
+            places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
+            if not any(holds(store, store.stat(name), file) for name in places):
+                return f"its shard {store.url(file.remote)} is gone"
+    return None
+
+
+def find_contradiction(staged: StagedCheckpoint) -> str | None:
+    """Between the manifest and the step's own index. It reads no tensor."""
+    try:
+        index = _read_index(staged.save.folder)
+    except UnknownFormat:
+        return None
+    except (FormatError, OSError):
+        return f"its file {names.INDEX} is missing or damaged"
+    listed = {file.suffix: file for file in staged.files if file.suffix.startswith("data-")}
+    for number, contents in enumerate(index.by_shard()):
+        suffix = names.data_suffix(number, index.shard_count)
+        file = listed.pop(suffix, None)
+        if file is None:
+            return f"its manifest lacks {suffix}"
+        plain = all(entry.crc_covers_stored_bytes for _, entry in contents)
+        plain &= sum(entry.size for _, entry in contents) == file.size
+        if file.size != bundle.shard_size(contents) or (
+            plain and file.crc != bundle.shard_crc(contents, lambda start, end: ())
+        ):
+            return f"its manifest and its index disagree on {suffix}"
+    return f"its index does not know {min(listed)}" if listed else None
+
+
+def rebuild_manifest(
+    folder: Path, run_id: str, prefix_for: Callable[[int], str], store: Store
+) -> StagedCheckpoint | None:
+    """None unless the folder has an index, and every shard that the index asks for."""
+    try:
+        index = _read_index(folder)
+        size = part_size(sum(e.size for e in index.entries.values()), RateLimit().max_concurrency)
+        step, time = step_in(folder), (folder / names.INDEX).stat().st_mtime
+        save = SaveAttempt(
+            prefix_for(step), step, folder.name.partition("-")[2], time, size, folder
+        )
+        files = [
+            _find_shard(save, names.data_suffix(number, index.shard_count), contents, store)
+            for number, contents in enumerate(index.by_shard())
+        ]
+    except (FormatError, FileNotFoundError):
+        return None
+    files += [_describe(folder / s) for s in (names.INDEX, names.META) if (folder / s).is_file()]
+    others = [p for p in folder.iterdir() if may_accompany(save, StagedFile(p.name, 0, 0))]
+    others.sort(key=lambda path: (path.name.startswith(names.STATE), path.name))
+    return StagedCheckpoint(run_id, save, tuple(sorted(files)), tuple(map(_describe, others)))
+
+
+def _find_shard(
+    save: SaveAttempt, suffix: str, contents: ShardContents, store: Store
+) -> StagedFile:
+    path, size = save.folder / suffix, bundle.shard_size(contents)
+    if path.is_file() and path.stat().st_size == size:
+        checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
+        return StagedFile(suffix, size, checksum)
+    for info in store.list(f"{save.parts}shard"):
+        if not find_shard_damage(store, info, contents):
+            return StagedFile(suffix, size, store.crc_of(info), info.name)
+    # A commit that was cut short may have moved it to its final name.
+    placed = store.stat(f"{save.prefix}.{suffix}")
+    if placed and not find_shard_damage(store, placed, contents):
+        return StagedFile(suffix, size, store.crc_of(placed), f"{save.parts}placed-{suffix}")
+    raise FileNotFoundError(path)
+
+
+def _read_index(folder: Path) -> Index:
+    path = folder / names.INDEX
+    check_index_size(path.stat().st_size)
+    try:
+        return parse_index(path.read_bytes())
+    except FormatError:
+        return parse_index(path.read_bytes())  # One bad read proves nothing.
+
+
+def _describe(path: Path) -> StagedFile:
+    size = path.stat().st_size
+    return StagedFile(path.name, size, crc.crc32c_of_chunks(read_file_range(path, 0, size)))

@@ -1,0 +1,116 @@
+"""A step that is being written to the stage."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Callable, Sequence
+
+from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats.index import Index, merge_indexes, serialize_index
+from tfckpt_hooks.formats.manifest import (
+    MANIFEST,
+    SaveAttempt,
+    StagedCheckpoint,
+    StagedFile,
+    serialize_manifest,
+)
+from tfckpt_hooks.runtime.threads import ThreadPool, results
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
+
+
+class PendingCheckpoint:
+    """Filled shard by shard, in any order, then sealed. A restart needs its index.
+
+    `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
+    upload can begin while later ones are still being written. `syncer` does the same for its sync.
+    """
+
+    def __init__(
+        self,
+        save: SaveAttempt,
+        shard_count: int,
+        disk: Disk,
+        reserve: Callable[[int], None],
+        on_file: Callable[[SaveAttempt, StagedFile], None],
+        syncer: ThreadPool | None = None,
+    ) -> None:
+        self.save = save
+        self.disk = disk
+        self.reserve = reserve
+        self._shard_count = shard_count
+        self._on_file = on_file
+        self._syncer = syncer or ThreadPool(0, "sync")
+        self._syncs: list[Future[None]] = []
+        self._files: list[StagedFile] = []
+        self._companions: list[StagedFile] = []
+        self._indexes: dict[int, Index] = {}
+        self._lock = threading.Lock()
+        disk.make_folder(save.folder)
+
+    def shard_path(self, shard: int) -> Path:
+        return self.save.folder / names.data_suffix(shard, self._shard_count)
+
+    def has_shard(self, shard: int) -> bool:
+        return shard in self._indexes
+
+    def add_shard(self, shard: int, index: Index) -> None:
+        """Takes the file at `shard_path`, or removes it if a worker's copy came first.
+
+        Its CRC comes from the index, so from memory.
+        """
+        path = self.shard_path(shard)
+        with self._lock:
+            if self._indexes.setdefault(shard, index) is not index:
+                self.disk.remove(path)
+                return
+        (contents,) = index.by_shard()
+        checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
+        self._add(StagedFile(path.name, bundle.shard_size(contents), checksum))
+
+    def add_remote_shard(self, shard: int, index: Index, info: ObjectInfo) -> None:
+        """Takes a shard that a worker wrote under `save.parts`, already checked."""
+        assert info.crc is not None
+        with self._lock:
+            if not self.has_shard(shard):
+                self._add(StagedFile(self.shard_path(shard).name, info.size, info.crc, info.name))
+                self._indexes[shard] = index
+
+    def add_companion(self, name: str, chunks: Sequence[bytes]) -> None:
+        """A file with a name of its own in `model_dir`. They are committed in this order."""
+        self.disk.write(self.save.folder / name, chunks)
+        file = StagedFile(name, sum(map(len, chunks)), crc.crc32c_of_chunks(chunks))
+        self._companions.append(file)
+        self._pass_on(file)
+
+    def seal(self, run_id: str, meta_graph: bytes | None) -> StagedCheckpoint:
+        if meta_graph is not None:
+            self._write(names.META, meta_graph)
+        shards = [self._indexes[shard] for shard in range(self._shard_count)]
+        index = serialize_index(merge_indexes(shards))
+        results(self._syncs)
+        self.disk.sync(self.save.folder)  # So that an index proves the rest without a manifest.
+        self._write(names.INDEX, index)
+        results(self._syncs)
+        staged = StagedCheckpoint(
+            run_id, self.save, tuple(sorted(self._files)), tuple(self._companions)
+        )
+        self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))
+        return staged
+
+    def _write(self, suffix: str, data: bytes) -> None:
+        self.disk.write(self.save.folder / suffix, [data])
+        self._add(StagedFile(suffix, len(data), crc.crc32c(data)))
+
+    def _add(self, file: StagedFile) -> None:
+        self._files.append(file)
+        self._pass_on(file)
+
+    def _pass_on(self, file: StagedFile) -> None:
+        self._on_file(self.save, file)
+        if file.remote is None:
+            sync = functools.partial(self.disk.sync, self.save.folder / file.suffix)
+            self._syncs.append(self._syncer.submit(sync))

@@ -1,0 +1,147 @@
+"""The staged steps that wait for their commit, and the disk room that they take."""
+
+from __future__ import annotations
+
+import threading
+from typing import Callable
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
+from tfckpt_hooks.policy.order import CommitOrder
+from tfckpt_hooks.policy.room import room_left
+from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.stage.stage import Stage
+
+
+class StageQueue:
+    """A queue, shared by threads. The step being sent is never dropped."""
+
+    def __init__(
+        self, stage: Stage, events: EventLog, max_bytes: int | None = None, when_full: str = "wait"
+    ) -> None:
+        self._stage = stage
+        self._events = events
+        self._max_bytes = max_bytes
+        self._when_full = when_full
+        self._changed = threading.Condition()
+        self._steps: list[StagedCheckpoint] = []
+        self._order = CommitOrder()
+        self._sending: StagedCheckpoint | None = None
+        self._reserved = 0
+        self._side_bytes = 0
+        self.aside_bytes = 0
+
+    @property
+    def steps(self) -> tuple[StagedCheckpoint, ...]:
+        return tuple(self._steps)
+
+    @property
+    def sending(self) -> StagedCheckpoint | None:
+        return self._sending
+
+    @property
+    def staged_bytes(self) -> int:
+        steps = sum(step.local_size for step in self.steps)
+        return steps + self._reserved + self._side_bytes + self.aside_bytes
+
+    def add(self, staged: StagedCheckpoint) -> None:
+        """The step takes the place of its reservation."""
+        with self._changed:
+            self._steps.append(staged)
+            self._order.staged(staged.save.step)
+            self._reserved = 0
+            self._changed.notify_all()
+
+    def claim(self, staged: StagedCheckpoint) -> bool:
+        """Keeps it from being dropped. False if it has been."""
+        with self._changed:
+            self._sending = staged if staged in self._steps else None
+            return self._sending is not None
+
+    def next(self, committed: int | None, hurried: bool) -> StagedCheckpoint | None:
+        with self._changed:
+            by_step = {staged.save.step: staged for staged in reversed(self._steps)}
+            return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
+
+    def note_failure(self) -> None:
+        with self._changed:
+            self._order.failed()
+
+    def note_progress(self) -> None:
+        with self._changed:
+            self._order.progressed()
+
+    def remove(self, staged: StagedCheckpoint) -> None:
+        with self._changed:
+            self._steps.remove(staged)
+            self._sending = None
+            self._changed.notify_all()
+
+    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
+        with self._changed:
+            return bool(self._changed.wait_for(condition, timeout))
+
+    def wake(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def try_reserve(self, size: int, to_follow: int = 0) -> bool:
+        with self._changed:
+            while self._room() < size:
+                if not self.drop_one(size + to_follow):
+                    return False
+            self._reserved += size
+            return True
+
+    def cancel_reservation(self) -> None:
+        with self._changed:
+            self._reserved = 0
+
+    def try_charge_side_file(self, size: int, force: bool = False) -> bool:
+        """A negative size gives room back."""
+        with self._changed:
+            # The disk does not show a reservation that is not written yet.
+            if size > 0 and not force and self._room(unwritten=self._reserved) < size:
+                return False
+            self._side_bytes += size
+            return True
+
+    def drop_one(self, needed: int) -> bool:
+        """Under "drop_oldest", gives up the oldest unsent step, if such drops can make the room."""
+        with self._changed:
+            kept = [self._sending] if self._sending else self._steps[:1]
+            unsent = [step for step in self._steps if step.local_size and step not in kept]
+            helps = unsent and self._room() + sum(step.local_size for step in unsent) >= needed
+            if self._when_full != "drop_oldest" or not helps:
+                return False
+            self._steps.remove(unsent[0])
+            self._stage.discard(unsent[0].save.folder)
+        step = unsent[0].save.step
+        message = f'step {step} dropped: the stage is full, and when_full is "drop_oldest".'
+        self._events.tell("dropped", message, step=step)
+        return True
+
+    def require_room_for(self, size: int) -> None:
+        """Raises unless an empty stage could hold `size` bytes."""
+        if self._room() + self.staged_bytes - self.aside_bytes < size:
+            raise CheckpointError(
+                f"A checkpoint needs {format_size(size)}, but {self.describe_room()}. "
+                "Free some space, or change staging_dir or max_staged_bytes."
+            )
+
+    def describe_room(self) -> str:
+        free, total = self._stage.disk.space(self._stage.folder)
+        limit = self._max_bytes
+        rule = f"max_staged_bytes is {format_size(limit)}" if limit else "a tenth is left free"
+        aside = f" ({format_size(self.aside_bytes)} in aside/, yours to delete)"
+        held = format_size(self.staged_bytes) + (aside if self.aside_bytes else "")
+        return (
+            f"the stage {self._stage.folder} has room for {format_size(max(0, self._room()))}: "
+            f"it holds {held}, its disk has {format_size(free)} free "
+            f"of {format_size(total)}, and {rule}"
+        )
+
+    def _room(self, unwritten: int = 0) -> int:
+        free, total = self._stage.disk.space(self._stage.folder)
+        return room_left(self._max_bytes, self.staged_bytes, free - unwritten, total)

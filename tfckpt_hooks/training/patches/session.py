@@ -1,0 +1,84 @@
+"""Ties a session's life to the snapshot that lives in it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from concurrent.futures import Future
+from typing import Any, Callable
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.runtime.threads import in_background, is_done
+from tfckpt_hooks.training.run_watch import RunWatch
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+
+_CLOSE_LIMIT = 30.0
+_BRIEF_CLOSE_LIMIT = 1.0
+_POLL = 0.1
+
+
+class SessionGuard:
+    """Makes `close` wait for the staging, and `run` keep off the snapshot and never hang.
+
+    Args:
+        overwrites_snapshot: Whether running these fetches would change what is being staged.
+        watch: For a remote session, what decides that a run will never return.
+        last_words: Fetches what else would die with the session.
+    """
+
+    def __init__(
+        self,
+        session: Any,
+        saving: SnapshotSaver,
+        idle_limit: float,
+        overwrites_snapshot: Callable[[Any], bool],
+        watch: RunWatch | None,
+        last_words: Callable[[Any], None],
+    ) -> None:
+        self.session = session
+        self.watch = watch
+        self.closed = False
+        self._saving = saving
+        self._idle_limit = idle_limit
+        self._overwrites_snapshot = overwrites_snapshot
+        self._last_words = last_words
+        self._trainer = threading.current_thread()
+        self._stock_run, self._stock_close = session.run, session.close
+        session.run, session.close = self._run, self.close
+
+    def close(self) -> None:
+        if vars(self.session).pop("close", None) is None:
+            return
+        self.closed = True
+        self._saving.session_ending(self._idle_limit)
+        vars(self.session).pop("run", None)
+        self._finish("last words", functools.partial(self._last_words, self.session))
+        # TensorFlow would wait for a worker's write to the bucket, or for ever for a frozen one.
+        if not self._finish("close", self._stock_close):
+            logger.warning("The session is still closing; going on without it.")
+        self._saving.session_ended()
+
+    def _finish(self, name: str, task: Callable[[], None]) -> bool:
+        hopeless = self.watch is not None and self.watch.gave_up
+        limit = _BRIEF_CLOSE_LIMIT if hopeless or self._saving.should_not_linger else _CLOSE_LIMIT
+        return is_done(in_background(name, task), limit)
+
+    def _run(self, fetches: Any, *args: Any, **kwargs: Any) -> Any:
+        """A frozen worker, or a dead feed thread, holds up the training step for ever.
+
+        Closing the session does not end that step, and a timeout on it could cut a sound one
+        short. So it runs on a thread that can be left behind.
+        """
+        if self._saving.snapshot is not None and self._overwrites_snapshot(fetches):
+            self._saving.wait_until_staged()
+        run = functools.partial(self._stock_run, fetches, *args, **kwargs)
+        if self.watch is None or threading.current_thread() is not self._trainer:
+            return run()
+        started = time.monotonic()
+        result: Future[Any] = in_background("run", run)
+        while not is_done(result, _POLL):
+            if self._saving.stuck:
+                raise self._saving.stuck
+            self.watch.check(started, saving=self._saving.snapshot is not None)
+        return result.result()

@@ -1,0 +1,1 @@
+"""The ways in which a snapshot's bytes leave the hosts."""

@@ -1,0 +1,1 @@
+"""A still copy of the weights, from its ops in the graph until it is staged."""

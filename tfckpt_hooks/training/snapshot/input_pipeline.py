@@ -1,0 +1,93 @@
+"""The input pipeline's state: taken with the snapshot, and committed with the weights.
+
+Its own Saver would write from a worker straight to the bucket, and on a schedule of its own. The
+files are the ones that it writes, so stock TensorFlow resumes from them too.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import bundle, names
+from tfckpt_hooks.formats.index import serialize_index
+from tfckpt_hooks.formats.state import State, serialize_state
+from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.run.checkpoint import read_state
+from tfckpt_hooks.stage.pending import PendingCheckpoint
+from tfckpt_hooks.storage.store import Store, TransientError
+from tfckpt_hooks.training.patches.input_hook import InputHook
+from tfckpt_hooks.training.restore import keep_trying
+from tfckpt_hooks.training.routes.base import Snapshot
+from tfckpt_hooks.training.routes.gather import Fetcher
+from tfckpt_hooks.training.snapshot import plan
+from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.switchboard import Switchboard
+from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket
+
+
+def serialized_states(hook: InputHook) -> list[plan.Saved]:
+    """Each iterator's state as a string, since a variant cannot be fetched."""
+    states = []
+    for item in plan.saved_tensors(hook.saver):
+        with tf.device(item.tensor.device):
+            states.append(item._replace(tensor=tf.io.serialize_tensor(item.tensor)))
+    return states
+
+
+class InputPipeline:
+    """`shards` are the snapshot's copies of `serialized_states`."""
+
+    def __init__(self, hook: InputHook, shards: list[Shard], board: Switchboard) -> None:
+        self._hook = hook
+        self._fetchers = [(shard, Fetcher(shard, board)) for shard in shards]
+
+    def add_to(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
+        pending.reserve(sum(snapshot.size_of(shard) for shard, _ in self._fetchers))
+        chunks: list[bytes] = []
+        writer = bundle.ShardWriter(chunks.append)
+        for shard, fetcher in self._fetchers:
+            with snapshot.working_on(shard, pending.save.folder):
+                for position, (serialized,) in fetcher.pieces(snapshot):
+                    writer.add_serialized_variants(shard.items[position].name, serialized)
+        prefix = f"{self._hook.basename}-{snapshot.step}"
+        pending.add_companion(f"{prefix}.{names.data_suffix(0, 1)}", chunks)
+        pending.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(writer.index)])
+        pending.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
+
+    def restore(self, session: Any, step: int, writer: BackgroundPublisher) -> None:
+        """Waits out an outage, where the hook's own restore would end the session."""
+        path = self._find(writer.publisher.run.store, step)
+        bad_reads = BadReads()
+
+        def attempt() -> None:
+            try:
+                self._hook.saver.restore(session, path)
+            except (tf.errors.OpError, ValueError) as error:
+                # TensorFlow takes a file that it cannot list for one that is not there.
+                unseen = "not a valid checkpoint" in str(error)
+                if not (is_from_bucket(error) or unseen or bad_reads.excuse(error)):
+                    raise
+                raise TransientError(f"cannot restore {path}: {brief(error)}") from error
+
+        if path is not None:
+            keep_trying(writer, attempt)
+
+    def _find(self, store: Store, step: int) -> str | None:
+        """Failing the state of this very step, the one that stock TensorFlow would take."""
+        own = f"{self._hook.basename}-{step}"
+        if store.stat(f"{own}.{names.INDEX}"):
+            return store.url(own)
+        state = read_state(store, self._hook.state_name).state
+        latest = names.prefix_of(state.latest) if state else None
+        if latest and store.stat(f"{latest}.{names.INDEX}"):
+            logger.warning(
+                "The input pipeline was not saved at step %d. It goes on from %s, as it would "
+                "without this package, so some batches are skipped or repeated.",
+                step,
+                store.url(latest),
+            )
+            return store.url(latest)
+        return None

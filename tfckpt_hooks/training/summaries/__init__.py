@@ -1,0 +1,1 @@
+"""Event files that never wait for the bucket."""

@@ -1,0 +1,77 @@
+"""Summaries that the graph writes itself, as a `host_call` does. The client sends them instead."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.training.patches import signatures, summary_ops
+from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard
+from tfckpt_hooks.training.summaries.event_files import EventFiles
+from tfckpt_hooks.training.summaries.event_writers import NullEventWriter
+from tfckpt_hooks.training.tf_errors import brief
+
+_FETCH_INTERVAL = 2.0
+
+
+class HostSummaries:
+    """Changes the graph, unless no writer in it can be held up by a bucket or by `model_dir`."""
+
+    def __init__(self, event_files: EventFiles, board: Switchboard, hooks: list[Any]) -> None:
+        graph = tf.get_default_graph()
+        logdirs = summary_ops.find_writers(graph)
+        self._lines: list[tuple[Line, NullEventWriter]] = []
+        self._fetched = -math.inf
+        if all(
+            logdir and not logdir.startswith("gs://") and not event_files.is_in_model_dir(logdir)
+            for logdir in logdirs.values()
+        ):
+            return
+        queues = summary_ops.replace_with_queues(graph, list(logdirs))
+        signatures.drop_writer_upkeep(hooks)
+        for queue, (op, logdir) in zip(queues, logdirs.items()):
+            line = board.add_line(op.device)
+            with tf.device(op.device), tf.control_dependencies([line.numbers]):
+                batch = queue.dequeue_many(queue.size())
+            for column in batch:
+                line.add_output(column)
+            event_writer = event_files.writer_for(logdir) if logdir else NullEventWriter("")
+            self._lines.append((line, event_writer))
+            if not logdir:
+                logger.warning(
+                    "The summaries of %s are dropped: its folder is not known until the graph "
+                    "runs, and an outage there would hang training. Give the folder as a str.",
+                    op.name,
+                )
+
+    def fetch_if_due(self, session: Any) -> None:
+        if time.monotonic() - self._fetched >= _FETCH_INTERVAL:
+            self._fetch(session)
+
+    def fetch_last(self, session: Any) -> None:
+        try:
+            self._fetch(session)
+        except (tf.errors.OpError, RuntimeError) as error:
+            logger.warning("The last loop's summaries were lost with a host: %s.", brief(error))
+
+    def _fetch(self, session: Any) -> None:
+        self._fetched = time.monotonic()
+        for line, event_writer in self._lines:
+            for queued in zip(*line.call(session)):
+                event_writer.add_event(_event(*queued))
+
+
+def _event(wall_time: float, step: int, kind: bytes, payload: bytes) -> Any:
+    if kind.decode() == summary_ops.EVENT:
+        return tf.Event.FromString(payload)
+    if kind.decode() == summary_ops.GRAPH:
+        return tf.Event(wall_time=wall_time, step=int(step), graph_def=payload)
+    summary = tf.Summary.FromString(payload)
+    for value in summary.value:
+        if not value.metadata.ByteSize():  # The writing op leaves an empty one out.
+            value.ClearField("metadata")
+    return tf.Event(wall_time=wall_time, step=int(step), summary=summary)

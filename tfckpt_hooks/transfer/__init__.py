@@ -1,0 +1,1 @@
+"""Moves a checkpoint's bytes, in parallel parts."""

@@ -1,0 +1,214 @@
+"""Sends staged files to the bucket as parts.
+
+A part is named for the byte range it holds, so a restart can tell from a listing what is up
+already, whether that is a part or several joined into one.
+
+Parts go without a checksum, which would take a second pass over every byte. The bucket reports each
+one's CRC, and together these must make the file's, which is known from the index. Only if they do
+not is the file read again, to find the parts to replace.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import re
+import threading
+from concurrent.futures import Future
+from typing import Callable, Iterable, Iterator, Sequence
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import crc
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool, results
+from tfckpt_hooks.storage.store import (
+    MAX_COMPOSE_SOURCES,
+    Body,
+    Chunk,
+    NotFound,
+    ObjectInfo,
+    SourceError,
+    Store,
+    generation_of,
+)
+
+_PART = re.compile(r"(.+)\.([0-9]+)-([0-9]+)")
+
+
+class Superseded(Exception):
+    """The upload gives way to a newer step's. The parts that are up stay for later."""
+
+
+class Transfer:
+    """How far one save's upload has come."""
+
+    def __init__(self, started: float) -> None:
+        self.started = self.last_progress = started
+        self.sent = 0
+        self.forgotten = False
+        self.parts: dict[str, list[Future[ObjectInfo]]] = {}
+
+    @property
+    def speed(self) -> float:
+        elapsed = self.last_progress - self.started
+        return self.sent / elapsed if elapsed > 0 else 0.0
+
+
+class Uploader:
+    def __init__(self, store: Store, workers: ThreadPool, clock: Clock) -> None:
+        self._store = store
+        self._workers = workers
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._transfers: dict[str, Transfer] = {}
+        self.current: Transfer | None = None
+        self.is_superseded: Callable[[SaveAttempt], bool] = lambda save: False
+        self.on_part: Callable[[], None] = lambda: None
+
+    def start(self, save: SaveAttempt, file: StagedFile) -> None:
+        """Begins on a file of a step that is not sealed yet."""
+        if file.remote is None:
+            self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
+
+    def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
+        """Returns, for each file, at most 32 objects that make it up, checked against its CRC."""
+        transfer = self._transfer(save)
+        started, transfer.parts = transfer.parts, {}
+        unstarted = [file for file in files if file.suffix not in started]
+        present = {info.name: info for info in self._store.list(save.parts)} if unstarted else {}
+        for file in unstarted:
+            started[file.suffix] = self._submit(save, file, present)
+        results([part for parts in started.values() for part in parts])
+        sources = {}
+        for file in files:
+            parts = [part.result() for part in started[file.suffix]]
+            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != file.crc:
+                parts = self._replace_damaged(save, file, parts)
+            sources[file.suffix] = self._join(save, file, parts, present)
+        return sources
+
+    def forget(self, save: SaveAttempt) -> None:
+        with self._lock:
+            transfer = self._transfers.pop(save.id, None)
+        if transfer:
+            transfer.forgotten = True
+            for part in itertools.chain.from_iterable(transfer.parts.values()):
+                part.cancel()
+
+    def _transfer(self, save: SaveAttempt) -> Transfer:
+        with self._lock:
+            if save.id not in self._transfers:
+                self._transfers[save.id] = Transfer(self._clock.monotonic())
+            self.current = self._transfers[save.id]
+            return self.current
+
+    def _submit(
+        self, save: SaveAttempt, file: StagedFile, present: dict[str, ObjectInfo]
+    ) -> list[Future[ObjectInfo]]:
+        if file.remote is not None:
+            return [self._workers.submit(functools.partial(self._find, file.remote))]
+        transfer = self._transfer(save)
+        return [
+            self._workers.submit(functools.partial(self._send, save, file, span, present, transfer))
+            for span in _spans(save, file, present)
+        ]
+
+    def _find(self, name: str) -> ObjectInfo:
+        info = self._store.stat(name)
+        if info is None:
+            raise NotFound(f"{self._store.url(name)} was deleted before its commit")
+        return info
+
+    def _send(
+        self,
+        save: SaveAttempt,
+        file: StagedFile,
+        span: tuple[int, int],
+        present: dict[str, ObjectInfo],
+        transfer: Transfer,
+    ) -> ObjectInfo:
+        name = _part_name(save, file, *span)
+        body = Body.of_file(save.folder / file.suffix, *span, checked=False)
+
+        def while_wanted() -> Iterator[Chunk]:
+            for chunk in body.chunks():
+                if transfer.forgotten or self.is_superseded(save):
+                    raise Superseded
+                yield chunk
+
+        info = present.get(name)
+        if info is None or info.size != body.size:
+            info = self._store.write(name, body._replace(chunks=while_wanted), generation_of(info))
+            self.on_part()
+        with self._lock:
+            transfer.sent += body.size
+            transfer.last_progress = self._clock.monotonic()
+        return info._replace(crc=self._store.crc_of(info))
+
+    def _replace_damaged(
+        self, save: SaveAttempt, file: StagedFile, parts: list[ObjectInfo]
+    ) -> list[ObjectInfo]:
+        if file.remote is not None:
+            raise SourceError(f"{self._store.url(file.remote)} has changed since it was written")
+        path, transfer = save.folder / file.suffix, self._transfer(save)
+
+        def read(part: ObjectInfo, end: int) -> Body:
+            transfer.last_progress = self._clock.monotonic()
+            return Body.of_file(path, end - part.size, end)
+
+        def replace(part: ObjectInfo, body: Body) -> ObjectInfo:
+            sound = part.crc == body.crc
+            return part if sound else self._store.write(part.name, body, part.generation)
+
+        bodies = list(map(read, parts, itertools.accumulate(part.size for part in parts)))
+        if crc.concatenate((body.crc or 0, body.size) for body in bodies) != file.crc:
+            raise SourceError(f"{path} has changed since it was written. Check the disk")
+        logger.warning(
+            "step %d: %s was damaged on its way to the bucket. Sending the bad parts again.",
+            save.step,
+            file.suffix,
+        )
+        return self._workers.run_all(functools.partial(replace, *p) for p in zip(parts, bodies))
+
+    def _join(
+        self,
+        save: SaveAttempt,
+        file: StagedFile,
+        parts: list[ObjectInfo],
+        present: dict[str, ObjectInfo],
+    ) -> list[ObjectInfo]:
+        while len(parts) > MAX_COMPOSE_SOURCES:
+            tasks, start = [], 0
+            for at in range(0, len(parts), MAX_COMPOSE_SOURCES):
+                group = parts[at : at + MAX_COMPOSE_SOURCES]
+                end = start + sum(part.size for part in group)
+                name = _part_name(save, file, start, end)
+                tasks.append(functools.partial(self._compose, name, group, present.get(name)))
+                start = end
+            parts = self._workers.run_all(tasks)
+        return parts
+
+    def _compose(self, name: str, group: list[ObjectInfo], old: ObjectInfo | None) -> ObjectInfo:
+        if len(group) == 1:
+            return group[0]
+        return self._store.compose(name, group, generation_of(old), consume=True)
+
+
+def _part_name(save: SaveAttempt, file: StagedFile, start: int, end: int) -> str:
+    return f"{save.parts}{file.suffix}.{start}-{end}"
+
+
+def _spans(save: SaveAttempt, file: StagedFile, present: Iterable[str]) -> list[tuple[int, int]]:
+    """Covers the file with the longest ranges that are up already, and new parts between."""
+    reach: dict[int, int] = collections.defaultdict(int)
+    for match in filter(None, map(_PART.fullmatch, present)):
+        if match[1] == save.parts + file.suffix:
+            reach[int(match[2])] = max(reach[int(match[2])], int(match[3]))
+    spans, start = [], 0
+    while start < file.size:
+        end = min(max(reach[start], start + save.part_size), file.size)
+        spans.append((start, end))
+        start = end
+    return spans or [(0, 0)]
