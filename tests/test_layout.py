@@ -1,6 +1,7 @@
 """The package's layers import only those before them, and only one imports TensorFlow."""
 
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -21,10 +22,14 @@ LAYERS = [
     "run",
     "stage",
     "publish",
+    "operations",
+    "api",
     "training",
     "testing",
     "cli",
 ]
+PATCHES = PACKAGE / "training" / "patches"
+OWN_KIND = {"sigterm.py: _uninstall", "input_pipeline.py: _replace"}
 MODULES = sorted(path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py")
 
 
@@ -60,12 +65,30 @@ def test_every_module_is_in_a_known_layer():
     assert {layer_of(path) for path in MODULES} == {*SHARED, *LAYERS}
 
 
-def test_only_training_imports_tensorflow_and_only_one_module_its_private_parts():
+def test_only_training_imports_tensorflow_and_only_patches_its_private_parts():
     frameworks = importers_of("tensorflow", "mesh_tensorflow", "gin")
     assert {layer_of(path) for path in frameworks} == {"training"}
-    assert importers_of("tensorflow.python", "tensorflow_estimator") == {
-        PACKAGE / "training" / "patches" / "loop.py"
+    private = importers_of("tensorflow.python", "tensorflow_estimator")
+    assert {path.parent for path in private} == {PATCHES}
+
+
+def test_only_patches_touches_a_private_attribute_of_another_object():
+    reaches = {
+        f"{path.name}: {node.attr}"
+        for path in MODULES
+        if layer_of(path) == "training" and path.parent != PATCHES
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and re.fullmatch("_[a-z_]*[a-z]", node.attr)
+        if getattr(node.value, "id", None) not in ("self", "os") and node.attr != "_replace"
     }
+    listener_to_attach = {"attach.py: _is_training", "attach.py: _job_for"}
+    assert reaches - listener_to_attach - OWN_KIND == set()
+
+
+def test_the_command_uses_no_store():
+    below = ("storage", "transfer", "run", "stage", "publish")
+    users = importers_of(*(f"tfckpt_hooks.{layer}" for layer in below))
+    assert "cli" not in {layer_of(path) for path in users}
 
 
 def test_policy_has_no_clock_threads_or_files():

@@ -4,8 +4,24 @@ The names below, and those of `tfckpt_hooks.testing`, are public. Every other mo
 Importing this package does not load TensorFlow.
 """
 
+from tfckpt_hooks.api import Run, open_run
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
+from tfckpt_hooks.operations.results import (
+    Check,
+    CheckpointInfo,
+    CheckpointVerdict,
+    GcPlan,
+    Leftover,
+    Listing,
+    PinResult,
+    ProgressUpdate,
+    PushResult,
+    RepairPlan,
+    StagedInfo,
+    StageInfo,
+    Verification,
+)
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.training.attach import attach
@@ -13,14 +29,29 @@ from tfckpt_hooks.training.listener import StagedCheckpointListener
 from tfckpt_hooks.training.patches.gin import configurable as _configurable
 
 __all__ = [
+    "Check",
     "CheckpointError",
     "CheckpointEvent",
+    "CheckpointInfo",
     "CheckpointStatus",
+    "CheckpointVerdict",
+    "GcPlan",
+    "Leftover",
+    "Listing",
+    "PinResult",
+    "ProgressUpdate",
+    "PushResult",
     "RateLimit",
+    "RepairPlan",
     "RetryPolicy",
+    "Run",
+    "StageInfo",
     "StagedCheckpointListener",
+    "StagedInfo",
+    "Verification",
     "WriterConflictError",
     "attach",
+    "open_run",
 ]
 
 _configurable(RateLimit)

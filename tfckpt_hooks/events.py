@@ -104,12 +104,15 @@ def _name_the_package(record: logging.LogRecord) -> bool:
 
 
 logger.addFilter(_name_the_package)
+_silence = logging.NullHandler()  # Or Python would print the warnings of a `Run`.
+logger.addHandler(_silence)
 
 
 def make_visible() -> None:
     """Makes "staged" and "committed" show in a script that never set logging up."""
     if logger.level == logging.NOTSET:
         logger.setLevel(logging.INFO)
+    logger.removeHandler(_silence)
     if not logger.hasHandlers():
         logger.addHandler(_Fallback())
 

@@ -11,6 +11,8 @@ from tfckpt_hooks.formats.crc import crc32c
 from tfckpt_hooks.formats.index import merge_indexes, serialize_index
 from tfckpt_hooks.formats.manifest import Parent, SaveAttempt
 from tfckpt_hooks.formats.state import parse_state
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.stage.stage import Stage, stage_folder
 from tfckpt_hooks.storage.disk import Disk
@@ -118,12 +120,19 @@ def leave_stage(staging_dir, place, *steps):
     stage.set_parent(Parent(RUN_ID, newest, _index_crc(place, newest)))
     for step in steps:
         save = SaveAttempt(f"model.ckpt-{step}", step, "ab", 1e9, 2**20, stage.steps / f"{step}-ab")
-        draft = PendingCheckpoint(save, 2, stage.disk, lambda size: None, lambda save, file: None)
+        pending = PendingCheckpoint(
+            save,
+            2,
+            stage.disk,
+            lambda size: None,
+            lambda save, file: None,
+            ThreadPool(Clock(), 0, ""),
+        )
         for shard in range(2):
             data, index = make_shard(step, shard)
-            draft.shard_path(shard).write_bytes(data)
-            draft.add_shard(shard, index)
-        draft.seal(RUN_ID, b"graph")
+            pending.shard_path(shard).write_bytes(data)
+            pending.add_shard(shard, index)
+        pending.seal(RUN_ID, b"graph")
     return stage
 
 

@@ -2,9 +2,8 @@ import pytest
 
 from tests.cli.runs import Bucket, leave_stage, shard_name
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.locks import StageLock
+from tfckpt_hooks.storage.locks import FileLock
 
 
 def test_shows_each_state_and_writes_nothing(tfckpt, place):
@@ -56,8 +55,8 @@ def test_shows_what_is_staged_and_who_holds_it(tfckpt, folder, tmp_path):
     call = ("ls", folder, "--staging-dir", tmp_path / "elsewhere")
     assert "Staged here: step 2" in tfckpt(*call).out
     assert f"tfckpt push {stage.folder}" in tfckpt(*call).out
-    lock = StageLock(stage.lock_file)
-    lock.acquire(Clock(), 0)
+    lock = FileLock(stage.lock_file)
+    assert lock.try_acquire(sign=True)
     try:
         assert tfckpt(*call, "--json").json["stage"]["in_use"]
     finally:

@@ -7,11 +7,11 @@ import struct
 import subprocess
 import sys
 import termios
-import threading
 
 import pytest
 
 from tests.cli.runs import Bucket
+from tfckpt_hooks import ProgressUpdate
 from tfckpt_hooks.cli import progress
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
@@ -96,13 +96,11 @@ def test_a_closed_pipe_ends_quietly(folder):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_progress_in_a_pipe_is_plain_lines(monkeypatch):
-    lines, noted = [], threading.Event()
-    monkeypatch.setattr(progress, "_LINE_INTERVAL", 0.01)
-    monkeypatch.setattr(progress.output, "note", lambda line: (lines.append(line), noted.set()))
-    with progress.progress("Uploading", 4096, progress.BYTES, lambda: 1024):
-        noted.wait()
-    assert lines[0].startswith("Uploading: 1.0 KiB of 4.0 KiB, about ")
+def test_progress_in_a_pipe_is_a_plain_line_now_and_then(capsys):
+    show = progress.Lines(iter([0, 4, 6]).__next__)
+    for done in (0, 512, 1024):
+        show(ProgressUpdate("Uploading", done, 4096, "byte", finished=False))
+    assert capsys.readouterr().err == "Uploading: 1.0 KiB of 4.0 KiB, about 18 s left\n"
 
 
 @pytest.mark.every_stack

@@ -3,8 +3,7 @@ import shutil
 import pytest
 
 from tests.cli.runs import OWNER, Folder, leave_stage
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.locks import StageLock
+from tfckpt_hooks.storage.locks import FileLock
 
 
 def stage_contents(stage):
@@ -40,8 +39,8 @@ def test_sends_summaries_when_no_step_waits(tfckpt, folder, staging_dir):
 
 def test_refuses_a_stage_that_a_live_job_holds(tfckpt, folder, staging_dir):
     stage = leave_stage(staging_dir, folder.add_run(1), 2)
-    before, lock = folder.contents(), StageLock(stage.lock_file)
-    lock.acquire(Clock(), 0)
+    before, lock = folder.contents(), FileLock(stage.lock_file)
+    assert lock.try_acquire(sign=True)
     try:
         result = tfckpt("push", staging_dir, folder)
     finally:

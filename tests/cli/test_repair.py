@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.cli.runs import OWNER, RUN_ID, leave_stage, shard_name
-from tfckpt_hooks.cli.connection import Connection
+from tfckpt_hooks.operations import repair
 
 
 @pytest.mark.parametrize("flags", [[], ["--step", 1]])
@@ -59,13 +59,13 @@ def test_a_plan_points_to_what_is_staged(tfckpt, folder, staging_dir):
 
 def test_rolls_back_a_step_committed_just_before_the_takeover(tfckpt, folder, monkeypatch):
     folder.add_run(1, 2).write(".tfckpt/owner", OWNER)
-    take_over = Connection.take_over
+    take_over = repair.take_over
 
     def after_a_commit(*arguments):
         folder.add_run(1, 2, 3)
-        take_over(*arguments)
+        return take_over(*arguments)
 
-    monkeypatch.setattr(Connection, "take_over", after_a_commit)
+    monkeypatch.setattr(repair, "take_over", after_a_commit)
     assert tfckpt("repair", folder, "--step", 1, "--yes", "--json").json["rolled_back"] == [2, 3]
     assert folder.steps() == [1]
 

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cli.runs import shard_name
-from tfckpt_hooks.cli import damage
+from tfckpt_hooks.run import integrity
 
 
 def test_a_sound_run_is_checked_without_reading_shards(tfckpt, bucket):
@@ -59,13 +59,13 @@ def test_finds_each_state_fault_and_repair_mends_it(tfckpt, folder, words):
 
 def test_a_step_retired_during_the_check_is_left_out(tfckpt, folder, monkeypatch):
     folder.add_run(1, 2)
-    examine = damage.integrity.examine
+    examine = integrity.examine
 
     def retire_first(store, step, *more):
         for info in step.files.values() if step.step == 1 else ():
             folder.delete(info.name)
         return examine(store, step, *more)
 
-    monkeypatch.setattr(damage.integrity, "examine", retire_first)
+    monkeypatch.setattr(integrity, "examine", retire_first)
     result = tfckpt("verify", folder, "--json")
     assert (result.status, [step["step"] for step in result.json["steps"]]) == (0, [2])

@@ -9,8 +9,8 @@ from tests.publish.rig.world import Trap
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import DT_STRING, serialize_index
-from tfckpt_hooks.run.checkpoint import find_checkpoint
 from tfckpt_hooks.run.integrity import examine
+from tfckpt_hooks.run.reader import RunReader
 
 _GARBAGE = [None, b"", b"[]", b"[" * 100_000, b'{"format": 1, "run_id": [], "step": "x"}', b"\xff"]
 
@@ -108,5 +108,5 @@ def test_damage_to_strings_is_proven_only_by_two_reads_that_agree(
         )
 
     monkeypatch.setattr(bucket, "read", read)
-    verdict = examine(bucket, find_checkpoint(bucket, "m"))
+    verdict = examine(bucket, RunReader(bucket).find("m"))
     assert (verdict.whole, bool(verdict.problems)) == (whole, proven)

@@ -4,15 +4,17 @@ import pytest
 
 from tests.publish.rig.situations import die_in_commit
 from tests.publish.rig.world import Trap, at
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.retention import Retention
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.store import StoreError, TransientError
+from tfckpt_hooks.storage.store import TransientError
 
 
 def steps_after(job, seconds):
     job.world.clock.sleep(seconds)
-    job.publisher.cleaner.retire()
+    job.publisher.retire()
     return job.world.oracle.steps()
 
 
@@ -59,7 +61,7 @@ def test_a_step_is_deleted_a_grace_after_it_left_the_state_file(world, write_tak
 
 
 def test_the_grace_can_be_waived(world):
-    world.train(10, 20, keep=1, grace=600).publisher.cleaner.retire(waive_grace=True)
+    world.train(10, 20, keep=1, grace=600).publisher.retire(waive_grace=True)
     assert world.oracle.steps() == [20]
 
 
@@ -138,12 +140,12 @@ def test_a_run_whose_name_begins_with_ours_is_untouched(world, tmp_path):
     for path in files:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(b"theirs")
-    store = FolderStore(tmp_path / "run1")
+    store = FolderStore(tmp_path / "run1", Clock())
     job = world.start(keep=1, wrap=lambda _: store)
     for step in (10, 20):
         job.publisher.publish(job.stage(step))
     job.publisher.collect_parts()
-    job.publisher.cleaner.retire()
+    job.publisher.retire()
     assert [path.name for path in tmp_path.glob("run1/*.index")] == ["model.ckpt-20.index"]
     assert [path.read_bytes() for path in files] == [b"theirs"] * 2
 

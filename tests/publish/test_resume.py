@@ -2,12 +2,13 @@
 
 import pytest
 
+from tests.publish.rig.scheduler import EPOCH
 from tests.publish.rig.situations import die_in_commit, stock_state
-from tests.publish.rig.world import EPOCH, Job, at
+from tests.publish.rig.world import Job, at
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import MAX_STATE_BYTES
-from tfckpt_hooks.run.checkpoint import read_state
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.store import NotFound, TransientError
 
 _PRETRAINED = "gs://models/base/model.ckpt-1000"
@@ -29,13 +30,13 @@ def down_until(world, time):
 
 
 def test_an_empty_folder_starts_afresh(world):
-    assert world.start().resume == (None, None)
+    assert world.start().resume[:2] == (None, None)
 
 
 def test_a_restart_of_a_sound_run_changes_only_the_owner(world):
     world.train(10, 20)
     before = dict(world.bucket.infos)
-    assert world.start().resume == ("gs://bucket/run1/model.ckpt-20", 20)
+    assert world.start().resume[:2] == ("gs://bucket/run1/model.ckpt-20", 20)
     assert [n for n, info in world.bucket.infos.items() if before.get(n) != info] == [names.OWNER]
 
 
@@ -84,7 +85,7 @@ def test_a_state_file_that_can_never_be_read_is_not_waited_for(world, monkeypatc
     world.train(10)
     monkeypatch.setattr(world.bucket, "read", read)
     with pytest.raises(CheckpointError):
-        read_state(world.bucket)
+        RunReader(world.bucket).read_state()
 
 
 @pytest.mark.parametrize("how", ["flip", "cut", "delete"])
@@ -123,7 +124,7 @@ def test_a_state_file_without_any_step_is_an_error(world, state):
 
 def test_a_first_commit_that_never_finished_does_not_block_a_fresh_start(world):
     die_in_commit(world, 10, at("compose", ".index"), host=world.new_host())
-    assert world.start().resume == (None, None)
+    assert world.start().resume[:2] == (None, None)
     assert world.oracle.steps() == []
 
 
@@ -152,7 +153,7 @@ def test_a_whole_step_that_stock_tensorflow_had_not_named_stays_until_it_is_in_t
 def test_a_state_file_may_seed_a_run_from_a_checkpoint_elsewhere(world):
     world.bucket.put(names.STATE, _SEED)
     job = world.start(keep=1)
-    assert job.resume == (_PRETRAINED, None)
+    assert job.resume[:2] == (_PRETRAINED, None)
     assert world.bucket.data[names.STATE] == _SEED
     job.save(10)
     assert world.oracle.listed() == [10]
@@ -162,7 +163,7 @@ def test_a_state_file_may_seed_a_run_from_a_checkpoint_elsewhere(world):
 def test_a_seed_outlasts_a_host_lost_in_the_first_commit(world):
     world.bucket.put(names.STATE, _SEED)
     die_in_commit(world, 1010, at("compose", ".index"), host=world.new_host())
-    assert world.start().resume == (_PRETRAINED, None)
+    assert world.start().resume[:2] == (_PRETRAINED, None)
     assert world.oracle.steps() == []
 
 

@@ -1,31 +1,22 @@
 """Event files and the like, from memory through the stage to the bucket."""
 
-import random
-
 import pytest
 
-from tfckpt_hooks import RetryPolicy
-from tfckpt_hooks.events import EventLog
-from tfckpt_hooks.publish.publisher import Publisher
+from tests.publish.rig.world import connect
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.folder import FolderStore
 
 
 @pytest.fixture
-def start(tmp_path):
+def start(tmp_path, world):
     def start_job(*charge):
         stage, clock = Stage(tmp_path / "stage", Disk()), Clock()
         stage.create()
-        store, workers = FolderStore(tmp_path / "run"), ThreadPool(0, "inline")
-        publisher = Publisher(
-            store, stage, RetryPolicy(), 0, clock, random.Random(), workers, EventLog(clock.time)
-        )
-        publisher.take_over()
-        side_files = SideFiles(publisher.run, stage, *charge)
+        connection = connect(world, FolderStore(tmp_path / "run", clock), clock)
+        side_files = SideFiles(connection, stage, lambda: None, *charge)
         side_files.load()
         return side_files
 

@@ -112,7 +112,7 @@ def test_a_staged_file_that_changes_before_its_upload_is_not_published(world):
 def test_the_stage_of_a_wiped_run_is_not_published(world, survivors):
     folder = world.train(10).stage(20).save.folder
     world.wipe(but=survivors)
-    assert world.start().resume == (None, None)
+    assert world.start().resume[:2] == (None, None)
     assert world.host.aside() == [folder.name]
 
 

@@ -11,9 +11,9 @@ import pytest
 from tests.publish.rig import situations
 from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import Job, Killed, Trap, World
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, StoreError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.storage.store import StoreError, TransientError
+from tfckpt_hooks.storage.store import TransientError
 
 _KEEP = 2
 _TRANSIENT = ["503", "lost reply"]
@@ -30,7 +30,7 @@ def quiet():
 
 def recover(job):
     job.open()
-    job.publisher.cleaner.retire()
+    job.publisher.retire()
 
 
 def save_and_retire(job):
@@ -134,7 +134,7 @@ def _check_restart(world, power_cut):
     if power_cut:
         world.host.disk.cut_power()
         job = world.start(keep=_KEEP)
-        job.publisher.cleaner.retire()
+        job.publisher.retire()
     else:
         job.commit_next()
     assert oracle.latest() == 200

@@ -6,9 +6,9 @@ import pytest
 from tests.publish.rig.situations import die_in_commit, stock_state
 from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import Job, Killed, Trap, World, at
-from tfckpt_hooks.errors import WriterConflictError
+from tfckpt_hooks.errors import StoreError, WriterConflictError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.storage.store import PreconditionFailed, StoreError
+from tfckpt_hooks.storage.store import PreconditionFailed
 
 
 def before_operation(point, action):
@@ -75,7 +75,7 @@ def test_a_replaced_job_deletes_nothing(world):
     world.start(host=world.new_host()).stage(30, early=True)
     before = world.bucket.names()
     with pytest.raises(WriterConflictError):
-        old.publisher.cleaner.retire(waive_grace=True)
+        old.publisher.retire(waive_grace=True)
     with pytest.raises(WriterConflictError):
         old.publisher.collect_parts()
     assert world.bucket.names() == before
@@ -178,7 +178,7 @@ def test_a_late_delete_misses_the_step_that_the_run_fell_back_on(world):
     job = world.train(10, 20, keep=1, grace=600)
     deletes = []
     job.gate = lambda o: deletes.append(o) if o.kind == "delete" else o.apply()
-    job.publisher.cleaner.retire(waive_grace=True)
+    job.publisher.retire(waive_grace=True)
     world.damage(20)
     assert world.start().resume.step == 10
     for delete in deletes:

@@ -59,7 +59,8 @@ def retrying(store, clock=None, errors=None, **policy):
     """`store` with retries in virtual time. The failures that it gets over go to `errors`."""
     policy = RetryPolicy(**{"max_attempts": 20, **policy})
     on_retry = ([] if errors is None else errors).append
-    return RetryingStore(store, Retrier(policy, clock or VirtualClock(), LongestWait(), on_retry))
+    clock = clock or VirtualClock()
+    return RetryingStore(store, Retrier(policy, clock, LongestWait(), on_retry), clock)
 
 
 class FakeCredentials(google.auth.credentials.Credentials):

@@ -8,9 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.storage.support import LongestWait, VirtualClock
+from tfckpt_hooks.errors import RetriesExhausted
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
+from tfckpt_hooks.storage.retrying import Retrier
 from tfckpt_hooks.storage.store import TransientError
 
 _WELL_AGAIN = [1, 0, 0, 0, 0, 0]  # How often each of some requests fails.

@@ -7,6 +7,7 @@ import pytest
 from tests.storage.support import put
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.crc import crc32c
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.store import (
     ABSENT,
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.every_stack
 @pytest.fixture(params=["folder", "gcs"])
 def store(request, tmp_path):
     if request.param == "folder":
-        return FolderStore(tmp_path / "run")
+        return FolderStore(tmp_path / "run", Clock())
     return request.getfixturevalue("connect")()
 
 
@@ -170,7 +171,7 @@ def test_a_copy_needs_a_free_name_and_has_the_same_bytes(store, consume):
 
 
 def test_a_reader_that_holds_a_file_open_sees_what_is_appended(tmp_path):
-    store = FolderStore(tmp_path)
+    store = FolderStore(tmp_path, Clock())
     first = put(store, "events", b"head")
     with open(tmp_path / "events", "rb") as reader:
         assert reader.read() == b"head"

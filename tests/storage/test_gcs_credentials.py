@@ -8,7 +8,7 @@ import pytest
 import requests
 
 from tests.storage.support import TOKEN, FakeCredentials, put, retrying
-from tfckpt_hooks.storage.store import StoreError
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = pytest.mark.every_stack

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.storage.support import VirtualClock, put, retrying
-from tfckpt_hooks.storage.retrying import RetriesExhausted
-from tfckpt_hooks.storage.store import ABSENT, NotFound, PreconditionFailed, StoreError
+from tfckpt_hooks.errors import RetriesExhausted, StoreError
+from tfckpt_hooks.storage.store import ABSENT, NotFound, PreconditionFailed
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 pytestmark = pytest.mark.every_stack

@@ -9,7 +9,7 @@ import pytest
 
 from tests.storage.support import VirtualClock, put, retrying
 from tfckpt_hooks.policy.pacing import RateLimit
-from tfckpt_hooks.storage.pacing import PacedStore
+from tfckpt_hooks.storage.pacing import PacedStore, Pacer
 from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.testing import Fault, FaultPlan
 
@@ -59,8 +59,9 @@ def test_time_in_our_own_limiter_is_not_a_stall(connect):
         def sleep(self, seconds):
             time.sleep(1.5 if seconds > 0 else 0)
 
-    limit = RateLimit(bytes_per_second=4096)
-    store = PacedStore(connect(stall_timeout=1), limit, SlowClock(), name_interval=0)
+    clock = SlowClock()
+    pacer = Pacer(RateLimit(bytes_per_second=4096), clock)
+    store = PacedStore(connect(stall_timeout=1), pacer, clock, name_interval=0)
     assert put(store, "a", bytes(2 * 4096)).size == 2 * 4096
 
 

@@ -15,7 +15,7 @@ from tfckpt_hooks.testing import Fault, FaultPlan
 
 def paced(store, clock, name_interval=0, **limits):
     limit = RateLimit(**{"requests_per_second": None, **limits})
-    return PacedStore(store, limit, clock, name_interval)
+    return PacedStore(store, Pacer(limit, clock), clock, name_interval)
 
 
 @pytest.mark.parametrize("limit", [{"bytes_per_second": 1000}, {"requests_per_second": 1}])
@@ -125,7 +125,7 @@ def test_an_urgent_turn_goes_ahead_of_those_that_wait():
         for name in ("first", "second", "urgent"):
             threads.append(threading.Thread(target=take, args=[name]))
             threads[-1].start()
-            while len(pacer._waiting) < len(threads):
+            while len(pacer._turns._waiting) < len(threads):
                 threads[-1].join(0.01)
     for thread in threads:
         thread.join()

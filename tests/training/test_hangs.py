@@ -16,11 +16,10 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, attach
-from tfckpt_hooks.publish import background as writer
 from tfckpt_hooks.publish import side_file_sender
-from tfckpt_hooks.runtime import waiting as patience
+from tfckpt_hooks.runtime import waiting
 from tfckpt_hooks.storage.disk import Disk
-from tfckpt_hooks.training.routes.base import Snapshot
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 
 pytestmark = pytest.mark.tensorflow
 
@@ -33,9 +32,9 @@ def hang():
 
 
 def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
-    monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
+    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 1)
     monkeypatch.setattr(side_file_sender, "_SPOOL_INTERVAL", 0.1)
-    monkeypatch.setattr(writer, "_LAST_SPOOL_LIMIT", 0.1)
+    monkeypatch.setattr(side_file_sender, "_LAST_SPOOL_LIMIT", 0.1)
     listener = Listener(retry=quick_retry(deadline=4))
 
     def hang_disk():
@@ -50,7 +49,7 @@ def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang)
 
 def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
     train(estimator(folder), Listener(), 2)
-    monkeypatch.setattr(patience, "REPORT_INTERVAL", 0.5)
+    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 0.5)
     monkeypatch.setattr(tf.train.Saver, "restore", hang)
     with pytest.raises(CheckpointError, match=r"a session is starting from .*ckpt-2"):
         train(estimator(folder), Listener(retry=quick_retry(deadline=2, stall_timeout=2)), 4)

@@ -15,7 +15,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import RateLimit
-from tfckpt_hooks.storage import location
+from tfckpt_hooks.storage import connection
 
 pytestmark = pytest.mark.tensorflow
 
@@ -33,7 +33,7 @@ def our_threads():
 
 
 def test_200_saves_leave_memory_threads_and_descriptors_flat(bucket_dir, monkeypatch):
-    monkeypatch.setattr(location, "_GCS_NAME_INTERVAL", 0)
+    monkeypatch.setattr(connection, "_GCS_NAME_INTERVAL", 0)
     listener, samples = Listener(rate=RateLimit(max_concurrency=4, requests_per_second=None)), []
 
     def sample():

@@ -90,9 +90,9 @@ def test_it_works_with_tpu_estimator(folder):
 def test_training_goes_on_while_a_step_is_being_staged(folder, monkeypatch):
     trained_on, fill = threading.Event(), LocalRoute.fill
 
-    def slow_fill(route, draft, capture):
-        assert capture.step != 4 or trained_on.wait(60)
-        fill(route, draft, capture)
+    def slow_fill(route, pending, snapshot):
+        assert snapshot.step != 4 or trained_on.wait(60)
+        fill(route, pending, snapshot)
 
     monkeypatch.setattr(LocalRoute, "fill", slow_fill)
     train(estimator(folder, every=4), Listener(), 8, {7: trained_on.set})

@@ -14,7 +14,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError
-from tfckpt_hooks.runtime import waiting as patience
+from tfckpt_hooks.runtime import waiting
 from tfckpt_hooks.training.patches import session as session_guard
 from tfckpt_hooks.training.routes.direct import DirectRoute
 from tfckpt_hooks.training.routes.gather import GatherRoute
@@ -34,9 +34,9 @@ def pod(cluster, bucket_dir, monkeypatch):
 def before_staging(monkeypatch, route, step, action):
     fill, actions = ROUTES[route].fill, {step: action}
 
-    def interrupted(self, draft, capture):
-        actions.pop(capture.step, lambda: None)()
-        fill(self, draft, capture)
+    def interrupted(self, pending, snapshot):
+        actions.pop(snapshot.step, lambda: None)()
+        fill(self, pending, snapshot)
 
     monkeypatch.setattr(ROUTES[route], "fill", interrupted)
 
@@ -64,7 +64,7 @@ def test_a_preempted_worker_costs_only_the_unstaged_snapshot(
 def test_a_worker_frozen_in_staging_is_named_and_cannot_hang_the_job(
     pod, cluster, bucket_dir, monkeypatch, log, route
 ):
-    monkeypatch.setattr(patience, "REPORT_INTERVAL", 1)
+    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 1)
     listener, frozen = Listener(route=route, retry=quick_retry(deadline=8)), threading.Event()
     before_staging(monkeypatch, route, 2, lambda: (cluster.freeze(2), frozen.set()))
     where = r"step 2 is in its staging phase; no answer from shard 2 on /job:worker/task:2\."

@@ -10,17 +10,11 @@ from typing import NoReturn, Sequence
 import click
 
 from tfckpt_hooks.cli import output
-from tfckpt_hooks.cli.doctor import doctor
-from tfckpt_hooks.cli.emulator import emulator
-from tfckpt_hooks.cli.gc import gc
-from tfckpt_hooks.cli.installation import gin_path, print_version
-from tfckpt_hooks.cli.ls import ls
-from tfckpt_hooks.cli.pins import pin, unpin
-from tfckpt_hooks.cli.push import push
-from tfckpt_hooks.cli.repair import repair
-from tfckpt_hooks.cli.verify import verify
-from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.storage.retrying import RetriesExhausted
+from tfckpt_hooks.cli.commands.changing import gc, pin, push, repair, unpin
+from tfckpt_hooks.cli.commands.emulator import emulator
+from tfckpt_hooks.cli.commands.installation import gin_path, print_version
+from tfckpt_hooks.cli.commands.reading import doctor, ls, verify
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, SettingError
 
 SOUND, FAULT, WRONG_CALL = 0, 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.

@@ -7,9 +7,11 @@ import json
 import logging
 import sys
 import threading
+import time
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence, TextIO
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.policy.units import format_seconds
 
 _ERASE_LINE = "\r\x1b[K"
 _stderr_lock = threading.Lock()
@@ -51,13 +53,14 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
 
 
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def age(since: float) -> str:
+    return format_seconds(max(0, round(time.time() - since)))
 
 
-def some_of(items: Sequence[object], limit: int = 8) -> str:
-    shown = ", ".join(map(str, items[:limit]))
-    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
+def fields(record: object, keys: str) -> dict[str, Any]:
+    """For JSON. "prefix=name" gives the field `name` the key "prefix"."""
+    pairs = (key.partition("=") for key in keys.split())
+    return {key: getattr(record, field or key) for key, _, field in pairs}
 
 
 @contextlib.contextmanager

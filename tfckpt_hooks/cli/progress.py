@@ -4,86 +4,70 @@ from __future__ import annotations
 
 import contextlib
 import sys
-import threading
 import time
-from typing import Callable, Iterator
+from typing import Any, Callable
 
 from tfckpt_hooks.cli import output
-from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.runtime.threads import start_thread
+from tfckpt_hooks.operations.results import ProgressUpdate
+from tfckpt_hooks.policy.units import count, format_seconds, format_size
 
-_BAR_INTERVAL = 0.2
 _LINE_INTERVAL = 5.0
-BYTES = "B"
 
 
-class Tally:
-    """A count that threads add to."""
+def display() -> Callable[[ProgressUpdate], None]:
+    return Bar() if sys.stderr.isatty() else Lines(time.monotonic)
 
+
+class Bar:
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._value = 0
+        self._bar: Any = None
 
-    def add(self, amount: int = 1) -> None:
-        with self._lock:
-            self._value += amount
+    def __call__(self, update: ProgressUpdate) -> None:
+        with contextlib.suppress(OSError):
+            if not update.finished:
+                self._bar = self._open(update) if self._bar is None else self._bar
+                self._bar.update(max(0, update.done - self._bar.n))
+            elif self._bar is not None:
+                bar, self._bar = self._bar, None
+                output.bar_is_showing.clear()
+                bar.close()
 
-    def value(self) -> int:
-        return self._value
+    def _open(self, update: ProgressUpdate) -> Any:
+        from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
 
-
-@contextlib.contextmanager
-def progress(label: str, total: int, unit: str, done: Callable[[], int]) -> Iterator[None]:
-    """Polls `done` from a thread, so the clock moves during a stall. Quick work shows nothing."""
-    finished = threading.Event()
-    show = _show_bar if sys.stderr.isatty() else _show_lines
-    thread = start_thread(
-        "progress", lambda: show(label, total, unit, lambda: min(done(), total), finished)
-    )
-    try:
-        yield
-    finally:
-        finished.set()
-        thread.join()
-
-
-def _show_bar(
-    label: str, total: int, unit: str, done: Callable[[], int], finished: threading.Event
-) -> None:
-    if finished.wait(_BAR_INTERVAL):
-        return
-    from tqdm import tqdm  # type: ignore[import-untyped,unused-ignore]
-
-    output.bar_is_showing.set()
-    try:
-        with contextlib.suppress(OSError), tqdm(
-            desc=label,
-            total=total,
-            unit=unit,
-            unit_scale=unit == BYTES,
+        output.bar_is_showing.set()
+        return tqdm(
+            desc=update.activity,
+            total=update.total,
+            unit="B" if update.unit == "byte" else update.unit,
+            unit_scale=update.unit == "byte",
             unit_divisor=1024,
             smoothing=0,
             miniters=0,
             dynamic_ncols=True,
             leave=False,
-        ) as bar:
-            while not finished.wait(_BAR_INTERVAL):
-                bar.update(max(0, done() - bar.n))
-    finally:
-        output.bar_is_showing.clear()
+        )
 
 
-def _show_lines(
-    label: str, total: int, unit: str, done: Callable[[], int], finished: threading.Event
-) -> None:
-    started = time.monotonic()
-    while not finished.wait(_LINE_INTERVAL):
-        so_far = done()
-        if unit == BYTES:
-            line = f"{label}: {format_size(so_far)} of {format_size(total)}"
-        else:
-            line = f"{label}: {so_far:,} of {output.count(total, unit)}"
-        if 0 < so_far < total:
-            left = (time.monotonic() - started) * (total - so_far) / so_far
-            line += f", about {format_seconds(left)} left"
-        output.note(line)
+class Lines:
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._started: float | None = None
+        self._told = 0.0
+
+    def __call__(self, update: ProgressUpdate) -> None:
+        now, done, total = self._now(), update.done, update.total
+        if update.finished:
+            self._started = None
+        elif self._started is None:
+            self._started = self._told = now
+        elif now - self._told >= _LINE_INTERVAL:
+            self._told = now
+            if update.unit == "byte":
+                line = f"{update.activity}: {format_size(done)} of {format_size(total)}"
+            else:
+                line = f"{update.activity}: {done:,} of {count(total, update.unit)}"
+            if 0 < done < total:
+                left = (now - self._started) * (total - done) / done
+                line += f", about {format_seconds(left)} left"
+            output.note(line)

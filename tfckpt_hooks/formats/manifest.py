@@ -24,9 +24,8 @@ class Parent(NamedTuple):
 
     run_id: str
     step: int | None
-    index_crc: (
-        int | None
-    )  # With no step: 0 for a fresh start, a seed's own number, or None if unknown.
+    # With no step: 0 for a fresh start, a seed's own number, or None if unknown.
+    index_crc: int | None
 
 
 class SaveAttempt(NamedTuple):
@@ -38,6 +37,10 @@ class SaveAttempt(NamedTuple):
     time: float
     part_size: int
     folder: Path
+    stem: str = ""  # What the names of the files in `folder` have before their suffixes.
+
+    def path_of(self, suffix: str) -> Path:
+        return self.folder / (self.stem + suffix)
 
     @property
     def parts(self) -> str:

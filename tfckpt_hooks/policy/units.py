@@ -53,12 +53,12 @@ def parse_number(value: object, setting: str, *, per_second: bool = False) -> fl
 
 
 def parse_count(value: object, setting: str, most: float = math.inf) -> int:
-    count = _parse(value, {"": 1}, setting, "a whole number")
-    if not count.is_integer():
+    number = _parse(value, {"": 1}, setting, "a whole number")
+    if not number.is_integer():
         raise SettingError(f"{setting} must be a whole number, not {value!r}.")
-    if count > most:
+    if number > most:
         raise SettingError(f"{setting} must be {most:,} at most, not {value!r}.")
-    return int(count)
+    return int(number)
 
 
 def parse_choice(value: object, setting: str, choices: Sequence[str]) -> str:
@@ -86,6 +86,15 @@ def format_seconds(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds / length:.0f} {unit}"
     return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:.0f} s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def some_of(items: Sequence[object], limit: int = 8) -> str:
+    shown = ", ".join(map(str, items[:limit]))
+    return shown if len(items) <= limit else f"{shown} and {len(items) - limit:,} more"
 
 
 def _parse(

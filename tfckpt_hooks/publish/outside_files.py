@@ -11,10 +11,9 @@ import threading
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import MIB
-from tfckpt_hooks.publish.settings import WriterSettings
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import join, start_thread
-from tfckpt_hooks.storage.location import open_store, parse_location
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import ticks, wait_until
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import Body, Store, generation_of
 
 _INTERVAL = 120.0
@@ -25,19 +24,17 @@ _MAX_WAITING_BYTES = 256 * MIB
 
 
 class OutsideFiles:
-    def __init__(self, folder: str, settings: WriterSettings, clock: Clock) -> None:
+    def __init__(self, folder: str, connection: Connection) -> None:
         self._folder = folder
-        self._settings = settings
-        self._clock = clock
+        self._connection, self._clock = connection, connection.clock
         self._lock = threading.Lock()
         self._name = ""
         self._held = bytearray()  # The current object's bytes, sent or not.
         self._sent = self._objects = 0
         self._problem: str | None = None
-        self._dropping = self._abandoned = False
-        self._closing = threading.Event()
+        self._dropping = self._closing = self._abandoned = False
         self._store: Store | None = None
-        self._thread = start_thread("outside-files", self._run)
+        self._thread = in_background(self._clock, "outside-files", self._run)
 
     def append(self, name: str, data: bytes) -> None:
         with self._lock:
@@ -50,8 +47,9 @@ class OutsideFiles:
         self._dropping = full
 
     def close(self) -> None:
-        self._closing.set()
-        join(self._thread, 0 if self._clock.cancelled else _CLOSE_LIMIT)
+        self._closing = True
+        self._clock.wake()
+        wait_until(self._clock, self._thread.done, 0 if self._clock.cancelled else _CLOSE_LIMIT)
         self._abandoned = True
         if len(self._held) > self._sent:
             self._warn("not sent yet are dropped")
@@ -59,10 +57,10 @@ class OutsideFiles:
             self._store.close()
 
     def _run(self) -> None:
-        while not self._closing.wait(_INTERVAL):
+        for _ in ticks(self._clock, _INTERVAL, lambda: self._closing):
             self._try_to_send()
         while not self._abandoned and not self._clock.cancelled and not self._try_to_send():
-            threading.Event().wait(_LAST_RETRY_DELAY)
+            self._clock.sleep(_LAST_RETRY_DELAY)
 
     def _try_to_send(self) -> bool:
         with self._lock:
@@ -71,7 +69,7 @@ class OutsideFiles:
             return True
         name = f"{self._name}.{self._objects:06d}"
         try:
-            store = self._store = self._store or self._open()
+            store = self._store = self._store or self._connection.open_unretried(self._folder)
             store.write(name, Body.of_bytes(data), generation_of(store.stat(name)))
         except CheckpointError as error:
             first, self._problem = self._problem is None, str(error)
@@ -84,12 +82,6 @@ class OutsideFiles:
                 del self._held[: self._sent]
                 self._sent, self._objects = 0, self._objects + 1
         return True
-
-    def _open(self) -> Store:
-        settings, location = self._settings, parse_location(self._folder, "logdir")
-        return open_store(
-            location, settings.retry, settings.rate, self._clock, settings.user_project
-        )
 
     def _warn(self, what: str) -> None:
         why = self._problem or "the folder is too slow"

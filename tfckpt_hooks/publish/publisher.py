@@ -2,51 +2,49 @@
 
 from __future__ import annotations
 
-import dataclasses
-import random
-import shlex
-from typing import Callable, NamedTuple, Sequence
+from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
-from tfckpt_hooks.events import EventLog, logger
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
+from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import Retention
-from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish import recovery
-from tfckpt_hooks.run import mend
-from tfckpt_hooks.run.checkpoint import basename_of, list_steps
+from tfckpt_hooks.run.checkpoint import StoredState, basename_of
 from tfckpt_hooks.run.cleanup import Cleaner
-from tfckpt_hooks.run.commit import commit, doomed_on_arrival
-from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, require_a_start, require_movable
-from tfckpt_hooks.run.marks import list_marks
-from tfckpt_hooks.run.ownership import despite_races, new_id
-from tfckpt_hooks.run.reader import Examiner
-from tfckpt_hooks.run.writer import RunWriter
-from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.run.commit import Committer
+from tfckpt_hooks.run.diagnosis import (
+    Diagnosis,
+    diagnose,
+    repair_command,
+    require_a_start,
+    require_movable,
+)
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.stage import checks as staged_checks
+from tfckpt_hooks.stage import checks
 from tfckpt_hooks.stage.stage import Stage
-from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
-from tfckpt_hooks.storage.store import NotFound, SourceError, Store
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import NotFound, ObjectInfo, SourceError
 from tfckpt_hooks.transfer.upload import Uploader
 
-_CLEANUP_ATTEMPTS = 8
 _READ_ATTEMPTS = 3
-IAM_SECONDS = 600.0
 
 
-class StepLost(CheckpointError):
-    """A staged step's files are gone or damaged, so that nothing can commit it."""
+class CheckpointLost(CheckpointError):
+    """A staged checkpoint's files are gone or damaged, so that nothing can commit it."""
 
 
-class Resume(NamedTuple):
-    """Where training goes on from."""
-
-    path: str | None  # None to start afresh.
-    step: int | None  # None if `path` is not one of the run's own steps.
+class Recovery(NamedTuple):
+    path: str | None = None  # Where training goes on from; None to start afresh.
+    step: int | None = None  # None if `path` is not one of the run's own steps.
+    committed: Sequence[str] = ()  # The prefixes that were finished on the way.
+    problems: Sequence[str] = ()  # What was staged, and is lost or set aside.
 
 
 class Outlook(NamedTuple):
@@ -55,131 +53,117 @@ class Outlook(NamedTuple):
 
 
 class Publisher:
-    """`store` makes one attempt at each request; the retrying is added here."""
+    """Until `take_over` it only reads. Old checkpoints are deleted on the threads of `deleters`."""
+
+    _committer: Committer
+    _cleaner: Cleaner
 
     def __init__(
         self,
-        store: Store,
+        connection: Connection,
+        reader: RunReader,
+        uploader: Uploader,
         stage: Stage,
-        retry: RetryPolicy,
         retire_grace: float,
-        clock: Clock,
-        rng: random.Random,
-        workers: ThreadPool,
-        journal: EventLog,
-        open_folder: Callable[[str], Store] | None = None,
-        deleters: ThreadPool | None = None,
+        deleters: ThreadPool,
     ) -> None:
-        brief = dataclasses.replace(
-            retry, max_attempts=_CLEANUP_ATTEMPTS, max_delay=min(retry.max_delay, 2)
-        )
-        brief_store = RetryingStore(store, Retrier(brief, clock, rng, journal.note_retry))
-        self._retrier = Retrier(retry, clock, rng, journal.note_retry)
-        self.stage = stage
-        self.run = RunWriter(RetryingStore(store, self._retrier), clock, rng, workers, journal)
-        self.examiner = Examiner(self.run.store, open_folder)
-        self.uploader = Uploader(self.run.store, workers, clock)
-        self.cleaner = Cleaner(self.run, brief_store, retire_grace, deleters or workers)
         self.retention = Retention()
         self.basename = names.DEFAULT_BASENAME
         self.latest_path: str | None = None  # What TensorFlow would restore.
         self.latest_step: int | None = None  # The global step in that, if known; 0 without one.
+        self._connection = connection
+        self._store, self._clock, self._events = (
+            connection.store,
+            connection.clock,
+            connection.events,
+        )
+        self._reader = reader
+        self._uploader = uploader
+        self._stage = stage
+        self._retire_grace = retire_grace
+        self._deleters = deleters
+        self._taken_over: RunWriter | None = None
+        self._state_seen: State | None = None
         self._half_placed: set[int] = set()
+        self._finished: list[str] = []
+        self._problems: list[str] = []
+
+    @property
+    def run_id(self) -> str:
+        """Empty before the takeover."""
+        return self._taken_over.run_id if self._taken_over else ""
+
+    @property
+    def state(self) -> State | None:
+        return self._taken_over.state if self._taken_over else self._state_seen
 
     @property
     def committed_step(self) -> int | None:
-        return step_of(self.run.state.latest) if self.run.state else None
+        state = self.state
+        return step_of(state.latest) if state else None
 
     @property
     def committed_path(self) -> str | None:
-        return self.run.store.url(self.run.state.latest) if self.run.state else None
+        state = self.state
+        return self._store.url(state.latest) if state else None
+
+    def listed_steps(self) -> set[int]:
+        state = self.state
+        return set(map(step_of, state.paths if state else ()))
 
     def look(self, basename: str | None, with_stage: bool) -> Outlook:
         """Finds where training would go on from, or refuses. It disturbs no running job."""
-        store, folder = self.run.store, self.run.store.url("")
-        store.list_page(names.OWNER, True, None)
+        reader, stage, folder = self._reader, self._stage, self._store.url("")
+        self._store.list_page(names.OWNER, True, None)
         # Permission is judged before existence, so nothing has to be made just to delete it.
-        store.delete(f"{names.TEMP}probe", if_generation=1)
-        diagnosis = despite_races(lambda: self._diagnose(basename))
+        self._store.delete(f"{names.TEMP}probe", if_generation=1)
+        diagnosis = despite_races(lambda: self._diagnose(reader.read_state(), basename))
         has_steps = has_leftovers = False
-        if with_stage and self.stage.steps.is_dir():
-            run_id = recovery.run_id_of(store, self.stage)
-            judgement = recovery.judge_stage(store, self.stage, diagnosis, run_id, read=False)
-            has_steps = bool(judgement.waiting) and not diagnosis.rolled_back
-            left = self.stage.step_folders() or any(self.stage.side.glob("*"))
-            has_leftovers = bool(left) and not judgement.disagreement
+        if with_stage and stage.steps.is_dir():
+            run_id = recovery.run_id_of(reader, stage)
+            plan = recovery.plan(reader, stage, diagnosis, run_id, read=False)
+            has_steps = bool(plan.waiting) and not diagnosis.rolled_back
+            left = stage.step_folders() or any(stage.side.glob("*"))
+            has_leftovers = bool(left) and not plan.disagreement
         require_a_start(diagnosis, folder, has_steps)
         require_movable(diagnosis, folder)
-        self.run.state = mend.sound_state(diagnosis, 0) if diagnosis.newest else None
+        self._state_seen = diagnosis.sound_state(0) if diagnosis.newest else None
         self._note_start(diagnosis)
-        state = diagnosis.stored.state
-        sound = diagnosis.newest is None or (
-            state is not None
-            and state.latest == diagnosis.newest.prefix
-            and diagnosis.state_names_newest
-            and not (diagnosis.stored.has_byte_order_mark or diagnosis.rolled_back)
-        )
-        return Outlook(has_steps, has_leftovers or not sound)
+        return Outlook(has_steps, has_leftovers or diagnosis.misleads_tensorflow)
 
     def take_over(self) -> None:
-        self.run.ownership.take(lambda: recovery.lost_run_id(self.run.store, self.stage))
+        """The first time. Later it only confirms, or two jobs would trade places."""
+        if self._taken_over:
+            self.confirm_ownership()
+            return
+        reader, connection = self._reader, self._connection
+        writer = take_over(reader, connection, lambda: recovery.lost_run_id(reader, self._stage))
+        writer.state = self._state_seen
+        self._committer = Committer(writer, reader, self._uploader, connection)
+        self._cleaner = Cleaner(writer, connection, self._retire_grace, self._deleters)
+        self._taken_over = writer
+
+    def confirm_ownership(self) -> None:
+        self._writer.confirm_ownership()
 
     def recover(
         self, basename: str | None, defer: Callable[[StagedCheckpoint], None] | None = None
-    ) -> Resume:
+    ) -> Recovery:
         """Brings bucket and stage to agree. The caller holds the stage, and is saving nothing.
 
         Without a `basename`, it is taken from what the run has saved so far. The newest staged
         step is committed first, and the others after it or by whoever `defer` hands them to.
         """
-        run = self.run
-        self.take_over()
-        self.cleaner.start_over()
-        diagnosis, waiting = despite_races(lambda: self._mend(basename))
-        self._note_start(diagnosis)
-        require_a_start(diagnosis, run.store.url(""), bool(waiting))
-        prefixes = {staged.save.prefix for staged in waiting}
-        # A mark counts too, since a dead job's request may yet give that step a final name.
-        marks = list_marks(run.store) if len(waiting) > 1 else ()
-        self._half_placed = {s.step for s in diagnosis.steps} | {mark.step for mark in marks}
-
-        def set_aside_unsound(but: set[str]) -> None:
-            despite_races(lambda: mend.set_aside_unsound(run, diagnosis, but | prefixes))
-
-        # First, since no later recovery looks behind a newer step. Only the last signs of the run
-        # wait, or a restart without this stage would begin afresh.
-        last_signs = mend.last_signs_of_run(diagnosis)
-        set_aside_unsound(but=last_signs)
-        later = waiting[:-1] if defer else []
-        for staged in [*waiting[-1:], *waiting[len(later) : -1]]:
-            logger.info("Finishing step %d, which was left in the stage.", staged.save.step)
-            try:
-                self.publish(staged)
-            except StepLost:  # An old job's late delete took a shard.
-                return self.recover(self.basename, defer)
-        if last_signs:
-            set_aside_unsound(but=set())
-        self.cleaner.collect(names.TEMP)
-        self.collect_parts()
-        if diagnosis.passed_over and not waiting:
-            self._tell_of_later_steps(diagnosis)
-        for staged in later:
-            assert defer is not None
-            defer(staged)
-        self._retrier.forbidden_limit = IAM_SECONDS  # What was allowed may soon be again.
-        return Resume(self.latest_path, self.committed_step)
-
-    def new_save(self, prefix: str, step: int, time: float, part_size: int) -> SaveAttempt:
-        save_id = new_id(self.run.rng)
-        return SaveAttempt(
-            prefix, step, save_id, time, part_size, self.stage.steps / f"{step}-{save_id}"
-        )
+        self._finished, self._problems = [], []
+        self._recover(basename, defer)
+        self._connection.wait_for_permissions()
+        return Recovery(self.latest_path, self.committed_step, self._finished, self._problems)
 
     def publish(self, staged: StagedCheckpoint) -> None:
         save = staged.save
         try:
             self._commit(staged)
-        except StepLost:
+        except CheckpointLost:
             raise
         except CheckpointError as error:
             conflict = isinstance(error, WriterConflictError)
@@ -193,118 +177,168 @@ class Publisher:
             self.latest_path, self.latest_step = self.committed_path, save.step
         self._announce(staged)
         if is_newest:
-            self.stage.release(staged)
+            self._stage.release(staged)
         else:
-            self.stage.discard(save.folder)
+            self._stage.discard(save.folder)
 
     def superfluous(self, queued: Sequence[StagedCheckpoint]) -> list[StagedCheckpoint]:
         """Those that a later commit has passed, and that retention would delete at once."""
         passed = [s.save for s in queued if s.save.step < (self.committed_step or 0)]
-        doomed = {save.id for save in doomed_on_arrival(self.run, passed, self.retention)}
-        return [s for s in queued if s.save.id in doomed and s.save.step not in self._half_placed]
+        doomed = self._committer.doomed_on_arrival(passed, self.retention) - self._half_placed
+        return [staged for staged in queued if staged.save.step in doomed]
 
     def skip(self, staged: StagedCheckpoint) -> None:
         step = staged.save.step
         message = f"step {step} dropped: keep_checkpoint_max would delete it as soon as it was up."
-        self.run.journal.tell("dropped", message, step=step)
-        self.uploader.forget(staged.save)
-        self.stage.discard(staged.save.folder)
+        self._events.tell("dropped", message, step=step)
+        self._uploader.forget(staged.save)
+        self._stage.discard(staged.save.folder)
+
+    def report_lost(self, staged: StagedCheckpoint, loss: CheckpointLost) -> None:
+        folder, message = staged.save.folder, f"{loss}."
+        if folder.is_dir():
+            message += f" What is left of it is in {self._stage.set_aside(folder)}."
+        self._events.tell("lost", message, step=staged.save.step)
 
     def note_foreign_save(self) -> None:
         """Another Saver of this job has rewritten the state file, as it would without us."""
-        state = self.run.load_state().state
+        state = self._writer.load_state().state
         if state:
-            self.latest_path, self.latest_step = self.examiner.path_of(state.latest), None
+            self.latest_path, self.latest_step = self._reader.path_of(state.latest), None
+
+    def set_aside(self, files: Sequence[ObjectInfo], reason: str) -> str:
+        return self._writer.set_aside(files, reason)
+
+    def retire_with_each_step(self, basenames: Collection[str]) -> None:
+        self._cleaner.companion_basenames = basenames
+
+    def retire_some(self) -> bool:
+        """Returns whether it is worth calling again at once."""
+        return self._cleaner.retire_some()
+
+    def retire(self, waive_grace: bool = False) -> None:
+        self._cleaner.retire(waive_grace)
 
     def collect_parts(self) -> None:
-        self.cleaner.collect(names.PARTS, self._parts_in_use)
-        self.cleaner.remove_empty_folders()
+        self._cleaner.collect(names.PARTS, self._parts_in_use)
+        self._cleaner.remove_empty_folders()
+
+    @property
+    def _writer(self) -> RunWriter:
+        assert self._taken_over is not None
+        return self._taken_over
+
+    def _recover(
+        self, basename: str | None, defer: Callable[[StagedCheckpoint], None] | None
+    ) -> None:
+        self.take_over()
+        self._cleaner.start_over()
+        diagnosis, waiting = despite_races(lambda: self._mend(basename))
+        self._note_start(diagnosis)
+        require_a_start(diagnosis, self._store.url(""), bool(waiting))
+        prefixes = {staged.save.prefix for staged in waiting}
+        # A mark counts too, since a dead job's request may yet give that step a final name.
+        marks = self._reader.marks() if len(waiting) > 1 else ()
+        self._half_placed = {s.step for s in diagnosis.steps} | {mark.step for mark in marks}
+        # First, since no later recovery looks behind a newer step. Only the last signs of the run
+        # wait, or a restart without this stage would begin afresh.
+        last_signs = diagnosis.last_signs_of_run()
+        despite_races(lambda: self._writer.set_aside_damaged(diagnosis, last_signs | prefixes))
+        for staged in [*waiting[-1:], *([] if defer else waiting[:-1])]:
+            logger.info("Finishing step %d, which was left in the stage.", staged.save.step)
+            try:
+                self.publish(staged)
+            except CheckpointLost:  # An old job's late delete took a shard.
+                self._recover(self.basename, defer)
+                return
+            self._finished.append(staged.save.prefix)
+        if last_signs:
+            despite_races(lambda: self._writer.set_aside_damaged(diagnosis, prefixes))
+        self._cleaner.collect(names.TEMP)
+        self.collect_parts()
+        if not waiting:
+            self._tell_of_later_steps(diagnosis)
+        if defer:
+            for staged in waiting[:-1]:
+                defer(staged)
 
     def _commit(self, staged: StagedCheckpoint) -> None:
         for attempt in range(1, _READ_ATTEMPTS + 1):
             try:
-                problem = staged_checks.find_contradiction(staged)
+                problem = checks.find_contradiction(staged)
                 if problem:
                     raise SourceError(problem)
-                return commit(self.run, self.uploader, staged, self.retention, self.cleaner.deleted)
+                self._committer.commit(staged, self.retention, self._cleaner.deleted)
+                return
             except (SourceError, NotFound) as error:
-                loss = staged_checks.find_local_damage(staged)
-                loss = loss or staged_checks.find_missing_shard(self.run.store, staged)
+                loss = checks.find_local_damage(staged)
+                loss = loss or checks.find_missing_shard(self._reader, staged)
                 if loss:
-                    raise StepLost(f"step {staged.save.step} was lost: {loss}") from error
+                    raise CheckpointLost(f"step {staged.save.step} was lost: {loss}") from error
                 if attempt == _READ_ATTEMPTS:
                     raise
             finally:
-                self.uploader.forget(staged.save)
-        return None
+                self._uploader.forget(staged.save)
 
     def _parts_in_use(self) -> list[str]:
-        return [f"{names.PARTS}{folder.name}/" for folder in self.stage.step_folders()]
+        return [f"{names.PARTS}{folder.name}/" for folder in self._stage.step_folders()]
 
-    def _diagnose(
-        self, basename: str | None, fence: Callable[[], None] = lambda: None
-    ) -> Diagnosis:
-        stored = self.run.load_state()
-        self.basename = basename or self.stage.basename() or basename_of(stored.state)
-        fence()
-        steps = list_steps(self.run.store, self.basename)
-        return diagnose(self.examiner, stored, steps, self.basename)
+    def _diagnose(self, stored: StoredState, basename: str | None) -> Diagnosis:
+        self.basename = basename or self._stage.basename() or basename_of(stored.state)
+        return diagnose(
+            self._reader, stored, self._reader.checkpoints(self.basename), self.basename
+        )
 
     def _mend(self, basename: str | None) -> tuple[Diagnosis, list[StagedCheckpoint]]:
-        run = self.run
-        diagnosis = self._diagnose(basename, lambda: self.cleaner.fence_parts(self._parts_in_use))
+        writer, stage = self._writer, self._stage
+        stored = writer.load_state()
+        self._cleaner.fence_parts(self._parts_in_use)
+        diagnosis = self._diagnose(stored, basename)
         if diagnosis.named and not diagnosis.named.verdict.may_load and diagnosis.newest:
-            require_a_start(diagnosis, run.store.url(""), True)
+            require_a_start(diagnosis, self._store.url(""), True)
         if diagnosis.rolled_back:
-            run.ownership.begin_new_run()
-        folders = self.stage.step_folders()
-        judgement = recovery.vet_stage(run, self.stage, diagnosis)
-        if not all(folder.exists() for folder in folders):
+            writer.begin_new_run()
+        plan = recovery.plan(self._reader, stage, diagnosis, writer.run_id)
+        recovery.apply(plan, stage, self._tell_of_problem)
+        if plan.unsealed or plan.refused:
             return self._mend(self.basename)  # The parts of what was set aside are not fenced yet.
-        mend.mend_state(run, diagnosis)
-        for staged in judgement.done:
-            self.stage.discard(staged.save.folder)
-        if judgement.placed:
+        writer.repair_state(diagnosis)
+        for staged in plan.done:
+            stage.discard(staged.save.folder)
+        if plan.placed:
             if not diagnosis.state_names_newest:
-                self._announce(judgement.placed)
-            self.stage.release(judgement.placed)
-        return diagnosis, judgement.waiting
+                self._announce(plan.placed)
+                self._finished.append(plan.placed.save.prefix)
+            stage.release(plan.placed)
+        return diagnosis, plan.waiting
 
     def _note_start(self, diagnosis: Diagnosis) -> None:
         self.latest_path = diagnosis.seed.path if diagnosis.seed else self.committed_path
         self.latest_step = diagnosis.verdict.global_step if diagnosis.verdict else 0
 
+    def _tell_of_problem(self, kind: str, message: str, **details: Any) -> None:
+        self._problems.append(message)
+        self._events.tell(kind, message, **details)
+
     def _tell_of_later_steps(self, diagnosis: Diagnosis) -> None:
-        others = [
-            s for s in diagnosis.passed_over if self.run.store.url(s.prefix) != self.latest_path
-        ]
+        url = self._store.url
+        others = [one.step for one in diagnosis.passed_over if url(one.prefix) != self.latest_path]
         if others:
             logger.warning(
                 "Going on from %s, as the state file says. Other steps stay until training saves "
-                "them anew. To go on from step %d instead, stop the job and run: %s",
+                "them anew. To go on from step %d instead, stop the job and run: %s --yes",
                 self.latest_path,
-                others[0].step,
-                shlex.join(
-                    [
-                        "tfckpt",
-                        "repair",
-                        self.run.store.url("").rstrip("/"),
-                        "--step",
-                        str(others[0].step),
-                        "--yes",
-                    ]
-                ),
+                others[0],
+                repair_command(url(""), others[0]),
             )
 
     def _announce(self, staged: StagedCheckpoint) -> None:
-        save = staged.save
-        seconds, path = max(0.0, self.run.clock.time() - save.time), self.run.store.url(save.prefix)
-        self.run.journal.tell(
-            "committed",
-            f"step {save.step} committed: {path}, {format_size(staged.size)}, "
-            f"{format_seconds(seconds)} after its snapshot.",
-            step=save.step,
-            path=path,
-            size=staged.size,
-            seconds=seconds,
+        save, size = staged.save, staged.size
+        seconds, path = max(0.0, self._clock.time() - save.time), self._store.url(save.prefix)
+        message = (
+            f"step {save.step} committed: {path}, {format_size(size)}, "
+            f"{format_seconds(seconds)} after its snapshot."
+        )
+        self._events.tell(
+            "committed", message, step=save.step, path=path, size=size, seconds=seconds
         )

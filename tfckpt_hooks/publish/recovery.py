@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.manifest import (
@@ -18,18 +18,14 @@ from tfckpt_hooks.formats.manifest import (
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.run.diagnosis import Diagnosis
-from tfckpt_hooks.run.integrity import holds
-from tfckpt_hooks.run.mend import sound_state
-from tfckpt_hooks.run.ownership import read_run_id
-from tfckpt_hooks.run.writer import RunWriter
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage import checks as staged_checks
 from tfckpt_hooks.stage.stage import Stage, step_in
-from tfckpt_hooks.storage.store import Store
 
 _FRESH = 0  # In place of a parent's checksum.
 
 
-class Judgement(NamedTuple):
+class RecoveryPlan(NamedTuple):
     waiting: list[StagedCheckpoint]  # To publish, oldest first.
     placed: (
         StagedCheckpoint | None
@@ -42,22 +38,22 @@ class Judgement(NamedTuple):
     in_bucket: Parent
 
 
-def lost_run_id(store: Store, stage: Stage | None) -> str:
+def lost_run_id(reader: RunReader, stage: Stage | None) -> str:
     """For a run without an owner record: the stage's id, unless the folder was wiped."""
     if stage is None or not stage.run_id():
         return ""
-    steps = store.list(f"{stage.basename() or names.DEFAULT_BASENAME}-")
+    steps = reader.objects(f"{stage.basename() or names.DEFAULT_BASENAME}-")
     signs = (names.STATE, names.OWNER, names.GRAPH)
-    return stage.run_id() if any(map(store.stat, signs)) or any(steps) else ""
+    return stage.run_id() if any(map(reader.stat, signs)) or any(steps) else ""
 
 
-def run_id_of(store: Store, stage: Stage) -> str:
-    return read_run_id(store) or lost_run_id(store, stage)
+def run_id_of(reader: RunReader, stage: Stage) -> str:
+    return reader.run_id() or lost_run_id(reader, stage)
 
 
-def judge_stage(
-    store: Store, stage: Stage, diagnosis: Diagnosis, run_id: str, read: bool = True
-) -> Judgement:
+def plan(
+    reader: RunReader, stage: Stage, diagnosis: Diagnosis, run_id: str, read: bool = True
+) -> RecoveryPlan:
     """Changes nothing, so it needs no ownership. Unless `read`, it trusts the files' bytes."""
     in_bucket = _parent_in_bucket(diagnosis, run_id)
     sealed, rebuilt, unsealed, refused = [], [], [], {}
@@ -65,7 +61,7 @@ def judge_stage(
         staged = _read_sound_manifest(folder)
         if staged is None and stage.run_id():
             name = functools.partial(_prefix_for, diagnosis)
-            staged = staged_checks.rebuild_manifest(folder, stage.run_id(), name, store)
+            staged = staged_checks.rebuild_manifest(folder, stage.run_id(), name, reader)
             rebuilt += [staged] if staged else []
         if staged:
             sealed.append(staged)
@@ -83,28 +79,27 @@ def judge_stage(
         save, problem = staged.save, disagreement
         if not problem and (save.step == in_bucket.step or save.prefix in known):
             index = stored[save.prefix].index_file if save.prefix in stored else None
-            if holds(store, index, staged.index_file):
+            if reader.holds(index, staged.index_file):
                 done.append(staged)
                 continue
             problem = f"the run has had a step {save.step} already"
         if not problem and waiting and waiting[-1].save.step == save.step:
             problem = f"step {save.step} is staged twice"
         problem = problem or staged_checks.find_local_damage(staged, read)
-        problem = problem or staged_checks.find_missing_shard(store, staged)
+        problem = problem or staged_checks.find_missing_shard(reader, staged)
         if problem:
             refused[save.folder] = problem
         else:
             waiting.append(staged)
-    return Judgement(waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket)
+    return RecoveryPlan(waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket)
 
 
-def vet_stage(run: RunWriter, stage: Stage, diagnosis: Diagnosis) -> Judgement:
+def apply(judgement: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> None:
     """Leaves no other steps in the stage than those that are waiting, placed or done."""
-    judgement = judge_stage(run.store, stage, diagnosis, run.ownership.run_id)
     for folder in judgement.unsealed:
         loss = describe_loss(stage, folder)
         if loss:
-            run.journal.tell("lost", loss, step=step_in(folder))
+            tell("lost", loss, step=step_in(folder))
         stage.discard(folder)
     for staged in judgement.rebuilt:
         stage.disk.sync(staged.save.folder / names.INDEX)
@@ -112,7 +107,7 @@ def vet_stage(run: RunWriter, stage: Stage, diagnosis: Diagnosis) -> Judgement:
     for folder, problem in judgement.refused.items():
         step, where = step_in(folder), stage.set_aside(folder)
         message = describe_refusal(step, problem, where)
-        run.journal.tell("set_aside", message, step=step, path=str(where))
+        tell("set_aside", message, step=step, path=str(where))
     for staged in judgement.waiting:
         # Its job may have died before this sync, and a step must not vanish in mid-commit.
         stage.disk.sync(staged.save.folder)
@@ -122,7 +117,6 @@ def vet_stage(run: RunWriter, stage: Stage, diagnosis: Diagnosis) -> Judgement:
         stage.disk.sync(stage.steps)
     if not judgement.placed:
         stage.set_parent(judgement.in_bucket)
-    return judgement
 
 
 def describe_loss(stage: Stage, unsealed: Path) -> str | None:
@@ -141,7 +135,7 @@ def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
     """The earlier prefixes that the state file will list or retire, once it is mended."""
     if diagnosis.newest is None:
         return set()
-    state = sound_state(diagnosis, 0)
+    state = diagnosis.sound_state(0)
     return {*state.paths[:-1], *(prefix for prefix, _ in state.retiring)}
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-import threading
 from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import ticks, wait_until
 
 _SEND_INTERVAL = 30.0
 _SPOOL_INTERVAL = 10.0
 _OWNER_CHECK_INTERVAL = 5.0
 _LONGEST_WAIT = 300.0
+_LAST_SPOOL_LIMIT = 30.0
 _FLUSH_LIMIT = 3.0
 _FREE_FLUSH_SECONDS = 0.1
 
@@ -23,18 +26,14 @@ class SideFileSender:
     """Between two sendings it calls `confirm_ownership`, so that a takeover is noticed soon."""
 
     def __init__(
-        self,
-        files: SideFiles,
-        clock: Clock,
-        confirm_ownership: Callable[[], None],
-        has_failed: Callable[[], bool],
+        self, files: SideFiles, clock: Clock, confirm_ownership: Callable[[], None], health: Health
     ) -> None:
+        self.put, self.append, self.take_on_what_was_left = files.put, files.append, files.load
         self._files = files
         self._clock = clock
         self._confirm_ownership = confirm_ownership
-        self._has_failed = has_failed
-        self._due = threading.Event()
-        self._no_flush_until = -math.inf
+        self._health = health
+        self._due = self._no_flush_until = -math.inf
 
     def send(self, limit: float = 0) -> None:
         """Sends them now, and waits up to `limit` for that."""
@@ -48,34 +47,46 @@ class SideFileSender:
             waited = self._clock.monotonic() - started
             self._no_flush_until = started + (10 * waited if waited > _FREE_FLUSH_SECONDS else 0)
 
-    def wake(self) -> None:
-        self._due.set()
+    def leave_the_rest_in_the_stage(self) -> None:
+        if self._files.has_unsent:
+            spooling = in_background(self._clock, "spool", self._files.spool)
+            wait_until(self._clock, spooling.done, _LAST_SPOOL_LIMIT)
+            logger.warning(
+                "Some summaries are still in %s, for the next start.", self._files.folder
+            )
 
     def run_sending(self) -> None:
-        last_sent = -math.inf
-        while not self._clock.cancelled:
+        clock = self._clock
+        while True:
             try:
-                if self._due.is_set() or self._clock.monotonic() - last_sent >= _SEND_INTERVAL:
-                    self._due.clear()
-                    last_sent = self._clock.monotonic()
+                if wait_until(clock, self._is_due, _OWNER_CHECK_INTERVAL, clock.check):
+                    self._due = clock.monotonic() + _SEND_INTERVAL
                     self._files.send()
-                elif not self._due.wait(_OWNER_CHECK_INTERVAL):
+                    clock.wake()
+                else:
                     self._confirm_ownership()
             except (Cancelled, WriterConflictError):
                 raise
             except (CheckpointError, OSError) as error:
                 logger.warning("Summaries are not sent yet: %s. Will try again.", error)
-                self._clock.sleep(_OWNER_CHECK_INTERVAL)
+                clock.sleep(_OWNER_CHECK_INTERVAL)
 
     def run_spooling(self) -> None:
         """Apart from the sending, since a disk can hang as well as a bucket."""
-        while True:
-            self._clock.sleep(_SPOOL_INTERVAL)
+        for _ in ticks(self._clock, _SPOOL_INTERVAL):
             self._files.spool()
 
+    def _is_due(self) -> bool:
+        return self._clock.monotonic() >= self._due
+
     def _wait_while(self, is_unsent: Callable[[], bool], limit: float) -> None:
-        give_up = self._clock.monotonic() + limit
-        self.wake()
-        while is_unsent() and not self._has_failed() and self._clock.monotonic() < give_up:
-            self.wake()
-            self._clock.sleep(0.01)
+        def ask() -> None:
+            if self._due > -math.inf:
+                self._due = -math.inf
+                self._clock.wake()
+
+        def is_over() -> object:
+            return not is_unsent() or self._health.failure
+
+        ask()
+        wait_until(self._clock, is_over, limit, self._clock.check, ask)

@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Callable, Iterator
 from urllib.parse import quote, unquote
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.run.ownership import despite_races, new_id
-from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.stage.stage import Stage
-from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, Forbidden, StoreError, generation_of
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, Forbidden, generation_of
 
 _SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
 _MAX_UNSPOOLED_BYTES = 2**30
@@ -43,10 +44,15 @@ class SideFiles:
     """`charge(size, force)` books room in the stage, and says whether there was any."""
 
     def __init__(
-        self, run: RunWriter, stage: Stage, charge: Callable[[int, bool], bool] = lambda *_: True
+        self,
+        connection: Connection,
+        stage: Stage,
+        confirm_ownership: Callable[[], None],
+        charge: Callable[[int, bool], bool] = lambda *_: True,
     ) -> None:
-        self._run = run
-        self._stage = stage
+        self._store, self._rng = connection.store, connection.rng
+        self._confirm_ownership = confirm_ownership
+        self.folder, self._disk = stage.side, stage.disk
         self._charge = charge
         self._memory_lock = threading.Lock()
         self._disk_lock = threading.Lock()  # Apart, so that `append` never waits for the disk.
@@ -66,14 +72,14 @@ class SideFiles:
     def load(self) -> None:
         """Takes on what an earlier job left in the stage."""
         found = []
-        for path in self._stage.side.iterdir():
+        for path in self.folder.iterdir():
             match = _SPOOLED.fullmatch(path.name)
             if match:
                 offset = None if match[2] == "whole" else int(match[2])
                 found.append(_Segment(unquote(match[1]), offset, path.stat().st_size, None))
                 self._charge(found[-1].size, True)
             else:
-                self._stage.disk.remove(path)
+                self._disk.remove(path)
         self._segments[:0] = sorted(found, key=lambda s: (s.name, s.offset or 0))
 
     def put(self, name: str, data: bytes) -> None:
@@ -99,7 +105,7 @@ class SideFiles:
     def send(self) -> None:
         gone = [s for s in self._seal() if s.data is None and not self._path(s).exists()]
         if gone:
-            logger.warning("Some summaries are lost: they were deleted from %s.", self._stage.side)
+            logger.warning("Some summaries are lost: they were deleted from %s.", self.folder)
             self._forget(gone)
         by_name = sorted(self._seal(), key=lambda segment: segment.name)
         for name, group in itertools.groupby(by_name, key=lambda segment: segment.name):
@@ -125,11 +131,11 @@ class SideFiles:
         if not self._charge(segment.size, False):
             return False
         try:
-            self._stage.disk.replace_durably(path, segment.data)
+            self._disk.replace_durably(path, segment.data)
         except OSError:
             self._charge(-segment.size, True)
             with contextlib.suppress(OSError):
-                self._stage.disk.remove(path.with_name(path.name + ".tmp"))
+                self._disk.remove(path.with_name(path.name + ".tmp"))
             return False
         segment.data = None
         return True
@@ -138,7 +144,7 @@ class SideFiles:
         with self._disk_lock:
             for segment in segments:
                 if segment.data is None:
-                    self._stage.disk.remove(self._path(segment))
+                    self._disk.remove(self._path(segment))
                     self._charge(-segment.size, True)
                 with self._memory_lock:
                     self._segments.remove(segment)
@@ -150,15 +156,15 @@ class SideFiles:
             self._extend(name, segments)
 
     def _replace(self, name: str, body: Body) -> None:
-        store = self._run.store
+        store = self._store
         old = store.stat(name)
         if old is None or (old.size, store.crc_of(old)) != (body.size, body.crc):
-            self._run.ownership.confirm()
+            self._confirm_ownership()
             store.write(name, body, generation_of(old))
 
     def _extend(self, name: str, segments: list[_Segment]) -> None:
         """Sends only the new bytes, and composes them onto the end of the object."""
-        store = self._run.store
+        store = self._store
         old = store.stat(name)
         size = old.size if old else 0
         missing = [s for s in segments if (s.offset or 0) + s.size > size]
@@ -169,7 +175,7 @@ class SideFiles:
             store.write(name, body, ABSENT)
             return
         if old and missing[0].offset == size and not old.held:
-            tail = store.write(names.TEMP + new_id(self._run.rng), body, ABSENT)
+            tail = store.write(names.TEMP + new_id(self._rng), body, ABSENT)
             try:
                 # Consumed, or soft delete and versioning would bill a copy for every append.
                 store.compose(name, [old, tail], old.generation, consume=True)
@@ -196,4 +202,4 @@ class SideFiles:
         return Body(sum(body.size for body in bodies), crc.crc32c_of_chunks(chunks()), chunks)
 
     def _path(self, segment: _Segment) -> Path:
-        return self._stage.side / segment.file_name
+        return self.folder / segment.file_name

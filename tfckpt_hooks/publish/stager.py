@@ -1,4 +1,4 @@
-"""Takes a step into the stage, within the room that the disk and the settings allow."""
+"""Takes a checkpoint into the stage, within the room that the disk and the settings allow."""
 
 from __future__ import annotations
 
@@ -8,19 +8,21 @@ from typing import Callable, NamedTuple
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
-from tfckpt_hooks.policy.pacing import part_size
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.runtime.waiting import Patience
+from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import is_disk_full
+from tfckpt_hooks.transfer.upload import Uploader
 
-_POLL = 0.1
 
-
-class Job(NamedTuple):
-    """One step to stage. `fill` writes its shards, and may be called again if the disk is full."""
+class StagingRequest(NamedTuple):
+    """`fill` writes the shards, and may be called again if the disk is full."""
 
     prefix: str
     step: int
@@ -30,99 +32,97 @@ class Job(NamedTuple):
     other_bytes: int  # At least the size of the index and the meta graph.
     meta_graph: bytes | None
     fill: Callable[[PendingCheckpoint], None]
-    check: Callable[[], None]  # Raises once the step can no longer be staged.
+    check: Callable[[], None]  # Raises once it can no longer be staged.
 
 
 class Stager:
-    def __init__(self, writer: BackgroundPublisher) -> None:
-        self._writer = writer
+    def __init__(
+        self,
+        connection: Connection,
+        stage: Stage,
+        queue: StageQueue,
+        uploader: Uploader,
+        health: Health,
+    ) -> None:
         self.waiting_for_room = False
+        self._clock, self._rng, self._events = connection.clock, connection.rng, connection.events
+        self._retry, self._pacer = connection.retry, connection.pacer
+        self._stage = stage
+        self._queue = queue
+        self._uploader = uploader
+        self._health = health
 
-    def stage(self, job: Job) -> None:
-        """Blocks until the step is safe on disk and queued. One call at a time."""
-        patience = self._room_patience(job)
-        with self._writer.stage.explaining_errors():
-            if not self._writer.stage.side.is_dir():  # Someone has deleted the stage.
-                self._writer.stage.create()
-            while not self._try_to_stage(job):
-                patience.check()
-                if not self._writer.backlog.drop_one(job.tensor_bytes + job.other_bytes):
-                    self._wait_for_room(job, patience, self._after_pause_or_commit())
+    def stage(self, request: StagingRequest, run_id: str) -> None:
+        """Blocks until it is safe on disk and queued. One call at a time."""
+        limit = self._room_limit(request)
+        with self._stage.explaining_errors():
+            self._stage.create_if_deleted()
+            while not self._try_to_stage(request, run_id):
+                limit.check()
+                if not self._queue.drop_one(request.tensor_bytes + request.other_bytes):
+                    self._wait_for_room(request, limit, self._after_pause_or_commit())
 
-    def _try_to_stage(self, job: Job) -> bool:
+    def _try_to_stage(self, request: StagingRequest, run_id: str) -> bool:
         """False if the disk filled up under it."""
-        rate = self._writer.settings.rate
-        size = part_size(job.tensor_bytes, rate.max_concurrency, rate.bytes_per_second)
-        save = self._writer.publisher.new_save(job.prefix, job.step, job.time, size)
-        reserve = functools.partial(self._reserve, job)
-        syncer = ThreadPool(1, "sync")
+        stage, step, size = self._stage, request.step, self._pacer.part_size(request.tensor_bytes)
+        save = stage.new_save(request.prefix, step, new_id(self._rng), request.time, size)
+        reserve = functools.partial(self._reserve, request)
+        syncer = ThreadPool(self._clock, 1, "sync")
         try:
-            reserve(job.other_bytes, to_follow=job.tensor_bytes)
-            disk = self._writer.stage.disk
+            reserve(request.other_bytes, to_follow=request.tensor_bytes)
             pending = PendingCheckpoint(
-                save, job.shard_count, disk, reserve, self._upload_early, syncer
+                save, request.shard_count, stage.disk, reserve, self._upload_early, syncer
             )
-            job.fill(pending)
-            staged = pending.seal(self._writer.publisher.run.ownership.run_id, job.meta_graph)
+            request.fill(pending)
+            staged = pending.seal(run_id, request.meta_graph)
         except BaseException as error:
-            self._writer.publisher.uploader.forget(save)
+            self._uploader.forget(save)
             with contextlib.suppress(OSError):
-                self._writer.stage.discard(save.folder)
-            self._writer.backlog.cancel_reservation()
+                stage.discard(save.folder)
+            self._queue.cancel_reservation()
             if is_disk_full(error):
                 return False
             raise
-        finally:
-            syncer.close(timeout=0)
-        seconds = max(0.0, self._writer.clock.time() - job.time)
+        seconds = max(0.0, self._clock.time() - request.time)
         message = (
-            f"step {job.step} staged: {format_size(staged.size)} in {format_seconds(seconds)}, "
-            f"{len(self._writer.backlog.steps)} more ahead of it in the queue."
+            f"step {step} staged: {format_size(staged.size)} in {format_seconds(seconds)}, "
+            f"{len(self._queue.steps)} more ahead of it in the queue."
         )
-        details = {"step": job.step, "path": str(save.folder), "size": staged.size}
-        self._writer.journal.tell("staged", message, seconds=seconds, **details)
-        self._writer.backlog.add(staged)
+        details = {"step": step, "path": str(save.folder), "size": staged.size}
+        self._events.tell("staged", message, seconds=seconds, **details)
+        self._queue.add(staged)
         return True
 
     def _upload_early(self, save: SaveAttempt, file: StagedFile) -> None:
-        if not self._writer.backlog.steps and not self._writer.failure:
-            self._writer.publisher.uploader.start(save, file)
+        if not self._queue.steps and not self._health.failure:
+            self._uploader.start(save, file)
 
-    def _reserve(self, job: Job, size: int, to_follow: int = 0) -> None:
-        reserve = functools.partial(self._writer.backlog.try_reserve, size, to_follow)
+    def _reserve(self, request: StagingRequest, size: int, to_follow: int = 0) -> None:
+        reserve = functools.partial(self._queue.try_reserve, size, to_follow)
         if not reserve():
-            self._wait_for_room(job, self._room_patience(job), reserve)
+            self._wait_for_room(request, self._room_limit(request), reserve)
 
     def _after_pause_or_commit(self) -> Callable[[], bool]:
-        steps = self._writer.backlog.steps
-        again = self._writer.clock.monotonic() + min(self._writer.settings.retry.max_delay, 10)
-        return lambda: (
-            self._writer.backlog.steps != steps or self._writer.clock.monotonic() >= again
-        )
+        steps, again = self._queue.steps, self._clock.monotonic() + min(self._retry.max_delay, 10)
+        return lambda: self._queue.steps != steps or self._clock.monotonic() >= again
 
-    def _room_patience(self, job: Job) -> Patience:
+    def _room_limit(self, request: StagingRequest) -> StallLimit:
         def describe() -> str:
-            needed = format_size(job.tensor_bytes + job.other_bytes)
-            return f"step {job.step} needs {needed}, and {self._writer.backlog.describe_room()}"
+            needed = format_size(request.tensor_bytes + request.other_bytes)
+            return f"step {request.step} needs {needed}, and {self._queue.describe_room()}"
 
-        return Patience(
-            self._writer.clock,
-            self._writer.settings.retry.deadline,
-            describe,
-            self._writer.last_progress,
-        )
+        return StallLimit(self._clock, self._retry.deadline, describe, self._health.last_progress)
 
-    def _wait_for_room(self, job: Job, patience: Patience, has_room: Callable[[], bool]) -> None:
+    def _wait_for_room(
+        self, request: StagingRequest, limit: StallLimit, has_room: Callable[[], bool]
+    ) -> None:
         logger.warning(
             "The stage is full, so step %d waits, and training pauses for it: %s.",
-            job.step,
-            self._writer.backlog.describe_room(),
+            request.step,
+            self._queue.describe_room(),
         )
         self.waiting_for_room = True
         try:
-            while not self._writer.backlog.wait_for(has_room, _POLL):
-                job.check()
-                self._writer.check()
-                patience.check()
+            wait_until(self._clock, has_room, limit, request.check, self._health.check)
         finally:
             self.waiting_for_room = False

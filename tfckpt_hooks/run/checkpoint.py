@@ -1,4 +1,4 @@
-"""What a run's folder holds, by its names. Nothing here writes."""
+"""What a run's folder holds, as far as the names tell."""
 
 from __future__ import annotations
 
@@ -6,12 +6,9 @@ import collections
 import re
 from typing import Iterable, NamedTuple
 
-from tfckpt_hooks.formats import crc, names
-from tfckpt_hooks.formats.index import Index, check_index_size, parse_index
-from tfckpt_hooks.formats.state import State, check_state_size, parse_state
-from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.run.ownership import despite_races
-from tfckpt_hooks.storage.store import NotFound, ObjectInfo, Store
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.state import State
+from tfckpt_hooks.storage.store import ObjectInfo
 
 _V1 = "v1:"  # Stands before the name of a V1 file, in place of a suffix.
 _USUAL_PREFIX = re.compile(r".*\.ckpt(-[0-9]+)?")
@@ -24,6 +21,10 @@ class Checkpoint(NamedTuple):
     basename: str
     step: int  # The number in its name, or NO_STEP.
     files: dict[str, ObjectInfo]  # By suffix.
+
+    @property
+    def number(self) -> int | None:
+        return None if self.step == names.NO_STEP else self.step
 
     @property
     def index_file(self) -> ObjectInfo | None:
@@ -66,7 +67,7 @@ class StoredState(NamedTuple):
     has_byte_order_mark: bool = False  # We read such a file; TensorFlow does not.
 
 
-def group_steps(objects: Iterable[ObjectInfo], named: str | None = None) -> list[Checkpoint]:
+def group_files(objects: Iterable[ObjectInfo], named: str | None = None) -> list[Checkpoint]:
     """By number, then by name. Objects that are no checkpoint's files are passed over.
 
     A V1 file has no suffix, so it counts only beside a `.meta`, with a usual name, or if `named`.
@@ -85,22 +86,13 @@ def group_steps(objects: Iterable[ObjectInfo], named: str | None = None) -> list
         likely = names.META in known or prefix == named or _USUAL_PREFIX.fullmatch(prefix)
         if likely and names.INDEX not in known:
             files[prefix][_V1 + info.name] = info
-    steps = (Checkpoint(prefix, *names.split_prefix(prefix), own) for prefix, own in files.items())
-    return sorted(steps, key=lambda step: (step.step, step.prefix))
+    found = (Checkpoint(prefix, *names.split_prefix(prefix), own) for prefix, own in files.items())
+    return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.prefix))
 
 
-def family(steps: Iterable[Checkpoint], basename: str) -> list[Checkpoint]:
+def family(checkpoints: Iterable[Checkpoint], basename: str) -> list[Checkpoint]:
     """The numbered checkpoints of one Saver."""
-    return [step for step in steps if step.basename == basename and step.step != names.NO_STEP]
-
-
-def list_steps(store: Store, basename: str) -> list[Checkpoint]:
-    return family(group_steps(store.list(f"{basename}-", recursive=False)), basename)
-
-
-def find_checkpoint(store: Store, prefix: str) -> Checkpoint | None:
-    steps = group_steps(store.list(prefix, recursive=False), prefix)
-    return next((step for step in steps if step.prefix == prefix), None)
+    return [one for one in checkpoints if one.basename == basename and one.step != names.NO_STEP]
 
 
 def basename_of(state: State | None) -> str:
@@ -108,40 +100,11 @@ def basename_of(state: State | None) -> str:
     return name.basename if name else names.DEFAULT_BASENAME
 
 
-def list_files(store: Store, prefix: str) -> dict[str, ObjectInfo]:
-    """One checkpoint's files, by suffix; in the V1 format, only its `.meta`."""
-    steps = group_steps(store.list(f"{prefix}.", recursive=False))
-    return next((step.files for step in steps if step.prefix == prefix), {})
-
-
 class Pins:
     """A pin is named for a step, or for a checkpoint."""
 
-    def __init__(self, store: Store) -> None:
-        pins = (info.name[len(names.PINS) :] for info in store.list(names.PINS))
+    def __init__(self, pins: Iterable[str]) -> None:
         self._pins = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
 
     def __contains__(self, prefix: object) -> bool:
         return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins
-
-
-def read_state(store: Store, name: str = names.STATE) -> StoredState:
-    def read() -> StoredState:
-        info = store.stat(name)
-        if info is None:
-            return StoredState(None, None, "it is missing")
-        try:
-            check_state_size(info.size)
-            data = store.read_all(info)
-            if crc.crc32c(data) != store.crc_of(info):
-                raise NotFound(f"{store.url(name)} reads differently each time")
-            return StoredState(info, parse_state(data), None, not data[:1].isascii())
-        except FormatError as error:
-            return StoredState(info, None, str(error))
-
-    return despite_races(read)  # A commit may replace it between the two requests.
-
-
-def read_index(store: Store, info: ObjectInfo) -> Index:
-    check_index_size(info.size)
-    return parse_index(store.read_all(info))

@@ -7,29 +7,34 @@ import functools
 import math
 from typing import Callable, Collection, Iterable
 
+from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import step_of
-from tfckpt_hooks.run.checkpoint import Pins, list_files
-from tfckpt_hooks.run.marks import is_mark
+from tfckpt_hooks.run import marks
 from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter, index_first
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.storage.retrying import RetriesExhausted
-from tfckpt_hooks.storage.store import ObjectInfo, Store, StoreError
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ObjectInfo, Store
 
 _AFTER_FAILURE = 60.0
 _BATCH = 32  # Steps between two looks at the pins.
 
 
 class Cleaner:
-    """May run beside a commit, but not beside a recovery. `store` should give up soon."""
+    """May run beside a commit, but not beside a recovery. Its requests give up soon."""
 
-    def __init__(self, run: RunWriter, store: Store, grace: float, workers: ThreadPool) -> None:
-        self._run = run
-        self._store = store
+    def __init__(
+        self, writer: RunWriter, connection: Connection, grace: float, pool: ThreadPool
+    ) -> None:
+        self._writer = writer
+        self._store, self._patient_store = connection.brief_store, connection.store
+        self._reader = RunReader(self._store)
+        self._clock, self._events = connection.clock, connection.events
         self._grace = grace
-        self._workers = workers
+        self._pool = pool
         self._not_before: dict[str, float] = {}
         self._resting_until = -math.inf
         self.deleted: set[str] = set()  # The next commit takes them off the ledger.
@@ -46,7 +51,7 @@ class Cleaner:
 
     def retire_some(self, waive_grace: bool = False) -> bool:
         """Returns whether it is worth calling again at once."""
-        state, now = self._run.state, self._run.clock.time()
+        state, now = self._writer.state, self._clock.time()
         if state is None or now < self._resting_until:
             return False
         self.deleted = self.deleted & {prefix for prefix, _ in state.retiring}
@@ -81,10 +86,10 @@ class Cleaner:
 
         Unlike `collect`, this waits out an outage, and leaves the marks for recovery to read.
         """
-        store = self._run.store
+        store = self._patient_store
 
         def fence() -> None:
-            parts = (info for info in store.list(names.PARTS) if not is_mark(info.name))
+            parts = (info for info in store.list(names.PARTS) if not marks.parse(info.name))
             self._collect(store, parts, in_use)
 
         try:
@@ -101,24 +106,24 @@ class Cleaner:
         keep = tuple(in_use())  # After the listing, so that a save begun meanwhile is in it.
         garbage = [info for info in found if not info.name.startswith(keep)]
         if garbage:
-            self._run.ownership.confirm(store)
-            self._workers.run_all(
+            self._writer.confirm_ownership(store)
+            self._pool.run_all(
                 functools.partial(store.delete, i.name, i.generation) for i in garbage
             )
 
     def _retire(self, prefixes: list[str]) -> None:
-        listings = self._workers.run_all(functools.partial(self._files_of, p) for p in prefixes)
-        pins, files = Pins(self._store), {}
+        listings = self._pool.run_all(functools.partial(self._files_of, p) for p in prefixes)
+        pins, files = self._reader.pins(), {}
         for prefix, found in zip(prefixes, listings):
             if prefix in pins or any(info.held for info in found):
-                self._not_before[prefix] = self._run.clock.time() + _AFTER_FAILURE
+                self._not_before[prefix] = self._clock.time() + _AFTER_FAILURE
             else:
                 files[prefix] = index_first(found)
         if files:
-            self._run.ownership.confirm(self._store)
+            self._writer.confirm_ownership(self._store)
         for batch in (0, 1):
             doomed = [(prefix, info) for prefix in files for info in files[prefix][batch]]
-            errors = self._workers.run_all(functools.partial(self._delete, i) for _, i in doomed)
+            errors = self._pool.run_all(functools.partial(self._delete, i) for _, i in doomed)
             for (prefix, _), error in zip(doomed, errors):
                 if error and files.pop(prefix, None):
                     self._rest(prefix, error)
@@ -126,25 +131,25 @@ class Cleaner:
             self.deleted = self.deleted | {prefix}
             if any(batches):
                 message = f"step {step_of(prefix)} deleted, as keep_checkpoint_max asks."
-                self._run.journal.tell("retired", message, step=step_of(prefix))
+                self._events.tell("retired", message, step=step_of(prefix))
 
     def _files_of(self, prefix: str) -> list[ObjectInfo]:
         companions = (f"{basename}-{step_of(prefix)}" for basename in self.companion_basenames)
-        return [i for own in (prefix, *companions) for i in list_files(self._store, own).values()]
+        return [i for own in (prefix, *companions) for i in self._reader.files_of(own).values()]
 
     def _delete(self, info: ObjectInfo) -> StoreError | None:
         try:
-            if self._run.clock.time() < self._resting_until:
+            if self._clock.time() < self._resting_until:
                 return StoreError("the bucket is failing")
             self._store.delete(info.name, info.generation)
         except StoreError as error:
             if isinstance(error, RetriesExhausted):
-                self._resting_until = self._run.clock.time() + _AFTER_FAILURE
+                self._resting_until = self._clock.time() + _AFTER_FAILURE
             return error
         return None
 
     def _rest(self, prefix: str, error: StoreError) -> None:
-        later = self._not_before[prefix] = self._run.clock.time() + _AFTER_FAILURE
+        later = self._not_before[prefix] = self._clock.time() + _AFTER_FAILURE
         if error.status != 403:  # A refusal for one step must not keep all the others.
             self._resting_until = later
         logger.warning("%s is not deleted yet: %s. Will try again.", prefix, error)

@@ -16,8 +16,8 @@ from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.marks import Mark, list_marks
-from tfckpt_hooks.run.reader import Examiner, Named
+from tfckpt_hooks.run.marks import Mark
+from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.storage.store import generation_of
 
 
@@ -41,9 +41,58 @@ class Diagnosis(NamedTuple):
             state and self.newest and here and prefix_of(state.latest) == self.newest.prefix
         )
 
+    @property
+    def misleads_tensorflow(self) -> bool:
+        """Whether it would find other weights than `newest`, or none."""
+        state, newest = self.stored.state, self.newest
+        is_plain = state and newest and state.latest == newest.prefix and self.state_names_newest
+        return bool(
+            newest and (not is_plain or self.stored.has_byte_order_mark or self.rolled_back)
+        )
+
+    def last_signs_of_run(self) -> set[str]:
+        """The damaged ones that alone show there was a run. Without an index they show nothing."""
+        if self.newest or self.stored.info:
+            return set()
+        return {step.prefix for step, _ in self.unsound if step.index_file}
+
+    def sound_state(self, now: float) -> State:
+        """Names the newest whole checkpoint, and lists only those that have their files."""
+        newest = self.newest
+        assert newest is not None
+        leaving = {step.prefix for step, _ in self.unsound}
+        older = {
+            s.prefix: s for s in self.steps if s.step < newest.step and s.prefix not in leaving
+        }
+        old = self.stored.state
+        if old is None:
+            # Which of them were being kept for good is unknown now, so all are.
+            old = State("", paths=tuple(older), keep_through=newest.step - 1 if older else -1)
+        times = dict(zip(map(prefix_of, old.paths), old.timestamps))
+        wanted = {*map(prefix_of, (*old.paths, old.latest)), *(s.prefix for s in self.unlisted)}
+        listed = [
+            s for s in older.values() if s.prefix in wanted and s.has_all_files and not s.is_v1
+        ]
+        listed.append(newest)
+        retiring = [r for r in old.retiring if r[0] in older and r[0] not in wanted]
+        if retiring and self.stored.info:
+            # The latest entries were dated before their write, which may have taken hours to land.
+            last, landed = max(since for _, since in retiring), self.stored.info.updated
+            retiring = [
+                (p, max(since, landed) if since == last else since) for p, since in retiring
+            ]
+        return State(
+            latest=newest.prefix,
+            paths=tuple(step.prefix for step in listed),
+            timestamps=tuple(times.get(s.prefix, s.updated) for s in listed),
+            last_preserved=now if old.last_preserved is None else old.last_preserved,
+            retiring=tuple(retiring),
+            keep_through=max(-1, min(old.keep_through, newest.step - 1)),
+        )
+
 
 def diagnose(
-    examiner: Examiner,
+    reader: RunReader,
     stored: StoredState,
     steps: list[Checkpoint],
     basename: str,
@@ -51,7 +100,7 @@ def diagnose(
     adopt: bool = True,
 ) -> Diagnosis:
     state = stored.state or State("")
-    named = examiner.locate(state.latest, steps) if stored.state and roll_back_to is None else None
+    named = reader.locate(state.latest, steps) if stored.state and roll_back_to is None else None
     seed = named if named and _is_seed(named, basename, steps) else None
     reach: float = math.inf if roll_back_to is None else roll_back_to
     if seed:
@@ -66,30 +115,30 @@ def diagnose(
     live = [s for s in reversed(steps) if s.prefix not in discarding]
 
     known = {*map(prefix_of, (state.latest, *state.paths)), *(p for p, _ in state.retiring)}
-    marks = list_marks(examiner.store) if any(s.prefix not in known for s in live) else set()
+    marks = reader.marks() if any(s.prefix not in known for s in live) else set()
     marked = {mark.step for mark in marks}
     unsound: list[tuple[Checkpoint, str]] = []
 
     def is_damaged(step: Checkpoint) -> bool:
-        problems = examiner.examine(step).problems
+        problems = reader.examine(step).problems
         unsound.extend((step, problem) for problem in problems[:1])
         return bool(problems)
 
     def is_ours(step: Checkpoint) -> bool:
         if not adopt or step.step not in marked:
             return False
-        crc = examiner.examine(step).index_crc
+        crc = reader.examine(step).index_crc
         return any((mark.step, mark.index_crc) == (step.step, crc) for mark in marks)
 
     def was_cut_short(step: Checkpoint) -> bool:
         """A state file that was written since is an order."""
         generation = generation_of(stored.info)
         return (
-            is_ours(step) and Mark(step.step, generation, examiner.examine(step).index_crc) in marks
+            is_ours(step) and Mark(step.step, generation, reader.examine(step).index_crc) in marks
         )
 
     def is_usable(step: Checkpoint) -> bool:
-        verdict = examiner.examine(step)
+        verdict = reader.examine(step)
         return verdict.may_load and not step.is_v1 and verdict.global_step in (None, step.step)
 
     def is_trusted(step: Checkpoint) -> bool:
@@ -111,7 +160,7 @@ def diagnose(
     ]
     unlisted = [step for step in behind if not is_damaged(step) and is_ours(step)]
     later = [step for step in later if step.step > newest.step]
-    verdict = examiner.examine(newest)
+    verdict = reader.examine(newest)
     return Diagnosis(
         stored, basename, steps, named, newest, None, verdict, unsound, rolled_back, later, unlisted
     )
@@ -127,9 +176,9 @@ def pointing_at(stored: StoredState, steps: list[Checkpoint], checkpoint: Checkp
 def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -> None:
     """Raises where going on would take a guess at which weights the user wants."""
     stored, state, named = diagnosis.stored, diagnosis.stored.state, diagnosis.named
-    newest, repair = diagnosis.newest, f"tfckpt repair {shlex.quote(folder.rstrip('/'))}"
+    newest = diagnosis.newest
     if named and _is_beyond_us(named):
-        remedy = f"To go on from another checkpoint: {repair} --step N --yes"
+        remedy = f"To go on from another checkpoint: {repair_command(folder, 'N')} --yes"
         if not named.verdict.refused:
             remedy = "Train one step without this package, which saves it in today's format."
         raise CheckpointError(f"Cannot go on from {named.path}: {named.verdict.unknown}. {remedy}")
@@ -142,7 +191,7 @@ def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -
         raise CheckpointError(
             f"The state file names {named.path}, which cannot be loaded: "
             f"{named.verdict.objection}. To train from it, put its files there and start again. "
-            f"To go on from step {newest.step} instead: {repair} --step {newest.step} --yes"
+            f"To go on from step {newest.step} instead: {repair_command(folder, newest.step)} --yes"
         )
     listed = set(map(prefix_of, (state.latest, *state.paths))) if state else set()
     # Any other files are what a job left that died in its first commit.
@@ -157,8 +206,8 @@ def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -
         kind = "is in the V1 format" if had[-1].is_v1 else "is unreadable, or holds another step"
         raise CheckpointError(
             f"The state file of {folder} cannot be used, as {stored.problem}, and {had[-1].prefix} "
-            f"{kind}. To go on from it: {repair} --step {had[-1].step} --yes. To start afresh, use "
-            "an empty model_dir."
+            f"{kind}. To go on from it: {repair_command(folder, had[-1].step)} --yes. To start "
+            "afresh, use an empty model_dir."
         )
     else:
         detail = f"the state file is unusable: {stored.problem}"
@@ -175,6 +224,11 @@ def require_movable(diagnosis: Diagnosis, folder: str) -> None:
             f"{folder}{info.name} must be set aside, but a hold or a retention policy protects it, "
             "so nothing was changed. Release the hold, or copy the run and go on in the copy."
         )
+
+
+def repair_command(folder: str, choice: int | str | None = None) -> str:
+    step = [] if choice is None else ["--step", str(choice)]
+    return shlex.join(["tfckpt", "repair", folder.rstrip("/") or "/", *step])
 
 
 def _is_in_family(named: Named, basename: str) -> bool:

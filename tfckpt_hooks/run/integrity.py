@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tfckpt_hooks.formats import bundle, crc, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
-from tfckpt_hooks.formats.manifest import StagedFile
 from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo, Store
-from tfckpt_hooks.storage.wrapper import StoreWrapper
+from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo, Page, ReadableStore
 
-T = TypeVar("T")
 SIZES, CHECKSUMS, EVERY_TENSOR = range(3)
 _MOST_READS = 5
 _STEP_TENSOR = b"global_step"
@@ -42,32 +40,26 @@ class Verdict(NamedTuple):
 
 
 def examine(
-    store: Store,
+    store: ReadableStore,
     step: Checkpoint,
     depth: int = CHECKSUMS,
     read_step: bool = False,
-    workers: ThreadPool | None = None,
+    pool: ThreadPool | None = None,
+    bytes_read: Progress | None = None,
 ) -> Verdict:
-    """One bad read proves nothing: a verdict against it needs two that gave the same bytes.
-
-    `workers` take a shard each.
-    """
+    """One bad read proves nothing: a verdict against it needs two that gave the same bytes."""
     earlier = []
     for _ in range(_MOST_READS):
-        reads = _NotingReads(store)
-        verdict = _examine_once(reads, step, depth, read_step, workers or ThreadPool(0, "shard"))
+        reads = _NotingReads(store, bytes_read)
+        verdict = _examine_once(reads, step, depth, read_step, pool)
         if verdict.whole or (verdict, reads.seen) in earlier:
             return verdict
         earlier.append((verdict, reads.seen))
     return Verdict([], f"{step.prefix} reads differently each time. Check the disk or the network")
 
 
-def holds(store: Store, info: ObjectInfo | None, file: StagedFile) -> bool:
-    return info is not None and (info.size, store.crc_of(info)) == (file.size, file.crc)
-
-
 def find_shard_damage(
-    store: Store, shard: ObjectInfo, contents: ShardContents, depth: int = CHECKSUMS
+    store: ReadableStore, shard: ObjectInfo, contents: ShardContents, depth: int = CHECKSUMS
 ) -> str | None:
     """From one reading."""
     size = bundle.shard_size(contents)
@@ -86,7 +78,7 @@ def find_shard_damage(
 
 
 def _examine_once(
-    store: Store, step: Checkpoint, depth: int, read_step: bool, workers: ThreadPool
+    store: ReadableStore, step: Checkpoint, depth: int, read_step: bool, pool: ThreadPool | None
 ) -> Verdict:
     if step.is_v1:
         return Verdict([], f"{step.prefix} is in the V1 format, which this package does not read")
@@ -100,11 +92,8 @@ def _examine_once(
         data = store.read_all(step.index_file)
         index = parse_index(data)
     except UnknownFormat as error:
-        why, refused = (
-            f"{step.index_file.name} is not read: {error}",
-            isinstance(error, RefusedFormat),
-        )
-        return Verdict([], why, refused, store.crc_of(step.index_file))
+        why = f"{step.index_file.name} is not read: {error}"
+        return Verdict([], why, isinstance(error, RefusedFormat), store.crc_of(step.index_file))
     except FormatError as error:
         return Verdict([f"{step.index_file.name} is damaged: {error}"])
 
@@ -115,12 +104,14 @@ def _examine_once(
         return problem and f"{step.prefix}.{suffix} {problem}"
 
     checks = (functools.partial(check, *shard) for shard in enumerate(index.by_shard()))
-    problems = [problem for problem in workers.run_all(checks) if problem]
+    problems = list(filter(None, pool.run_all(checks) if pool else (c() for c in checks)))
     verdict = Verdict(problems, index_crc=crc.crc32c(data))
     return _with_global_step(store, step, index, verdict) if read_step and not problems else verdict
 
 
-def _with_global_step(store: Store, step: Checkpoint, index: Index, verdict: Verdict) -> Verdict:
+def _with_global_step(
+    store: ReadableStore, step: Checkpoint, index: Index, verdict: Verdict
+) -> Verdict:
     entry = index.entries.get(_STEP_TENSOR)
     if entry is None or entry.size != _INTEGER_SIZES.get(entry.dtype):
         return verdict
@@ -133,15 +124,24 @@ def _with_global_step(store: Store, step: Checkpoint, index: Index, verdict: Ver
     return verdict._replace(global_step=int.from_bytes(data, "little", signed=True))
 
 
-class _NotingReads(StoreWrapper):
-    def __init__(self, inner: Store) -> None:
-        super().__init__(inner)
+class _NotingReads(ReadableStore):
+    def __init__(self, inner: ReadableStore, bytes_read: Progress | None) -> None:
         self.seen: set[tuple[str, int, int]] = set()
+        self._inner = inner
+        self._bytes_read = bytes_read
+
+    def url(self, name: str) -> str:
+        return self._inner.url(name)
+
+    def stat(self, name: str) -> ObjectInfo | None:
+        return self._inner.stat(name)
+
+    def list_page(self, prefix: str, recursive: bool, token: str | None) -> Page:
+        return self._inner.list_page(prefix, recursive, token)
 
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
-        data = super().read(info, start, end)
+        data = self._inner.read(info, start, end)
         self.seen.add((info.name, start, crc.crc32c(data)))
+        if self._bytes_read:
+            self._bytes_read.advance(len(data))
         return data
-
-    def _around(self, request: Callable[[], T], changes: str | None = None) -> T:
-        return request()

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
-from tfckpt_hooks.storage.store import Store
 
 _MARK = re.compile(
     rf"{re.escape(names.PARTS)}([0-9]{{1,19}})-\w+/commit-([0-9]{{1,20}})-([0-9a-f]{{8}})"
@@ -28,10 +27,6 @@ def mark_name(staged: StagedCheckpoint, state_generation: int) -> str:
     return f"{staged.save.parts}commit-{state_generation}-{staged.index_file.crc:08x}"
 
 
-def is_mark(name: str) -> bool:
-    return _MARK.fullmatch(name) is not None
-
-
-def list_marks(store: Store) -> set[Mark]:
-    found = filter(None, (_MARK.fullmatch(info.name) for info in store.list(names.PARTS)))
-    return {Mark(int(match[1]), int(match[2]), int(match[3], 16)) for match in found}
+def parse(name: str) -> Mark | None:
+    match = _MARK.fullmatch(name)
+    return Mark(int(match[1]), int(match[2]), int(match[3], 16)) if match else None

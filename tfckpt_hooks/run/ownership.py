@@ -25,6 +25,7 @@ from tfckpt_hooks.storage.store import (
     NotFound,
     ObjectInfo,
     PreconditionFailed,
+    ReadableStore,
     Store,
     generation_of,
 )
@@ -36,26 +37,15 @@ _MAX_RACES = 10
 
 
 class Ownership:
-    """`was_wiped` tells a record that went with the whole run from one that went alone."""
+    """Making one takes the run over."""
 
-    def __init__(
-        self, store: Store, rng: random.Random, was_wiped: Callable[[], bool] = lambda: True
-    ) -> None:
+    def __init__(self, store: Store, rng: random.Random, lost_id: Callable[[], str]) -> None:
+        self.expects_state_file = False  # If that is gone too, the whole run was wiped.
+        self.run_id = self._writer = ""
         self._store = store
         self._rng = rng
-        self._was_wiped = was_wiped
         self._record: Body | None = None
-        self.run_id = self._writer = ""
-
-    def take(self, lost_id: Callable[[], str] = str) -> None:
-        """Takes over the first time. Later it only confirms, or two jobs would trade places.
-
-        If the record is missing or garbled, `lost_id` may know the run's id.
-        """
-        if self._record is None:
-            despite_races(lambda: self._write_record(lambda old: old.get("run_id") or lost_id()))
-        else:
-            self.confirm()
+        despite_races(lambda: self._write_record(lambda old: old.get("run_id") or lost_id()))
 
     def begin_new_run(self) -> None:
         """Disowns every stage of the run so far, so that none undoes a rollback."""
@@ -78,7 +68,7 @@ class Ownership:
                 f"has taken over {store.url('')}, so this one stops. Give each job its own "
                 "model_dir."
             )
-        if self._was_wiped():
+        if self.expects_state_file and self._store.stat(names.STATE) is None:
             raise WriterConflictError(
                 f"{store.url(names.OWNER)} is gone, so model_dir was wiped under this job. "
                 "Start the job again."
@@ -112,7 +102,7 @@ class Ownership:
         self._record, self.run_id, self._writer = body, str(record["run_id"]), str(record["writer"])
 
 
-def read_run_id(store: Store) -> str:
+def read_run_id(store: ReadableStore) -> str:
     """Without taking over. Empty if there is none."""
 
     def read() -> str:
@@ -122,7 +112,7 @@ def read_run_id(store: Store) -> str:
     return despite_races(read)  # A takeover may replace it between the two requests.
 
 
-def _read_record(store: Store, info: ObjectInfo) -> dict[str, Any]:
+def _read_record(store: ReadableStore, info: ObjectInfo) -> dict[str, Any]:
     """Empty if garbled."""
     if info.size > _MAX_RECORD_BYTES or info.gzipped:
         return {}

@@ -1,27 +1,27 @@
-"""Finds and judges the checkpoint that a state file names, in this folder or in another."""
+"""Answers every question about a run. Its store has no way to write."""
 
 from __future__ import annotations
 
 import contextlib
 import os
-import random
 import re
 from typing import Callable, NamedTuple, Sequence
 
-from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.formats import names
-from tfckpt_hooks.policy.pacing import RateLimit
-from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.run import integrity
-from tfckpt_hooks.run.checkpoint import Checkpoint, find_checkpoint
+from tfckpt_hooks.errors import SettingError, StoreError
+from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats.manifest import StagedFile
+from tfckpt_hooks.formats.state import check_state_size, parse_state
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.run import integrity, marks
+from tfckpt_hooks.run.checkpoint import Checkpoint, Pins, StoredState, family, group_files
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.location import open_store, parse_location
-from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
-from tfckpt_hooks.storage.store import NotFound, Store, StoreError
+from tfckpt_hooks.run.ownership import despite_races, read_run_id
+from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.storage.store import NotFound, ObjectInfo, ReadableStore
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
-_BRIEF_RETRY = RetryPolicy(initial_delay=0.25, max_delay=1, deadline=5, stall_timeout=5)
 
 
 class Named(NamedTuple):
@@ -33,7 +33,7 @@ class Named(NamedTuple):
     verdict: Verdict
 
 
-class Examiner:
+class RunReader:
     """Remembers its verdicts on unchanged files, since in a folder each takes reading them all.
 
     Without `open_folder` it looks nowhere else.
@@ -41,35 +41,87 @@ class Examiner:
 
     def __init__(
         self,
-        store: Store,
-        open_folder: Callable[[str], Store] | None = None,
+        store: ReadableStore,
+        open_folder: Callable[[str], ReadableStore] | None = None,
         depth: int = integrity.CHECKSUMS,
     ) -> None:
-        self.store = store
+        self.url, self.stat, self.crc_of = store.url, store.stat, store.crc_of
+        self.objects, self.pages = store.list, store.pages
+        self._store = store
         self._open_folder = open_folder
         self._depth = depth
         self._verdicts: dict[str, tuple[Checkpoint, Verdict]] = {}
 
-    def examine(self, step: Checkpoint) -> Verdict:
-        verdict = self.recall(step) or integrity.examine(
-            self.store, step, self._depth, read_step=True
-        )
-        self.remember(step, verdict)
+    def read_state(self, name: str = names.STATE) -> StoredState:
+        def read() -> StoredState:
+            info = self.stat(name)
+            if info is None:
+                return StoredState(None, None, "it is missing")
+            try:
+                check_state_size(info.size)
+                data = self._store.read_all(info)
+                if crc.crc32c(data) != self.crc_of(info):
+                    raise NotFound(f"{self.url(name)} reads differently each time")
+                return StoredState(info, parse_state(data), None, not data[:1].isascii())
+            except FormatError as error:
+                return StoredState(info, None, str(error))
+
+        return despite_races(read)  # A commit may replace it between the two requests.
+
+    def read_index(self, info: ObjectInfo) -> Index:
+        check_index_size(info.size)
+        return parse_index(self._store.read_all(info))
+
+    def run_id(self) -> str:
+        """Empty if there is none."""
+        return read_run_id(self._store)
+
+    def pins(self) -> Pins:
+        return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
+
+    def marks(self) -> set[marks.Mark]:
+        return set(filter(None, (marks.parse(info.name) for info in self.objects(names.PARTS))))
+
+    def checkpoints(self, basename: str) -> list[Checkpoint]:
+        return family(group_files(self.objects(f"{basename}-", False)), basename)
+
+    def find(self, prefix: str) -> Checkpoint | None:
+        found = group_files(self.objects(prefix, False), prefix)
+        return next((checkpoint for checkpoint in found if checkpoint.prefix == prefix), None)
+
+    def files_of(self, prefix: str) -> dict[str, ObjectInfo]:
+        """By suffix; in the V1 format, only the `.meta`."""
+        found = group_files(self.objects(f"{prefix}.", False))
+        return next((checkpoint.files for checkpoint in found if checkpoint.prefix == prefix), {})
+
+    def holds(self, info: ObjectInfo | None, file: StagedFile) -> bool:
+        return info is not None and (info.size, self.crc_of(info)) == (file.size, file.crc)
+
+    def find_shard_damage(self, shard: ObjectInfo, contents: ShardContents) -> str | None:
+        return integrity.find_shard_damage(self._store, shard, contents)
+
+    def examine(
+        self,
+        checkpoint: Checkpoint,
+        read_step: bool = True,
+        pool: ThreadPool | None = None,
+        bytes_read: Progress | None = None,
+    ) -> Verdict:
+        """The `pool` takes a shard for each thread."""
+        known, verdict = self._verdicts.get(checkpoint.prefix, (None, None))
+        if verdict is None or known != checkpoint:
+            verdict = integrity.examine(
+                self._store, checkpoint, self._depth, read_step, pool, bytes_read
+            )
+            self._verdicts[checkpoint.prefix] = checkpoint, verdict
         return verdict
 
-    def remember(self, step: Checkpoint, verdict: Verdict) -> None:
-        self._verdicts[step.prefix] = step, verdict
-
-    def recall(self, step: Checkpoint) -> Verdict | None:
-        known = self._verdicts.get(step.prefix)
-        return known[1] if known and known[0] == step else None
-
     def path_of(self, latest: str) -> str:
-        return latest if _ABSOLUTE.match(latest) else self.store.url(latest)
+        return latest if _ABSOLUTE.match(latest) else self.url(latest)
 
     def other_folder(self, latest: str) -> str | None:
         """None if the path leads into this one."""
-        folder, root = names.split_path(self.path_of(latest))[0], self.store.url("")
+        folder, root = names.split_path(self.path_of(latest))[0], self.url("")
         if "://" in root or "://" in folder:
             same = re.sub(r"/(\./)+", "/", folder).rstrip("/") == root.rstrip("/")
         else:
@@ -80,10 +132,9 @@ class Examiner:
         """Runs get copied, so a path to another folder means the files here of that name. But not
         if it leads to other weights, which TensorFlow would load."""
         prefix, folder = names.prefix_of(latest), self.other_folder(latest)
-        own = next((step for step in known if step.prefix == prefix), None)
-        own = own or find_checkpoint(self.store, prefix)
+        own = next((one for one in known if one.prefix == prefix), None) or self.find(prefix)
         verdict = self.examine(own) if own else Verdict([f"{prefix} is not there"])
-        here = Named(self.store.url(prefix), True, own, verdict)
+        here = Named(self.url(prefix), True, own, verdict)
         downloaded = own and folder and "://" in folder and "://" not in here.path
         if folder is None or downloaded:
             return here
@@ -100,20 +151,10 @@ class Examiner:
             return unseen
         try:
             with contextlib.closing(self._open_folder(folder)) as store:
-                step = find_checkpoint(store, prefix)
-                if step is None:
-                    return absent
-                verdict = integrity.examine(store, step, integrity.SIZES, read_step=True)
-                return Named(path, False, step, verdict)
+                other = RunReader(store, depth=integrity.SIZES)
+                found = other.find(prefix)
+                return Named(path, False, found, other.examine(found)) if found else absent
         except NotFound:
             return absent
         except (SettingError, StoreError):  # Workers read with an identity of their own.
             return unseen
-
-
-def folder_opener(clock: Clock, user_project: str | None) -> Callable[[str], Store]:
-    def open_folder(folder: str) -> Store:
-        store = open_store(parse_location(folder), _BRIEF_RETRY, RateLimit(), clock, user_project)
-        return RetryingStore(store, Retrier(_BRIEF_RETRY, clock, random.Random()))
-
-    return open_folder

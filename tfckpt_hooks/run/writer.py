@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import functools
-import random
 import time
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Collection, Iterable, Sequence
 
-from tfckpt_hooks.errors import WriterConflictError
-from tfckpt_hooks.events import EventLog, logger
+from tfckpt_hooks.errors import StoreError, WriterConflictError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, split_prefix
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, read_state
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
+from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.ownership import Ownership, despite_races, new_id
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import (
     ABSENT,
     Body,
@@ -23,38 +23,46 @@ from tfckpt_hooks.storage.store import (
     ObjectInfo,
     PreconditionFailed,
     Store,
-    StoreError,
     generation_of,
 )
 
 
-class RunWriter:
-    """A `model_dir`, as its owner sees it.
+def take_over(
+    reader: RunReader, connection: Connection, lost_id: Callable[[], str] = str
+) -> RunWriter:
+    """Stops any older job. If the owner record is missing, `lost_id` may know the run's id."""
+    return RunWriter(Ownership(connection.store, connection.rng, lost_id), reader, connection)
 
-    `state` is what the state file says, or after recovery what it ought to say. It is the basis
-    of every commit, so a state file that is garbled in mid-run loses nothing.
+
+class RunWriter:
+    """`state` is what the state file says, or after recovery what it ought to say.
+
+    It is the basis of every commit, so a state file that is garbled in mid-run loses nothing.
     """
 
-    def __init__(
-        self, store: Store, clock: Clock, rng: random.Random, workers: ThreadPool, journal: EventLog
-    ) -> None:
-        self.store = store
-        self.clock = clock
-        self.rng = rng
-        self.workers = workers
-        self.journal = journal
-        self.ownership = Ownership(store, rng, self._was_wiped)
+    def __init__(self, ownership: Ownership, reader: RunReader, connection: Connection) -> None:
         self.state: State | None = None
+        self.begin_new_run = ownership.begin_new_run
+        self._ownership = ownership
+        self._reader = reader
+        self._store, self._pool = connection.store, connection.pool
+        self._clock, self._rng, self._events = connection.clock, connection.rng, connection.events
         self._state_file = StoredState(None, None, None)
 
     @property
-    def state_file(self) -> StoredState:
-        """As it was last read or written."""
-        return self._state_file
+    def run_id(self) -> str:
+        return self._ownership.run_id
+
+    @property
+    def state_generation(self) -> int:
+        """As the state file was last read or written."""
+        return generation_of(self._state_file.info)
+
+    def confirm_ownership(self, store: Store | None = None) -> None:
+        self._ownership.confirm(store)
 
     def load_state(self) -> StoredState:
-        self._state_file = read_state(self.store)
-        return self._state_file
+        return self._remember(self._reader.read_state())
 
     def write_state(self, state: State, landed: Callable[[], State] | None = None) -> None:
         """`landed` gives what to remember in its place, once the write is through."""
@@ -71,57 +79,107 @@ class RunWriter:
     def swap_state(self, state: State, landed: Callable[[], State] | None = None) -> None:
         """Raises PreconditionFailed if the state file has changed since it was last read."""
         known = self._state_file
-        self.ownership.confirm()
+        self.confirm_ownership()
         if known.info and known.state is None:
-            self.store.copy(self._aside_folder("garbled") + names.STATE, known.info, ABSENT)
+            self._store.copy(self._aside_folder("garbled") + names.STATE, known.info, ABSENT)
         body = Body.of_bytes(serialize_state(state))
-        info = self.store.write(names.STATE, body, generation_of(known.info))
-        self._state_file = StoredState(info, state, None)
+        info = self._store.write(names.STATE, body, generation_of(known.info))
+        self._remember(StoredState(info, state, None))
         self.state = landed() if landed else state
 
-    def require_not_overtaken(self, prefix: str) -> StoredState:
+    def require_not_overtaken(self, prefix: str) -> None:
         """Raises if a writer that ignores ownership, such as stock TensorFlow, got to `prefix`."""
-        known = self._state_file
-        if generation_of(self.store.stat(names.STATE)) == generation_of(known.info):
-            return known
-        current = read_state(self.store)
-        self.ownership.confirm()
+        if self.state_generation == generation_of(self._store.stat(names.STATE)):
+            return
+        current = self._reader.read_state()
+        self.confirm_ownership()
         if current.state is None:
             logger.warning("The state file will be written anew, since %s.", current.problem)
         elif self._overtakes(prefix_of(current.state.latest), prefix):
             raise WriterConflictError(
-                f"{self.store.url(names.STATE)} now names {current.state.latest}, which this job "
+                f"{self._store.url(names.STATE)} now names {current.state.latest}, which this job "
                 "did not write. Stop the other job that saves to this model_dir, then restart."
             )
-        self._state_file = current
-        return current
+        self._remember(current)
 
-    def fence(self, step: Checkpoint) -> None:
-        """Gives a step's files new generations, so that an old job's late requests miss them."""
-        self.ownership.confirm()
-        self.workers.run_all(functools.partial(self.renew, info) for info in step.files.values())
+    def repair_state(self, diagnosis: Diagnosis, ordered: bool = False) -> None:
+        """Points the state file at the checkpoint to go on from, and carries out any rollback.
+
+        Raises PreconditionFailed if a late request has put the diagnosis out of date.
+        """
+        stored, newest, rolled_back = diagnosis.stored, diagnosis.newest, diagnosis.rolled_back
+        if newest is None:
+            self.state = None
+            return
+        state = diagnosis.sound_state(self._clock.time())
+        if rolled_back or not diagnosis.state_names_newest:
+            self.fence(newest)
+        if rolled_back:
+            # Recorded first, so that a restart finishes the rollback instead of adopting those.
+            self.swap_state(state._replace(discarding=tuple(one.prefix for one in rolled_back)))
+            files = [info for checkpoint in rolled_back for info in checkpoint.files.values()]
+            where = self.set_aside(files, f"rolled-back-to-{newest.step}")
+            message = f"The run was rolled back to step {newest.step}. Later steps are in {where}."
+            self._events.tell("set_aside", message, step=newest.step)
+        elif not diagnosis.state_names_newest and not ordered:
+            logger.warning(
+                "THE STATE FILE %s DOES NOT NAME THE NEWEST WHOLE STEP: %s. Going on from step %d. "
+                "To choose another: %s",
+                self._store.url(names.STATE),
+                f"it names {stored.state.latest}" if stored.state else stored.problem,
+                newest.step,
+                repair_command(self._store.url(""), "N"),
+            )
+        old = stored.state
+        sound = old and (old.latest, old.paths, old.discarding) == (state.latest, state.paths, ())
+        # An old job's late write may name what is about to be set aside. Ours makes it miss.
+        if sound and not (stored.has_byte_order_mark or rolled_back or diagnosis.unsound):
+            self.state = state
+        else:
+            self.swap_state(state)
+
+    def set_aside_damaged(self, diagnosis: Diagnosis, keep: Collection[str] = ()) -> None:
+        """T5 would take any of their files for a checkpoint."""
+        for damaged, problem in diagnosis.unsound:
+            files = {} if damaged.prefix in keep else self._reader.files_of(damaged.prefix)
+            if files:
+                where = self.set_aside(files.values(), f"damaged-{max(0, damaged.step)}")
+                label = damaged.prefix if damaged.step == names.NO_STEP else f"STEP {damaged.step}"
+                message = f"{label} IS NOT WHOLE: {problem}. Its files are now in {where}."
+                self._events.tell("set_aside", message, step=damaged.step)
+
+    def fence(self, checkpoint: Checkpoint) -> None:
+        """Gives its files new generations, so that an old job's late requests miss them."""
+        self.confirm_ownership()
+        files = checkpoint.files.values()
+        self._pool.run_all(functools.partial(self.renew, info) for info in files)
 
     def renew(self, info: ObjectInfo) -> None:
         """An object that may not be replaced may not be deleted either, so it needs no fence."""
         try:
             if not info.held:
-                self.store.copy(info.name, info, info.generation)
+                self._store.copy(info.name, info, info.generation)
         except StoreError as error:
             if error.status not in (400, 403):
                 raise
 
     def set_aside(self, files: Iterable[ObjectInfo], reason: str) -> str:
-        """Moves files under `.tfckpt/`, and returns where. Without its index a step is inert."""
+        """Moves files under `.tfckpt/`, and returns where."""
         folder = self._aside_folder(reason)
-        self.ownership.confirm()
+        self.confirm_ownership()
         for batch in index_first(list(files)):
-            self.workers.run_all(functools.partial(self._move, info, folder) for info in batch)
-        return self.store.url(folder)
+            self._pool.run_all(functools.partial(self._move, info, folder) for info in batch)
+        return self._store.url(folder)
+
+    def _remember(self, state_file: StoredState) -> StoredState:
+        self._state_file = state_file
+        self._ownership.expects_state_file = state_file.info is not None
+        return state_file
 
     def _move(self, info: ObjectInfo, folder: str) -> None:
-        self.store.copy(folder + info.name, info, ABSENT, consume=True)
-        if self.store.stat(info.name):
-            self.store.delete(info.name, info.generation)
+        self._store.copy(folder + info.name, info, ABSENT, consume=True)
+        if self._store.stat(info.name):
+            self._store.delete(info.name, info.generation)
 
     def _overtakes(self, named: str, prefix: str) -> bool:
         """A checkpoint of another name does not: with stock too, the last save is the latest."""
@@ -129,15 +187,12 @@ class RunWriter:
         is_ours = self.state is not None and named == self.state.latest
         return basename == our_basename and step >= our_step and not is_ours
 
-    def _was_wiped(self) -> bool:
-        return self._state_file.info is not None and self.store.stat(names.STATE) is None
-
     def _aside_folder(self, reason: str) -> str:
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self.clock.time()))
-        return f"{names.ASIDE}{stamp}-{reason}-{new_id(self.rng)[:6]}/"
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._clock.time()))
+        return f"{names.ASIDE}{stamp}-{reason}-{new_id(self._rng)[:6]}/"
 
 
 def index_first(files: Sequence[ObjectInfo]) -> list[list[ObjectInfo]]:
-    """Two batches for removal: TensorFlow takes a step with an index for a whole one."""
+    """Two batches for removal: TensorFlow takes a checkpoint with an index for a whole one."""
     indexes = [info for info in files if info.name.endswith(f".{names.INDEX}")]
     return [indexes, [info for info in files if info not in indexes]]

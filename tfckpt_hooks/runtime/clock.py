@@ -1,4 +1,4 @@
-"""Time, as one replaceable object, so that a simulation can run the real code in virtual time."""
+"""Time and threads, as one replaceable object, so that tests run the real code in virtual time."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError
 
+POLL_SECONDS = 0.1  # For conditions that nobody announces with `wake`, such as free disk space.
 _HURRIED_BACKOFF = 1.0
 
 
@@ -17,17 +18,14 @@ class Cancelled(CheckpointError):
 
 class Clock:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._hurried = False
-        self._cancelled = False
+        self.hurried = False
+        self._cancelled = threading.Event()
+        self._woken = threading.Condition()
+        self._wakes = 0
 
     @property
     def cancelled(self) -> bool:
-        return self._cancelled
-
-    @property
-    def hurried(self) -> bool:
-        return self._hurried
+        return self._cancelled.is_set()
 
     def monotonic(self) -> float:
         return time.monotonic()
@@ -35,38 +33,50 @@ class Clock:
     def time(self) -> float:
         return time.time()
 
+    def start_thread(self, name: str, target: Callable[[], object]) -> None:
+        threading.Thread(target=target, name=f"tfckpt-{name}", daemon=True).start()
+
+    def block(self, condition: Callable[[], object], seconds: float) -> bool:
+        """What `wait_until` is made of."""
+        give_up = self.monotonic() + seconds
+        while True:
+            wakes = self._wakes
+            if condition():
+                return True
+            left = give_up - self.monotonic()
+            if left <= 0:
+                return False
+            with self._woken:
+                if wakes == self._wakes:
+                    self._woken.wait(min(left, POLL_SECONDS))
+
+    def wake(self) -> None:
+        """Makes every waiting thread look at its condition now."""
+        with self._woken:
+            self._wakes += 1
+            self._woken.notify_all()
+
     def sleep(self, seconds: float) -> None:
         """Raises Cancelled as soon as `cancel` is called."""
         if seconds > 0:
-            with self._changed:
-                self._changed.wait_for(lambda: self._cancelled, seconds)
+            self._cancelled.wait(seconds)
         self.check()
 
     def back_off(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         """A sleep between attempts. After its first second, `hurry` or `until` cuts it short."""
         self.sleep(min(seconds, _HURRIED_BACKOFF))
-        with self._changed:
-            self._changed.wait_for(
-                lambda: self._cancelled or self._hurried or until(), seconds - _HURRIED_BACKOFF
-            )
+        self.block(lambda: self.cancelled or self.hurried or until(), seconds - _HURRIED_BACKOFF)
         self.check()
-
-    def wake(self) -> None:
-        """Makes every backoff ask its `until` again."""
-        with self._changed:
-            self._changed.notify_all()
 
     def hurry(self) -> None:
         """With seconds left to live, a minute's backoff would waste them."""
-        with self._changed:
-            self._hurried = True
-            self._changed.notify_all()
+        self.hurried = True
+        self.wake()
 
     def cancel(self) -> None:
-        with self._changed:
-            self._cancelled = True
-            self._changed.notify_all()
+        self._cancelled.set()
+        self.wake()
 
     def check(self) -> None:
-        if self._cancelled:
+        if self.cancelled:
             raise Cancelled("The checkpoint writer was stopped.")

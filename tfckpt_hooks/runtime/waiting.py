@@ -1,8 +1,9 @@
-"""Waits that speak up and have an end."""
+"""The one way to wait."""
 
 from __future__ import annotations
 
-from typing import Callable
+import math
+from typing import Callable, Iterator
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
@@ -10,40 +11,78 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
 
 REPORT_INTERVAL = 60.0
+LIMITED_ELSEWHERE = math.inf  # For a wait on work that gives up by itself.
 
 
 class Stuck(CheckpointError):
     """Something made no progress for as long as it was allowed."""
 
 
-class Patience:
-    """Times one wait. Call `check` as it goes on: it reports every minute, and raises at `limit`.
+class StallLimit:
+    """Times one long wait: `check` reports it every minute, and raises Stuck at the limit.
 
-    `last_progress` moves the start of the limit; `describe` says what is being waited for.
+    The `seconds` count from `last_progress`. `describe` says what is being waited for.
     """
 
     def __init__(
         self,
         clock: Clock,
-        limit: float,
+        seconds: float,
         describe: Callable[[], str],
-        last_progress: Callable[[], float] = lambda: float("-inf"),
+        last_progress: Callable[[], float] = lambda: -math.inf,
     ) -> None:
         self._clock = clock
-        self._limit = limit
+        self._seconds = seconds
         self._describe = describe
         self._last_progress = last_progress
         self._started = self._reported = clock.monotonic()
 
+    def next_check(self) -> float:
+        return min(self._idle_since() + self._seconds, self._reported + REPORT_INTERVAL)
+
     def check(self) -> None:
         self._clock.check()
-        now = self._clock.monotonic()
-        idle = now - max(self._started, self._last_progress())
-        if idle >= self._limit:
-            raise Stuck(
-                f"Gave up after {format_seconds(idle)} without progress: {self._describe()}."
-            )
-        if now - self._reported >= REPORT_INTERVAL:
+        now, idle_since = self._clock.monotonic(), self._idle_since()
+        if now >= idle_since + self._seconds:
+            idle = format_seconds(now - idle_since)
+            raise Stuck(f"Gave up after {idle} without progress: {self._describe()}.")
+        if now >= self._reported + REPORT_INTERVAL:
             self._reported = now
             waited = format_seconds(now - self._started)
             logger.warning("Still waiting after %s: %s.", waited, self._describe())
+
+    def _idle_since(self) -> float:
+        return max(self._started, self._last_progress())
+
+
+def wait_until(
+    clock: Clock,
+    condition: Callable[[], object],
+    limit: float | StallLimit,
+    *checks: Callable[[], None],
+) -> bool:
+    """Returns False if a `limit` in seconds runs out. A StallLimit raises, also on `cancel`.
+
+    While the `condition` is false, `checks` may raise to end the wait. Neither may itself wait.
+    Whoever makes the condition true should call `clock.wake()`.
+    """
+
+    def is_over() -> bool:
+        if condition():
+            return True
+        for check in checks:
+            check()
+        return False
+
+    if not isinstance(limit, StallLimit):
+        return clock.block(is_over, limit)
+    checks += (clock.check,)
+    while not clock.block(is_over, limit.next_check() - clock.monotonic()):
+        limit.check()
+    return True
+
+
+def ticks(clock: Clock, seconds: float, stopped: Callable[[], object] = bool) -> Iterator[None]:
+    """Yields after each wait of `seconds`, until `stopped` or the clock's `cancel`."""
+    while not wait_until(clock, lambda: clock.cancelled or stopped(), seconds):
+        yield

@@ -11,15 +11,15 @@ from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, p
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
-from tfckpt_hooks.run.integrity import find_shard_damage, holds
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import step_in
-from tfckpt_hooks.storage.store import Store, read_file_range
+from tfckpt_hooks.storage.store import read_file_range
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
     """Unless `read`, by sizes alone. A file fails its checksum only if it does so twice."""
     for file in (*staged.files, *staged.companions):
-        path = staged.save.folder / file.suffix
+        path = staged.save.path_of(file.suffix)
         if file.remote is not None:
             continue
         if not path.is_file() or path.stat().st_size != file.size:
@@ -29,12 +29,12 @@ def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None
     return None
 
 
-def find_missing_shard(store: Store, staged: StagedCheckpoint) -> str | None:
+def find_missing_shard(reader: RunReader, staged: StagedCheckpoint) -> str | None:
     for file in staged.files:
         if file.remote is not None:
             places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
-            if not any(holds(store, store.stat(name), file) for name in places):
-                return f"its shard {store.url(file.remote)} is gone"
+            if not any(reader.holds(reader.stat(name), file) for name in places):
+                return f"its shard {reader.url(file.remote)} is gone"
     return None
 
 
@@ -62,7 +62,7 @@ def find_contradiction(staged: StagedCheckpoint) -> str | None:
 
 
 def rebuild_manifest(
-    folder: Path, run_id: str, prefix_for: Callable[[int], str], store: Store
+    folder: Path, run_id: str, prefix_for: Callable[[int], str], reader: RunReader
 ) -> StagedCheckpoint | None:
     """None unless the folder has an index, and every shard that the index asks for."""
     try:
@@ -73,7 +73,7 @@ def rebuild_manifest(
             prefix_for(step), step, folder.name.partition("-")[2], time, size, folder
         )
         files = [
-            _find_shard(save, names.data_suffix(number, index.shard_count), contents, store)
+            _find_shard(save, names.data_suffix(number, index.shard_count), contents, reader)
             for number, contents in enumerate(index.by_shard())
         ]
     except (FormatError, FileNotFoundError):
@@ -85,19 +85,19 @@ def rebuild_manifest(
 
 
 def _find_shard(
-    save: SaveAttempt, suffix: str, contents: ShardContents, store: Store
+    save: SaveAttempt, suffix: str, contents: ShardContents, reader: RunReader
 ) -> StagedFile:
     path, size = save.folder / suffix, bundle.shard_size(contents)
     if path.is_file() and path.stat().st_size == size:
         checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
         return StagedFile(suffix, size, checksum)
-    for info in store.list(f"{save.parts}shard"):
-        if not find_shard_damage(store, info, contents):
-            return StagedFile(suffix, size, store.crc_of(info), info.name)
+    for info in reader.objects(f"{save.parts}shard"):
+        if not reader.find_shard_damage(info, contents):
+            return StagedFile(suffix, size, reader.crc_of(info), info.name)
     # A commit that was cut short may have moved it to its final name.
-    placed = store.stat(f"{save.prefix}.{suffix}")
-    if placed and not find_shard_damage(store, placed, contents):
-        return StagedFile(suffix, size, store.crc_of(placed), f"{save.parts}placed-{suffix}")
+    placed = reader.stat(f"{save.prefix}.{suffix}")
+    if placed and not reader.find_shard_damage(placed, contents):
+        return StagedFile(suffix, size, reader.crc_of(placed), f"{save.parts}placed-{suffix}")
     raise FileNotFoundError(path)
 
 

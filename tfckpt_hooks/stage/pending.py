@@ -17,7 +17,7 @@ from tfckpt_hooks.formats.manifest import (
     StagedFile,
     serialize_manifest,
 )
-from tfckpt_hooks.runtime.threads import ThreadPool, results
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
@@ -36,14 +36,14 @@ class PendingCheckpoint:
         disk: Disk,
         reserve: Callable[[int], None],
         on_file: Callable[[SaveAttempt, StagedFile], None],
-        syncer: ThreadPool | None = None,
+        syncer: ThreadPool,
     ) -> None:
         self.save = save
         self.disk = disk
         self.reserve = reserve
         self._shard_count = shard_count
         self._on_file = on_file
-        self._syncer = syncer or ThreadPool(0, "sync")
+        self._syncer = syncer
         self._syncs: list[Future[None]] = []
         self._files: list[StagedFile] = []
         self._companions: list[StagedFile] = []
@@ -91,10 +91,10 @@ class PendingCheckpoint:
             self._write(names.META, meta_graph)
         shards = [self._indexes[shard] for shard in range(self._shard_count)]
         index = serialize_index(merge_indexes(shards))
-        results(self._syncs)
+        self._syncer.results(self._syncs)
         self.disk.sync(self.save.folder)  # So that an index proves the rest without a manifest.
         self._write(names.INDEX, index)
-        results(self._syncs)
+        self._syncer.results(self._syncs)
         staged = StagedCheckpoint(
             run_id, self.save, tuple(sorted(self._files)), tuple(self._companions)
         )

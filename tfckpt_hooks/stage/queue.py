@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from typing import Callable
+from typing import Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import EventLog
@@ -11,6 +11,7 @@ from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.policy.order import CommitOrder
 from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage
 
 
@@ -18,13 +19,19 @@ class StageQueue:
     """A queue, shared by threads. The step being sent is never dropped."""
 
     def __init__(
-        self, stage: Stage, events: EventLog, max_bytes: int | None = None, when_full: str = "wait"
+        self,
+        stage: Stage,
+        clock: Clock,
+        events: EventLog,
+        max_bytes: int | None = None,
+        when_full: str = "wait",
     ) -> None:
         self._stage = stage
+        self._clock = clock
         self._events = events
         self._max_bytes = max_bytes
         self._when_full = when_full
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._steps: list[StagedCheckpoint] = []
         self._order = CommitOrder()
         self._sending: StagedCheckpoint | None = None
@@ -47,47 +54,43 @@ class StageQueue:
 
     def add(self, staged: StagedCheckpoint) -> None:
         """The step takes the place of its reservation."""
-        with self._changed:
+        with self._lock:
             self._steps.append(staged)
             self._order.staged(staged.save.step)
             self._reserved = 0
-            self._changed.notify_all()
+        self._clock.wake()
 
     def claim(self, staged: StagedCheckpoint) -> bool:
         """Keeps it from being dropped. False if it has been."""
-        with self._changed:
+        with self._lock:
             self._sending = staged if staged in self._steps else None
             return self._sending is not None
 
     def next(self, committed: int | None, hurried: bool) -> StagedCheckpoint | None:
-        with self._changed:
+        with self._lock:
             by_step = {staged.save.step: staged for staged in reversed(self._steps)}
             return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
 
     def note_failure(self) -> None:
-        with self._changed:
+        with self._lock:
             self._order.failed()
 
     def note_progress(self) -> None:
-        with self._changed:
+        with self._lock:
             self._order.progressed()
 
     def remove(self, staged: StagedCheckpoint) -> None:
-        with self._changed:
+        with self._lock:
             self._steps.remove(staged)
             self._sending = None
-            self._changed.notify_all()
+        self._clock.wake()
 
-    def wait_for(self, condition: Callable[[], object], timeout: float) -> bool:
-        with self._changed:
-            return bool(self._changed.wait_for(condition, timeout))
-
-    def wake(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
+    def describe(self, steps: Sequence[StagedCheckpoint] = ()) -> str:
+        listed = ", ".join(str(staged.save.step) for staged in steps or self.steps)
+        return f"Steps staged in {self._stage.folder} and not committed: {listed}"
 
     def try_reserve(self, size: int, to_follow: int = 0) -> bool:
-        with self._changed:
+        with self._lock:
             while self._room() < size:
                 if not self.drop_one(size + to_follow):
                     return False
@@ -95,12 +98,12 @@ class StageQueue:
             return True
 
     def cancel_reservation(self) -> None:
-        with self._changed:
+        with self._lock:
             self._reserved = 0
 
     def try_charge_side_file(self, size: int, force: bool = False) -> bool:
         """A negative size gives room back."""
-        with self._changed:
+        with self._lock:
             # The disk does not show a reservation that is not written yet.
             if size > 0 and not force and self._room(unwritten=self._reserved) < size:
                 return False
@@ -109,7 +112,7 @@ class StageQueue:
 
     def drop_one(self, needed: int) -> bool:
         """Under "drop_oldest", gives up the oldest unsent step, if such drops can make the room."""
-        with self._changed:
+        with self._lock:
             kept = [self._sending] if self._sending else self._steps[:1]
             unsent = [step for step in self._steps if step.local_size and step not in kept]
             helps = unsent and self._room() + sum(step.local_size for step in unsent) >= needed
@@ -131,7 +134,7 @@ class StageQueue:
             )
 
     def describe_room(self) -> str:
-        free, total = self._stage.disk.space(self._stage.folder)
+        free, total = self._stage.space()
         limit = self._max_bytes
         rule = f"max_staged_bytes is {format_size(limit)}" if limit else "a tenth is left free"
         aside = f" ({format_size(self.aside_bytes)} in aside/, yours to delete)"
@@ -143,5 +146,5 @@ class StageQueue:
         )
 
     def _room(self, unwritten: int = 0) -> int:
-        free, total = self._stage.disk.space(self._stage.folder)
+        free, total = self._stage.space()
         return room_left(self._max_bytes, self.staged_bytes, free - unwritten, total)

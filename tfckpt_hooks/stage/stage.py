@@ -10,6 +10,7 @@ aside/              steps that were damaged, or that the bucket disagreed with
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -18,11 +19,15 @@ from pathlib import Path
 from typing import Iterator
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import manifest, names
-from tfckpt_hooks.formats.manifest import MANIFEST, Parent, StagedCheckpoint
+from tfckpt_hooks.formats.manifest import MANIFEST, Parent, SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.locks import FileLock
 
 PARENT = "parent.json"
 
@@ -34,6 +39,7 @@ class Stage:
         self.lock_file = folder / "lock"
         self.steps = folder / "steps"
         self.side = folder / "side"
+        self._lock = FileLock(self.lock_file)
 
     def create(self) -> None:
         self.disk.make_folder(self.steps)
@@ -41,6 +47,30 @@ class Stage:
         # A job that was killed may have made them without syncing.
         self.disk.sync(self.folder)
         self.disk.sync(self.folder.parent)
+
+    def create_if_deleted(self) -> None:
+        if not self.side.is_dir():
+            self.create()
+
+    def is_in_use(self) -> bool:
+        return self._lock.is_held()
+
+    def lock(self, clock: Clock, limit: float) -> None:
+        """Keeps two jobs on one machine out of each other's stage."""
+
+        def describe() -> str:
+            return f"Process {self._lock.holder} holds the stage {self.folder}. Stop it"
+
+        acquire = functools.partial(self._lock.try_acquire, sign=True)
+        if not acquire():
+            logger.warning("%s, or wait for it to notice the takeover.", describe())
+            wait_until(clock, acquire, StallLimit(clock, limit, describe))
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def new_save(self, prefix: str, step: int, id: str, time: float, part_size: int) -> SaveAttempt:
+        return SaveAttempt(prefix, step, id, time, part_size, self.steps / f"{step}-{id}")
 
     @contextlib.contextmanager
     def explaining_errors(self) -> Iterator[None]:
@@ -95,6 +125,10 @@ class Stage:
         self.disk.remove(folder / MANIFEST)
         self.disk.remove(folder / names.INDEX)
         self.disk.remove(folder)
+
+    def space(self) -> tuple[int, int]:
+        """Bytes free on its disk, and bytes in all."""
+        return self.disk.space(self.folder)
 
     def aside_bytes(self) -> int:
         files = (self.folder / "aside").rglob("*")

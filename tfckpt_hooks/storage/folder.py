@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import os
 import stat
 import time
@@ -12,8 +11,12 @@ import uuid
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.storage.disk import sync_path
+from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import (
     ABSENT,
     Body,
@@ -23,7 +26,6 @@ from tfckpt_hooks.storage.store import (
     Page,
     PreconditionFailed,
     Store,
-    StoreError,
     TransientError,
 )
 
@@ -44,8 +46,9 @@ _PERMANENT = {
 class FolderStore(Store):
     """Files are written aside, synced, and renamed into place under a lock."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, clock: Clock) -> None:
         self._root = root
+        self._clock = clock
 
     def url(self, name: str) -> str:
         return os.path.join(self._root, name)
@@ -209,20 +212,14 @@ class FolderStore(Store):
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         (self._root / names.OURS).mkdir(parents=True, exist_ok=True)
-        give_up = time.monotonic() + _LOCK_WAIT
-        with open(self._root / _LOCK, "ab") as lock:
-            while True:
-                try:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    break
-                except BlockingIOError:
-                    if time.monotonic() > give_up:
-                        raise
-                    time.sleep(0.002)
-            try:
-                yield
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # A forked child may share the descriptor.
+        lock = FileLock(self._root / _LOCK)
+        if not wait_until(self._clock, lock.try_acquire, _LOCK_WAIT):
+            raise BlockingIOError(errno.EAGAIN, f"another process holds {_LOCK}")
+        try:
+            yield
+        finally:
+            lock.release()
+            self._clock.wake()
 
     @contextlib.contextmanager
     def _errors(self, action: str, name: str) -> Iterator[None]:

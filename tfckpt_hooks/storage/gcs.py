@@ -10,6 +10,7 @@ import uuid
 from typing import Any, Iterator, Sequence
 from urllib.parse import quote
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.storage.store import (
@@ -21,7 +22,6 @@ from tfckpt_hooks.storage.store import (
     ObjectInfo,
     Page,
     Store,
-    StoreError,
     TransientError,
 )
 from tfckpt_hooks.storage.watchdog import Watch

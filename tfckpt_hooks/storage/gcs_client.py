@@ -18,14 +18,9 @@ from google.api_core.exceptions import GoogleAPICallError
 from google.auth.transport.requests import AuthorizedSession, Request
 from google.cloud import storage
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.storage import remedies
-from tfckpt_hooks.storage.store import (
-    Forbidden,
-    NotFound,
-    PreconditionFailed,
-    StoreError,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import Forbidden, NotFound, PreconditionFailed, TransientError
 from tfckpt_hooks.storage.watchdog import Watch, Watchdog, WatchedAdapter
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]

@@ -1,4 +1,4 @@
-"""A `model_dir` as people type it, and the store behind it."""
+"""A `model_dir` as people type it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.policy.pacing import RateLimit
-from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.pacing import PacedStore
 
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]*")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
-_GCS_NAME_INTERVAL = 1.0
 
 
 class Location(NamedTuple):
@@ -81,22 +75,3 @@ def require_restorable(location: Location) -> None:
             f"model_dir={str(location)!r} holds {found[0]!r}, which TensorFlow reads as a pattern, "
             "so it could not restore from there. Choose a name without brackets or backslashes."
         )
-
-
-def open_store(
-    location: Location,
-    retry: RetryPolicy,
-    rate: RateLimit,
-    clock: Clock,
-    user_project: str | None = None,
-) -> PacedStore:
-    """A paced store that makes one attempt at each request."""
-    if location.bucket is None:
-        return PacedStore(FolderStore(Path(location.path)), rate, clock, name_interval=0)
-    # Google's libraries are slow to import, and a folder does not need them.
-    from tfckpt_hooks.storage.gcs import GcsStore
-    from tfckpt_hooks.storage.gcs_client import GcsClient
-
-    client = GcsClient(retry.stall_timeout, rate.max_concurrency, user_project)
-    store = GcsStore(location.bucket, location.path, client)
-    return PacedStore(store, rate, clock, _GCS_NAME_INTERVAL)

@@ -1,74 +1,67 @@
-"""Keeps two jobs on one machine out of each other's stage."""
+"""Locks on files. The kernel drops one when its process dies, so none outlives a dead job."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
 from pathlib import Path
 
-from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import logger
-from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.runtime.clock import Clock
-
 _held: set[int] = set()
 
 
-class StageLock:
-    """The kernel drops it when its process dies, so a dead job never blocks a restart."""
-
+class FileLock:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
 
-    def acquire(self, clock: Clock, limit: float) -> None:
-        started = clock.monotonic()
-        next_report = 0.0
-        while not self._try_acquire():
-            waited = clock.monotonic() - started
-            holder = f"Process {self._path.read_text() or '?'} holds the stage {self._path.parent}"
-            if waited >= limit:
-                raise CheckpointError(f"{holder}, still after {format_seconds(waited)}. Stop it.")
-            if waited >= next_report:
-                next_report += 60
-                logger.warning("%s. Waiting for it to notice the takeover and stop.", holder)
-            clock.sleep(0.2)
+    @property
+    def holder(self) -> str:
+        """The number of the process that signed it."""
+        return self._path.read_text() or "?"
+
+    def try_acquire(self, sign: bool = False) -> bool:
+        if self._descriptor is None:
+            self._descriptor = _lock(self._path, os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
+        if self._descriptor is not None and sign:
+            with contextlib.suppress(OSError):  # A full disk; the number only serves a message.
+                os.ftruncate(self._descriptor, 0)
+                os.pwrite(self._descriptor, str(os.getpid()).encode(), 0)
+        return self._descriptor is not None
 
     def release(self) -> None:
-        if self._descriptor in _held:
-            _held.remove(self._descriptor)
-            os.close(self._descriptor)
-        self._descriptor = None
+        descriptor, self._descriptor = self._descriptor, None
+        _unlock(descriptor)
 
-    def _try_acquire(self) -> bool:
-        if self._descriptor is not None:
-            return True
-        descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+    def is_held(self) -> bool:
+        """Unlike acquiring it, this writes nothing."""
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            os.close(descriptor)
+            descriptor = _lock(self._path, os.O_RDONLY, fcntl.LOCK_SH)
+        except (FileNotFoundError, NotADirectoryError):
             return False
-        self._descriptor = descriptor
-        _held.add(descriptor)
-        try:
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, str(os.getpid()).encode())
-        except OSError:
-            pass  # The disk is full; the number only serves a message.
-        return True
+        _unlock(descriptor)
+        return descriptor is None
 
 
-def is_held(path: Path) -> bool:
-    """Whether a live job holds it. Unlike acquiring it, this writes nothing."""
+def _lock(path: Path, flags: int, mode: int) -> int | None:
+    descriptor = os.open(path, flags, 0o666)
     try:
-        with open(path, "rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except (FileNotFoundError, NotADirectoryError):
-        pass
-    return False
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            return None
+        raise
+    _held.add(descriptor)
+    return descriptor
+
+
+def _unlock(descriptor: int | None) -> None:
+    if descriptor in _held:
+        _held.remove(descriptor)
+        with contextlib.suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A child may have been forked meanwhile.
+        os.close(descriptor)
 
 
 def _forget_in_child() -> None:

@@ -9,6 +9,7 @@ import random
 import threading
 from typing import Callable, Sequence, TypeVar
 
+from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retry import Credit, RetryPolicy, Spells, next_delay
 from tfckpt_hooks.policy.units import format_seconds
@@ -21,7 +22,6 @@ from tfckpt_hooks.storage.store import (
     ObjectInfo,
     PreconditionFailed,
     Store,
-    StoreError,
     TransientError,
 )
 from tfckpt_hooks.storage.wrapper import StoreWrapper
@@ -29,10 +29,6 @@ from tfckpt_hooks.storage.wrapper import StoreWrapper
 T = TypeVar("T")
 _FAILURES_OF_AN_OUTAGE = 3
 _GOOD_NEWS_SECONDS = 2.0
-
-
-class RetriesExhausted(StoreError):
-    """A request kept failing for as long as the RetryPolicy allows."""
 
 
 class Retrier:
@@ -48,12 +44,14 @@ class Retrier:
         clock: Clock,
         rng: random.Random,
         on_retry: Callable[[StoreError], None] = lambda error: None,
+        on_success: Callable[[], None] = lambda: None,
     ) -> None:
         self._policy = policy
-        self.clock = clock
+        self._clock = clock
         self.forbidden_limit = 0.0  # For how long a missing permission is waited for.
         self._rng = rng
         self._on_retry = on_retry
+        self._on_success = on_success
         self._lock = threading.Lock()
         self._spells = Spells()
         self._credit = Credit()
@@ -63,12 +61,12 @@ class Retrier:
         failing_since = forbidden_since = math.inf
         by_spell: collections.Counter[int] = collections.Counter()
         while True:
-            self.clock.check()
+            self._clock.check()
             try:
                 result = attempt()
             except (TransientError, Forbidden) as error:
-                self.clock.check()
-                now = self.clock.monotonic()
+                self._clock.check()
+                now = self._clock.monotonic()
                 failures, failing_since = failures + 1, min(failing_since, now)
                 if isinstance(error, Forbidden):
                     forbidden_since = min(forbidden_since, now)
@@ -97,6 +95,7 @@ class Retrier:
                     ) from None
                 self._on_retry(error)
             else:
+                self._on_success()
                 self._note_success(had_failed=failures > 0)
                 return result
             self._back_off(delay, retry_after or 0, spell)
@@ -117,22 +116,23 @@ class Retrier:
             with self._lock:
                 self._credit.earn()
                 if self._spells.succeeded(had_failed):
-                    self.clock.wake()
+                    self._clock.wake()
 
     def _back_off(self, delay: float, retry_after: float, spell: int) -> None:
-        started = self.clock.monotonic()
-        self.clock.back_off(delay, until=lambda: self._spells.current != spell)
-        slept = self.clock.monotonic() - started
+        started = self._clock.monotonic()
+        self._clock.back_off(delay, until=lambda: self._spells.current != spell)
+        slept = self._clock.monotonic() - started
         if self._spells.current != spell and slept < delay:
             # Drawn anew, or all waiters would return at once.
             rest = max(0, retry_after - slept) + self._rng.uniform(0, self._policy.initial_delay)
-            self.clock.back_off(min(rest, delay - slept))
+            self._clock.back_off(min(rest, delay - slept))
 
 
 class RetryingStore(StoreWrapper):
-    def __init__(self, inner: Store, retrier: Retrier) -> None:
+    def __init__(self, inner: Store, retrier: Retrier, clock: Clock) -> None:
         super().__init__(inner)
         self._retrier = retrier
+        self._clock = clock
         self._large_failures = 0  # In a row.
         self._worked_at = -math.inf
 
@@ -164,14 +164,13 @@ class RetryingStore(StoreWrapper):
         try:
             super().delete(name, if_generation)
         except PreconditionFailed:
-            if self.stat(
-                name
-            ):  # Cloud Storage does not say whether an empty name gives 404 or 412.
+            # Cloud Storage does not say whether an empty name gives 404 or 412.
+            if self.stat(name):
                 raise
 
     def _write_large(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         """A bucket may take a whole body before it refuses it. So in doubt, an empty one asks."""
-        now = self._retrier.clock.monotonic
+        now = self._clock.monotonic
         try:
             stale = now() - self._worked_at > _GOOD_NEWS_SECONDS
             if stale or self._large_failures >= _FAILURES_OF_AN_OUTAGE:

@@ -7,8 +7,9 @@ import mmap
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, StoreError
 from tfckpt_hooks.formats import crc
+from tfckpt_hooks.runtime.progress import Progress
 
 Chunk = Union[bytes, memoryview]
 
@@ -20,14 +21,6 @@ GZIPPED = (
     "is stored with Content-Encoding: gzip, which TensorFlow cannot read. Download it, and upload "
     "it again without compression (no -z or -Z)"
 )
-
-
-class StoreError(CheckpointError):
-    """A request failed. Unless it is a TransientError, repeating it will not help."""
-
-    def __init__(self, message: str, status: int | None = None) -> None:
-        super().__init__(message)
-        self.status = status
 
 
 class NotFound(StoreError):
@@ -79,6 +72,8 @@ class Body(NamedTuple):
     size: int
     crc: int | None  # None if the writer checks the CRC of what was stored by itself.
     chunks: Callable[[], Iterator[Chunk]]
+    bulk: bool = False  # Other requests go ahead of it.
+    progress: Progress | None = None  # Is told as the bytes move.
 
     @staticmethod
     def of_bytes(data: bytes) -> Body:
@@ -101,8 +96,8 @@ class Body(NamedTuple):
         return Body(end - start, crc.crc32c_of_chunks(chunks()) if checked else None, chunks)
 
 
-class Store(abc.ABC):
-    """Objects under one root. Every change is atomic and conditional on a generation."""
+class ReadableStore(abc.ABC):
+    """Objects under one root."""
 
     @abc.abstractmethod
     def url(self, name: str) -> str:
@@ -126,37 +121,6 @@ class Store(abc.ABC):
 
         As in a slice, a range that reaches past the object's end stops there.
         """
-
-    @abc.abstractmethod
-    def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
-        """Stores `body`, or nothing if what arrives does not match `body.crc`.
-
-        The result has the CRC of what did arrive.
-        """
-
-    @abc.abstractmethod
-    def compose(
-        self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
-    ) -> ObjectInfo:
-        """Joins 1 to 32 objects, `name` itself allowed, without sending their bytes.
-
-        Raises NotFound if a source's generation is gone. With `consume` the store may remove the
-        sources in the same step, which spares them a bucket's soft-delete charges. Then, if `name`
-        is the first source, a folder appends to it in place, where a kill may leave only a part.
-        """
-
-    def copy(
-        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
-    ) -> ObjectInfo:
-        """Like a compose of one object, but of any storage class, and keeping its metadata."""
-        return self.compose(name, [source], if_generation, consume)
-
-    @abc.abstractmethod
-    def delete(self, name: str, if_generation: int) -> None:
-        """Removes that generation. A name that is already empty is no error."""
-
-    def remove_empty_folders(self, prefix: str) -> None:  # noqa: B027
-        """Those below `prefix`, in a store where folders outlive their objects."""
 
     def close(self) -> None:  # noqa: B027
         """Cuts requests in flight and frees connections."""
@@ -186,6 +150,41 @@ class Store(abc.ABC):
         if info.crc is not None:
             return info.crc
         return crc.crc32c_of_chunks(self.read_chunks(info, 0, info.size))
+
+
+class Store(ReadableStore):
+    """Every change is atomic and conditional on a generation."""
+
+    @abc.abstractmethod
+    def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        """Stores `body`, or nothing if what arrives does not match `body.crc`.
+
+        The result has the CRC of what did arrive.
+        """
+
+    @abc.abstractmethod
+    def compose(
+        self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        """Joins 1 to 32 objects, `name` itself allowed, without sending their bytes.
+
+        Raises NotFound if a source's generation is gone. With `consume` the store may remove the
+        sources in the same step, which spares them a bucket's soft-delete charges. Then, if `name`
+        is the first source, a folder appends to it in place, where a kill may leave only a part.
+        """
+
+    def copy(
+        self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
+    ) -> ObjectInfo:
+        """Like a compose of one object, but of any storage class, and keeping its metadata."""
+        return self.compose(name, [source], if_generation, consume)
+
+    @abc.abstractmethod
+    def delete(self, name: str, if_generation: int) -> None:
+        """Removes that generation. A name that is already empty is no error."""
+
+    def remove_empty_folders(self, prefix: str) -> None:
+        """Those below `prefix`, in a store where folders outlive their objects."""
 
 
 def generation_of(info: ObjectInfo | None) -> int:

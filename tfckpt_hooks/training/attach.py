@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import os
 import types
-from typing import TYPE_CHECKING, Any, Callable, Iterator
+from typing import TYPE_CHECKING, Any, Callable
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.store import TransientError
-from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
+from tfckpt_hooks.training.doubled_slash import has_doubled_slash
 from tfckpt_hooks.training.listener import StagedCheckpointListener
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.publish.publisher import Publisher
     from tfckpt_hooks.training.job import TrainingJob
 
 _STOCK_TRAIN = "_tfckpt_stock_train"
@@ -72,7 +69,7 @@ def train_model(
     from tfckpt_hooks.training.patches.estimator import inherited_listener
 
     ours, listeners = _with_ours(listeners, inherited_listener(estimator))
-    if ours is None or (ours._engagement and not ours._engagement.finished):
+    if ours is None or ours._is_training:
         return stock(listeners)
     return _train(estimator, ours, lambda: stock(listeners), max_steps)
 
@@ -88,48 +85,41 @@ def _train(
     stock_train: Callable[[], Any],
     max_steps: int | None,
 ) -> Any:
-    from tfckpt_hooks.training.patches import loop as internals
-    from tfckpt_hooks.training.patches.estimator import set_model_dir
-    from tfckpt_hooks.training.summaries import event_writers as summaries
+    from tfckpt_hooks.training.patches.estimator import answering_from, set_model_dir
+    from tfckpt_hooks.training.patches.summaries import seed_file_writer_cache
 
     location = parse_location(estimator.model_dir)
     doubled_slash = has_doubled_slash(estimator.model_dir)
     if doubled_slash:
         set_model_dir(estimator, str(location))
-    # Or the first hook to begin would open an event file in the bucket, and fail if it is down.
-    logdir = estimator.model_dir
-    internals.seed_file_writer_cache(logdir, summaries.IdleEventWriter(os.fspath(logdir)))
+    seed_file_writer_cache(estimator.model_dir)
     if not estimator.config.is_chief:
         return stock_train()
-    engagement = listener._engage(location)
-    publisher, result = engagement.writer.publisher, None
+    job, result = listener._job_for(location), None
     try:
-        outlook = engagement.look()
+        outlook = job.look()
         # Otherwise that waits until the graph is built, so that a bad launch stops no healthy job.
         if outlook.has_staged_steps or doubled_slash:
-            engagement.recover()
+            job.recover()
         if doubled_slash:
-            clear_doubled_slash(engagement.writer)
-        step = publisher.latest_step
+            job.clear_doubled_slash()
+        _, step = job.latest()
         if step is not None and max_steps is not None and 0 < max_steps <= step:
             if outlook.needs_mending:
-                engagement.recover()
+                job.recover()
             logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
         else:
-            with _answering_from(publisher, estimator):
-                result = _train_despite_outages(engagement, estimator, stock_train)
+            with answering_from(estimator, job.latest):
+                result = _train_despite_outages(job, estimator, stock_train)
     except BaseException:
-        engagement.finish(failed=True)
+        job.finish(failed=True)
         raise
-    engagement.finish(failed=False)
+    job.finish(failed=False)
     return result
 
 
-def _train_despite_outages(
-    engagement: TrainingJob, estimator: Any, stock_train: Callable[[], Any]
-) -> Any:
+def _train_despite_outages(job: TrainingJob, estimator: Any, stock_train: Callable[[], Any]) -> Any:
     """Building the graph may read the bucket, as for a vocabulary, before there is a session."""
-    from tfckpt_hooks.training import restore
     from tfckpt_hooks.training.patches.estimator import noting_errors
     from tfckpt_hooks.training.tf_errors import BadReads, brief, may_pass
 
@@ -139,37 +129,13 @@ def _train_despite_outages(
         try:
             with noting_errors(estimator) as swallowed:
                 result = stock_train()
-            if swallowed and not engagement.takeover:
+            if swallowed and not job.hook:
                 raise swallowed[0]
         except Exception as error:
-            begun = engagement.takeover or engagement.finished
+            begun = job.hook or job.finished
             if begun or not (may_pass(error) or bad_reads.excuse(error)):
                 raise
             raise TransientError(f"cannot build the graph: {brief(error)}") from error
         return result
 
-    return restore.keep_trying(engagement.writer, attempt)
-
-
-@contextlib.contextmanager
-def _answering_from(publisher: Publisher, estimator: Any) -> Iterator[None]:
-    """For `max_steps` and `skip_seen_data`: in an outage TensorFlow would say "no checkpoint"."""
-    from tfckpt_hooks.training.patches.estimator import answering_start_step
-    from tfckpt_hooks.training.patches.loop import overriding
-
-    stock_value = estimator.get_variable_value
-
-    def get_variable_value(name: str) -> Any:
-        known = (
-            name == "global_step" and publisher.latest_path and publisher.latest_step is not None
-        )
-        return publisher.latest_step if known else stock_value(name)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(overriding(estimator, "get_variable_value", get_variable_value))
-        stack.enter_context(
-            overriding(estimator, "latest_checkpoint", lambda: publisher.latest_path)
-        )
-        if publisher.latest_step is not None:
-            stack.enter_context(answering_start_step(estimator.model_dir, publisher.latest_step))
-        yield
+    return job.keep_trying(attempt)

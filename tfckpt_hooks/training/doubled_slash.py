@@ -12,24 +12,27 @@ import os
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.storage.location import Location
 
 
 def has_doubled_slash(model_dir: str | os.PathLike[str]) -> bool:
     return os.fspath(model_dir).endswith("//")
 
 
-def clear_doubled_slash(writer: BackgroundPublisher) -> None:
-    run = writer.publisher.run
-    strays = list(run.store.list("/")) if writer.location.bucket else []
+def clear_doubled_slash(location: Location, reader: RunReader, publisher: Publisher) -> None:
+    strays = list(reader.objects("/")) if location.bucket else []
     if any(info.name.endswith(f".{names.INDEX}") for info in strays):
         raise SettingError(
-            f"{run.store.url('/')} holds checkpoints, which TensorFlow cannot restore from a "
-            f"folder that ends in //. Move them to {writer.location}, and train there."
+            f"{reader.url('/')} holds checkpoints, which TensorFlow cannot restore from a "
+            f"folder that ends in //. Move them to {location}, and train there."
         )
-    moved = f" What was written there is in {run.set_aside(strays, 'slash')}." if strays else ""
+    moved = (
+        f" What was written there is in {publisher.set_aside(strays, 'slash')}." if strays else ""
+    )
     logger.warning(
         "TensorFlow cannot read a folder that ends in //, so this run is in %s.%s",
-        writer.location,
+        location,
         moved,
     )

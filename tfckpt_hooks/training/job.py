@@ -5,75 +5,109 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
-import random
-import time
 from typing import Any, Callable
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import CheckpointStatus, logger, make_visible
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.publish.publisher import Outlook, Resume
-from tfckpt_hooks.runtime.clock import Cancelled
+from tfckpt_hooks.events import CheckpointStatus, EventLog, logger, make_visible
+from tfckpt_hooks.publish.assembly import assemble
+from tfckpt_hooks.publish.publisher import Outlook, Recovery
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.clock import Cancelled, Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.stage.stage import Stage, stage_folder
+from tfckpt_hooks.storage.connection import connect
+from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
+from tfckpt_hooks.training import restore
+from tfckpt_hooks.training.callbacks import Callbacks
+from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.patches.loop import TrainingLoop
-from tfckpt_hooks.training.rebuilds import Rebuilds
-from tfckpt_hooks.training.restore import wait_until_tensorflow_sees, warn_if_tensorflow_cannot_pay
-from tfckpt_hooks.training.settings import Options
+from tfckpt_hooks.training.sessions import Sessions
+from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.training.sigterm import SigtermHandler
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.status import StatusBoard
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS
+from tfckpt_hooks.training.wiring import install
 
 _BRIEF_TIDYING = 2.0
 
 
 class TrainingJob:
-    def __init__(self, location: Location, options: Options) -> None:
+    """Builds every other part, and closes them. It alone orders a change of session."""
+
+    def __init__(self, location: Location, settings: Settings) -> None:
         make_visible()
         require_restorable(location)
         self.location = location
-        self.writer = BackgroundPublisher(location, options.writer)
-        warn_if_tensorflow_cannot_pay(self.writer)
-        self.takeover: CheckpointHook | None = None
-        self.finished = False
-        self._options = options
-        self._fresh: Resume | None = None  # A recovery that no session has used yet.
-        self._termination = SigtermHandler(
-            options.shutdown_grace, self.writer.clock, self._report_losses
-        )
-        self._rebuilds = Rebuilds(options.writer.retry, self.writer.clock, random.Random())
+        self.finished = self._failed = False
+        self.hook: CheckpointHook | None = None  # These four come with the graph.
+        self._sessions: Sessions | None = None
+        self._saver: SnapshotSaver | None = None
+        self._board: StatusBoard | None = None
+        self._unused_recovery: Recovery | None = None
+        self._settings, self._deadline = settings, settings.retry.deadline
+        retry, rate, project = settings.retry, settings.rate, settings.user_project
+        clock = self._clock = Clock()
+        callbacks = Callbacks(clock, settings.on_event)
+        events = EventLog(clock.time, callbacks.deliver)
+        stage = Stage(stage_folder(settings.staging_dir, location), Disk())
+        connection = connect(location, retry, rate, project, clock, events, low_priority=True)
+        reader = RunReader(connection.store, connection.open_folder)
+        queue = StageQueue(stage, clock, events, settings.max_staged_bytes, settings.when_full)
+        deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)
+        parts = assemble(connection, reader, stage, queue, deleters, settings.retire_grace)
+        self._connection, self._reader, self._parts = connection, reader, parts
+        self._publisher, self._background = parts.publisher, parts.background
+        self._health, self._sender = parts.health, parts.sender
+        self._sigterm = SigtermHandler(settings.shutdown_grace, clock, self._report_losses)
+        restore.warn_if_tensorflow_cannot_pay(project)
+        self._closing = contextlib.ExitStack()
+        self._closing.enter_context(self._sigterm.installed())
+        callbacks.start()
+        self._closing.callback(lambda: callbacks.close(1 if self._is_hurried() else self._deadline))
+        self._closing.callback(self._background.close)
+        self._closing.callback(connection.close)
+        self._patches = self._closing.enter_context(contextlib.ExitStack())
         atexit.register(self._finish_at_exit)
+
+    def latest(self) -> tuple[str | None, int | None]:
+        """What TensorFlow would restore, and the global step in it if that is known."""
+        return self._publisher.latest_path, self._publisher.latest_step
 
     def look(self) -> Outlook:
         """For `attach`, before there is a graph."""
-        return self.writer.look()
+        return self._background.look()
 
     def recover(self) -> None:
         """Likewise, where that cannot wait."""
-        if self._fresh is None:
-            self._fresh = self.writer.recover(basename=None)
+        if self._unused_recovery is None:
+            self._unused_recovery = self._background.recover(basename=None)
             self._wait_for_tensorflow()
+
+    def clear_doubled_slash(self) -> None:
+        clear_doubled_slash(self.location, self._reader, self._publisher)
+
+    def keep_trying(self, attempt: Callable[[], Any]) -> Any:
+        return restore.keep_trying(self._connection, attempt)
 
     def open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         try:
-            if self.takeover:
+            if self._sessions:
                 # First, or recovery would clear the stage under a save that is still going on.
-                cause = self.takeover.close_session()
-                self._rebuilds.pause(self.takeover.furthest_step, cause)
-            resume, self._fresh = self._fresh, None
-            if resume is None or self.writer.publisher.basename != loop.basename:
-                resume = self.writer.recover(loop.basename)
-            if self.takeover is None:
-                self.takeover = CheckpointHook(
-                    loop, self.writer, self._options, self._termination, self.wait
-                )
-            self.takeover.resume = resume
-            return create()
-        except PREEMPTION_ERRORS as error:
-            self._rebuilds.note_cause(error)
+                self._sessions.close_and_pause()
+            recovery, self._unused_recovery = self._unused_recovery, None
+            if recovery is None or self._publisher.basename != loop.basename:
+                recovery = self._background.recover(loop.basename)
+            sessions = self._sessions or self._install(loop)
+            return sessions.open(recovery, create)
+        except PREEMPTION_ERRORS:
             raise  # TensorFlow comes straight back for another session.
         except BaseException:
             # If it is MonitoredSession's constructor that fails, no close follows.
-            if not (self.takeover and self.takeover.has_trained):
+            if not (self._sessions and self._sessions.has_worked):
                 self.finish(failed=True)
             raise
 
@@ -86,91 +120,88 @@ class TrainingJob:
                 # TPUEstimator would swallow it, and return as if the last step were saved.
                 raise CheckpointError(
                     f"A worker went away as training ended. The newest committed step is "
-                    f"{self.writer.publisher.committed_step}; start the job again to go on from it."
+                    f"{self._publisher.committed_step}; start the job again to go on from it."
                 ) from error
             raise
         self.finish(failed)
 
     def wait(self, timeout: float = math.inf) -> bool:
-        give_up = time.monotonic() + timeout
+        give_up, saver = self._clock.monotonic() + timeout, self._saver
         if self.finished:
-            self.writer.check()
-            return not self.writer.backlog.steps
-        staged = self.takeover is None or self.takeover.wait_until_staged(timeout)
-        if not self.writer.drain(self.writer.settings.retry.deadline, give_up - time.monotonic()):
+            self._health.check()
+            return not self._background.status().pending_steps
+        staged = saver is None or saver.wait_until_staged(timeout)
+        if not self._background.drain(timeout=give_up - self._clock.monotonic()):
             return False
         self._wait_for_tensorflow()
-        return staged and not (self.takeover and self.takeover.last_was_lost)
+        return staged and not (saver and saver.last_was_lost)
 
     def status(self) -> CheckpointStatus:
-        return self.takeover.status() if self.takeover else self.writer.status()
+        return (self._board or self._background).status()
 
     def finish(self, failed: bool) -> None:
         """Drains and lets go of everything. After a failure it keeps that failure's error."""
         if self.finished:
             return
         atexit.unregister(self._finish_at_exit)
-        try:
-            with contextlib.ExitStack() as last:
-                last.callback(self._let_go, failed)
-                if failed:
-                    self._salvage()
-                else:
-                    self._complete()
-        finally:
-            self._termination.conclude()
+        self._failed = failed
+        with self._closing:
+            self._closing.callback(setattr, self, "finished", True)
+            if failed:
+                self._salvage()
+            else:
+                self._complete()
+
+    def _install(self, loop: TrainingLoop) -> Sessions:
+        if has_doubled_slash(loop.save_dir):
+            self.clear_doubled_slash()
+        self.hook, self._sessions, self._saver, self._board = self._patches.enter_context(
+            install(loop, self._settings, self._connection, self._parts, self._sigterm, self.wait)
+        )
+        return self._sessions
 
     def _complete(self) -> None:
-        deadline = self.writer.settings.retry.deadline
         self.wait()
-        self.writer.clock.hurry()
-        self._send_last_side_files(deadline)
-        self.writer.tidy_up(_BRIEF_TIDYING if self._termination.requested else None)
+        self._clock.hurry()
+        self._send_last_side_files(self._deadline)
+        self._background.tidy_up(_BRIEF_TIDYING if self._sigterm.requested else None)
 
     def _salvage(self) -> None:
-        grace = self._options.shutdown_grace
-        self.writer.clock.hurry()
-        if self.takeover:
-            self.takeover.close_session()
+        grace = self._settings.shutdown_grace
+        self._clock.hurry()
+        if self._sessions:
+            self._sessions.close()
         try:
-            self.writer.drain(grace)
+            self._background.drain(grace)
             self._send_last_side_files(grace)
-            self.writer.tidy_up(_BRIEF_TIDYING)
+            self._background.tidy_up(_BRIEF_TIDYING)
             self._wait_for_tensorflow()
         except CheckpointError as error:
-            if error is not self.writer.failure and not isinstance(error, Cancelled):
+            if error is not self._health.failure and not isinstance(error, Cancelled):
                 logger.warning("%s", error)
 
+    def _is_hurried(self) -> bool:
+        return self._failed or self._sigterm.requested
+
     def _wait_for_tensorflow(self) -> None:
-        publisher = self.writer.publisher
-        written = (
-            publisher.run.ownership.run_id and publisher.latest_path == publisher.committed_path
-        )
-        if written and not self._termination.requested:
-            wait_until_tensorflow_sees(self.location, publisher.committed_path)
+        path = self._publisher.committed_path
+        is_ours = self._publisher.run_id and self._publisher.latest_path == path
+        if is_ours and not self._sigterm.requested:
+            restore.wait_until_tensorflow_sees(self._clock, self.location, path)
 
     def _send_last_side_files(self, limit: float) -> None:
-        if self.takeover:
-            self.takeover.uninstall()  # Nothing adds to them after this.
-            self.takeover.record_status()
-        self.writer.sender.send(limit)
-
-    def _let_go(self, failed: bool) -> None:
-        self.finished = True
-        try:
-            if self.takeover:
-                self.takeover.uninstall()
-        finally:
-            self.writer.close()
-        hurried = failed or self._termination.requested
-        self.writer.finish_callbacks(1 if hurried else self.writer.settings.retry.deadline)
+        self._patches.close()  # Nothing adds to them after this.
+        if self._board:
+            self._board.record()
+        self._sender.send(limit)
 
     def _report_losses(self) -> None:
         """At an exit after SIGTERM. It may be called while every other thread hangs."""
-        if self.takeover:
-            self.takeover.report_unsaved_steps()
+        if self._saver and self._board:
+            self._saver.give_up("the process is exiting")
+            self._board.report_unsaved_steps()
         if not self.finished:
-            self.writer.report_uncommitted()
+            self._background.report_uncommitted()
 
     def _finish_at_exit(self) -> None:
         """For a MonitoredSession that was never closed."""

@@ -12,14 +12,14 @@ from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.policy import units
 from tfckpt_hooks.policy.pacing import RateLimit, require_progress
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.settings import WriterSettings
 from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.training.patches.versions import listener_base
 from tfckpt_hooks.training.routes.choice import ROUTES
-from tfckpt_hooks.training.settings import Options
+from tfckpt_hooks.training.settings import Settings
 
 if TYPE_CHECKING:
+    from tfckpt_hooks.training.hook import CheckpointHook
     from tfckpt_hooks.training.job import TrainingJob
     from tfckpt_hooks.training.patches.loop import TrainingLoop
 
@@ -80,30 +80,28 @@ class StagedCheckpointListener:
             max_loop_time = units.parse_seconds(max_loop_time, "max_loop_time")
         retry, rate = retry or RetryPolicy(), rate or RateLimit()
         require_progress(rate, retry.deadline)
-        self._options = Options(
+        self._settings = Settings(
             route=units.parse_choice(route, "route", ROUTES),
             snapshot=units.parse_flag(snapshot, "snapshot"),
             shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
             save_graph=units.parse_flag(save_graph, "save_graph"),
             after_save=units.parse_choice(after_save, "after_save", ("committed", "snapshot")),
             max_loop_time=max_loop_time,
-            writer=WriterSettings(
-                staging_dir=parse_staging_dir(staging_dir),
-                retry=retry,
-                rate=rate,
-                max_staged_bytes=max_staged_bytes,
-                when_full=units.parse_choice(when_full, "when_full", ("wait", "drop_oldest")),
-                retire_grace=units.parse_seconds(retire_grace, "retire_grace", zero=True),
-                user_project=user_project,
-                on_event=on_event,
-            ),
+            staging_dir=parse_staging_dir(staging_dir),
+            retry=retry,
+            rate=rate,
+            max_staged_bytes=max_staged_bytes,
+            when_full=units.parse_choice(when_full, "when_full", ("wait", "drop_oldest")),
+            retire_grace=units.parse_seconds(retire_grace, "retire_grace", zero=True),
+            user_project=user_project,
+            on_event=on_event,
         )
-        self._engagement: TrainingJob | None = None
+        self._job: TrainingJob | None = None
         _route_training()
 
     def status(self) -> CheckpointStatus:
         """How far the saves have come. Safe from any thread, during or after `train()`."""
-        return self._engagement.status() if self._engagement else CheckpointStatus()
+        return self._job.status() if self._job else CheckpointStatus()
 
     def wait(self, timeout: float | str | None = None) -> bool:
         """Blocks until every step saved so far is committed.
@@ -115,52 +113,60 @@ class StagedCheckpointListener:
             CheckpointError: The writer has given up.
         """
         limit = math.inf if timeout is None else units.parse_seconds(timeout, "timeout", zero=True)
-        return self._engagement.wait(limit) if self._engagement else True
+        return self._job.wait(limit) if self._job else True
 
     # What follows is called by TensorFlow.
 
     def begin(self) -> None:
-        from tfckpt_hooks.training.patches import loop as internals
-        from tfckpt_hooks.training.patches import summaries as bypasses
+        from tfckpt_hooks.training.patches import summaries
+        from tfckpt_hooks.training.patches.loop import TrainingLoop
 
-        loop = internals.TrainingLoop(self)
+        loop = TrainingLoop(self)
         _require_plain_loop(loop)
         if loop.is_chief:
             loop.intercept(functools.partial(self._open_session, loop), self._close_session)
         else:
-            self._engagement = None
-            bypasses.silence(loop)
+            self._job = None
+            summaries.silence(loop)
 
     def before_save(self, session: Any, global_step_value: int) -> None:
-        if self._engagement and self._engagement.takeover:
-            self._engagement.takeover.before_save(session, global_step_value)
+        if self._hook:
+            self._hook.before_save(session, global_step_value)
 
     def after_save(self, session: Any, global_step_value: int) -> None:
-        if self._engagement and self._engagement.takeover:
-            self._engagement.takeover.after_save()
+        if self._hook:
+            self._hook.after_save()
 
     def end(self, session: Any, global_step_value: int) -> None:
-        if self._engagement and self._engagement.takeover:
-            self._engagement.takeover.after_last_save(session, global_step_value)
+        if self._hook:
+            self._hook.after_last_save(session, global_step_value)
 
-    def _engage(self, location: Location) -> TrainingJob:
+    @property
+    def _hook(self) -> CheckpointHook | None:
+        return self._job.hook if self._job else None
+
+    @property
+    def _is_training(self) -> bool:
+        return self._job is not None and not self._job.finished
+
+    def _job_for(self, location: Location) -> TrainingJob:
         from tfckpt_hooks.training.job import TrainingJob
 
-        if self._engagement is None or self._engagement.finished:
-            self._engagement = TrainingJob(location, self._options)
-        elif self._engagement.location != location:
+        if self._job is None or self._job.finished:
+            self._job = TrainingJob(location, self._settings)
+        elif self._job.location != location:
             raise CheckpointError(
-                f"This listener is saving to {self._engagement.location}, and the saver hook to "
+                f"This listener is saving to {self._job.location}, and the saver hook to "
                 f"{location}. Give each run a listener of its own, and the hook its model_dir."
             )
-        return self._engagement
+        return self._job
 
     def _open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
-        return self._engage(parse_location(loop.save_dir)).open_session(loop, create)
+        return self._job_for(parse_location(loop.save_dir)).open_session(loop, create)
 
     def _close_session(self, close: Callable[[], None], failed: bool) -> None:
-        assert self._engagement is not None
-        self._engagement.close_session(close, failed)
+        assert self._job is not None
+        self._job.close_session(close, failed)
 
 
 @functools.lru_cache(maxsize=None)

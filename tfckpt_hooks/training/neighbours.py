@@ -10,8 +10,8 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.storage.location import Location, folder_within
 from tfckpt_hooks.training.patches import other_savers
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 
@@ -20,13 +20,15 @@ class Neighbours:
     def __init__(
         self,
         loop: TrainingLoop,
-        writer: BackgroundPublisher,
+        location: Location,
+        publisher: Publisher,
         after_save: str,
         wait_for_commit: Callable[[], bool],
     ) -> None:
         self._loop = loop
-        self._writer = writer
-        self._wait_for_commit = wait_for_commit
+        self._location = location
+        self._publisher = publisher
+        self.wait_for_commit = wait_for_commit
         self._waits = after_save == "committed"
         self._told = False
 
@@ -36,7 +38,7 @@ class Neighbours:
         if any(map(self.is_our_prefix, other_savers.prefixes_of_other_savers(hooks, saver))):
             raise SettingError(
                 f"Two CheckpointSaverHooks with different Savers both write {self._loop.basename} "
-                f"to {self._writer.location}. Give one another checkpoint_basename or folder."
+                f"to {self._location}. Give one another checkpoint_basename or folder."
             )
         if sum(isinstance(hook, tf.train.CheckpointSaverHook) for hook in hooks) > 1:
             logger.warning(
@@ -49,6 +51,9 @@ class Neighbours:
     def is_our_prefix(self, save_path: str) -> bool:
         folder, basename = os.path.split(save_path)
         return self._is_model_dir(folder) and basename == self._loop.basename
+
+    def path_of(self, prefix: str) -> str:
+        return f"{self._location}/{prefix}"
 
     def before_their_after_save(self) -> None:
         self._wait_for(_acting(self._loop.other_listeners))
@@ -68,17 +73,17 @@ class Neighbours:
                 'it does not, set after_save="snapshot"; or move its work to on_event.',
                 ", ".join(readers),
             )
-        if not self._wait_for_commit():
+        if not self.wait_for_commit():
             # As stock's save would have failed. They must not be given an older step for this one.
             raise tf.errors.AbortedError(None, None, "The checkpoint was lost before its commit.")
 
     def _is_model_dir(self, folder: Any) -> bool:
-        return folder_within(self._writer.location, os.fsdecode(folder) or ".") == ""
+        return folder_within(self._location, os.fsdecode(folder) or ".") == ""
 
     def _update_state_file(self, update: Callable[[], None]) -> None:
-        self._wait_for_commit()
+        self.wait_for_commit()
         update()
-        self._writer.publisher.note_foreign_save()
+        self._publisher.note_foreign_save()
 
 
 def _acting(listeners: list[Any]) -> list[str]:

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import re
 import shlex
-import time
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.publish.publisher import IAM_SECONDS, Resume
-from tfckpt_hooks.runtime.threads import in_background, is_done
-from tfckpt_hooks.runtime.waiting import Patience
+from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.publisher import Recovery
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
+from tfckpt_hooks.storage.connection import IAM_SECONDS, Connection
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.storage.retrying import Retrier, RetriesExhausted
 from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.tf_errors import BadReads, brief, may_pass
 
@@ -32,73 +31,74 @@ _STAT_CACHE_SECONDS = 8.0
 
 
 def restore(
-    writer: BackgroundPublisher,
-    resume: Resume,
+    connection: Connection,
+    health: Health,
+    path: str | None,
     create: Callable[[str | None], Any],
     size: int,
     worked: bool,
 ) -> Any:
     """If an earlier session `worked`, a permission that is missing now may come back."""
     unseen, bad_reads = 0, BadReads()
-    denied_until = time.monotonic() + (
-        min(IAM_SECONDS, writer.settings.retry.deadline) if worked else 0
-    )
+    clock, retry = connection.clock, connection.retry
+    denied_until = clock.monotonic() + (min(IAM_SECONDS, retry.deadline) if worked else 0)
+    limit = max(retry.deadline, retry.stall_timeout) + size / SLOWEST_SOUND_SPEED
 
     def attempt() -> Any:
         nonlocal unseen
-        writer.check()
+        health.check()
         try:
-            return _within_limit(writer, resume, create, size)
+            return _within_limit(clock, limit, path, create)
         except (tf.errors.OpError, ValueError) as error:
             text = str(error)
-            problem = f"cannot start a session from {resume.path or 'scratch'}: {brief(error)}"
+            problem = f"cannot start a session from {path or 'scratch'}: {brief(error)}"
             if _DENIED.search(text):
-                if time.monotonic() >= denied_until:
+                if clock.monotonic() >= denied_until:
                     raise CheckpointError(
                         f"{problem}. Workers restore with their own identity: give the TPU's "
                         "service account roles/storage.objectViewer on the bucket."
                     ) from error
             elif re.search("requester.?pays", text, re.IGNORECASE):
-                raise CheckpointError(f"{problem}. {_billing_remedy(writer)}") from error
+                raise CheckpointError(
+                    f"{problem}. {_billing_remedy(connection.user_project)}"
+                ) from error
             elif _UNSEEN.search(text):
                 unseen += 1
                 if unseen == _UNSEEN_ATTEMPTS:
                     raise CheckpointError(f"{problem}. Every worker must see that path.") from error
             elif not may_pass(error) and not bad_reads.excuse(error):
-                if not bad_reads.count or not resume.path:
+                if not bad_reads.count or not path:
                     raise
-                folder = shlex.quote(resume.path.rpartition("/")[0])
+                folder = shlex.quote(path.rpartition("/")[0])
                 raise CheckpointError(
                     f"{problem}. It was read {bad_reads.count} times. To see whether it is "
                     f"damaged: tfckpt verify {folder} --deep"
                 ) from error
             raise TransientError(problem) from error
 
-    return keep_trying(writer, attempt)
+    return keep_trying(connection, attempt)
 
 
-def keep_trying(writer: BackgroundPublisher, attempt: Callable[[], Any]) -> Any:
-    # `max_attempts` is for requests; a preempted pod may take any number to come back.
-    policy = dataclasses.replace(writer.settings.retry, max_attempts=None)
-    run = writer.publisher.run
+def keep_trying(connection: Connection, attempt: Callable[[], Any]) -> Any:
     try:
-        return Retrier(policy, run.clock, run.rng, run.journal.note_retry).call(attempt)
+        # `max_attempts` is for requests; a preempted pod may take any number to come back.
+        return connection.new_retrier(max_attempts=None).call(attempt)
     except RetriesExhausted as error:
         raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
 
 
-def warn_if_tensorflow_cannot_pay(writer: BackgroundPublisher) -> None:
+def warn_if_tensorflow_cannot_pay(project: str | None) -> None:
     """Its client has no setting for a billing project, and reads this variable as it loads."""
-    if writer.settings.user_project and _HEADER_VARIABLE not in os.environ:
-        logger.warning("user_project does not cover restores. %s", _billing_remedy(writer))
+    if project and _HEADER_VARIABLE not in os.environ:
+        logger.warning("user_project does not cover restores. %s", _billing_remedy(project))
 
 
-def _billing_remedy(writer: BackgroundPublisher) -> str:
-    project = writer.settings.user_project or "PROJECT"
+def _billing_remedy(project: str | None) -> str:
+    project = project or "PROJECT"
     return f"Start the job and its workers with {_HEADER_VARIABLE}=x-goog-user-project:{project}"
 
 
-def require_step(resume: Resume, actual: int, shared_workers: bool) -> None:
+def require_step(resume: Recovery, actual: int, shared_workers: bool) -> None:
     """Workers that train asynchronously may have moved the step on since the restore."""
     if resume.step is None or actual == resume.step or (shared_workers and actual > resume.step):
         return
@@ -109,46 +109,40 @@ def require_step(resume: Resume, actual: int, shared_workers: bool) -> None:
     )
 
 
-def wait_until_tensorflow_sees(location: Location, path: str | None) -> None:
+def wait_until_tensorflow_sees(clock: Clock, location: Location, path: str | None) -> None:
     """TensorFlow caches the state file's size, and misreads the file while that is stale."""
     if location.bucket is None or path is None:
         return
-    give_up = time.monotonic() + _STAT_CACHE_SECONDS
+    give_up = clock.monotonic() + _STAT_CACHE_SECONDS
 
-    def poll() -> bool:
-        while time.monotonic() < give_up:
+    def ask() -> bool:
+        while clock.monotonic() < give_up:
             state = tf.train.get_checkpoint_state(str(location))
             seen = state.model_checkpoint_path if state else ""
             if prefix_of(seen) == prefix_of(path) or step_of(seen) > step_of(path):
                 return True
-            time.sleep(0.5)
+            clock.sleep(0.5)
         return False
 
-    # On another thread, since in an outage TensorFlow's read takes minutes.
-    seen = in_background("state-check", poll)
-    if not (is_done(seen, _STAT_CACHE_SECONDS + 1) and not seen.exception() and seen.result()):
+    sees = in_background(clock, "state-check", ask)  # In an outage one read takes minutes.
+    answered = wait_until(clock, sees.done, _STAT_CACHE_SECONDS + 1) and not sees.exception()
+    if not (answered and sees.result()):
         logger.warning("%s is committed, but TensorFlow cannot read the state file just now.", path)
 
 
 def _within_limit(
-    writer: BackgroundPublisher, resume: Resume, create: Callable[[str | None], Any], size: int
+    clock: Clock, limit: float, path: str | None, create: Callable[[str | None], Any]
 ) -> Any:
-    """On a thread that can be left behind, since a frozen worker holds it for ever."""
+    """A frozen worker would hold it for ever."""
     if tf.distribute.has_strategy():  # Its scope belongs to this thread.
-        return create(resume.path)
-    graph, retry = tf.get_default_graph(), writer.settings.retry
+        return create(path)
+    graph = tf.get_default_graph()
 
     def create_in_graph() -> Any:
         with graph.as_default():
-            return create(resume.path)
+            return create(path)
 
-    def describe() -> str:
-        source = resume.path or "scratch"
-        return f"a session is starting from {source}. Check the workers and the bucket"
-
-    limit = max(retry.deadline, retry.stall_timeout) + size / SLOWEST_SOUND_SPEED
-    patience = Patience(writer.clock, limit, describe)
-    session = in_background("restore", create_in_graph)
-    while not is_done(session, 0.2):
-        patience.check()
+    doing = f"a session is starting from {path or 'scratch'}. Check the workers and the bucket"
+    session = in_background(clock, "restore", create_in_graph)
+    wait_until(clock, session.done, StallLimit(clock, limit, lambda: doing))
     return session.result()

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import socket
+from concurrent.futures import Future
 from typing import Mapping
 from urllib.parse import urlsplit
 
-from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import ThreadPool
 
 _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
 _WAIT = 3.0
@@ -20,20 +22,17 @@ _WAIT = 3.0
 class RollCall:
     """Make it while all hosts are well: one that this machine can never reach is not missed."""
 
-    def __init__(self, addresses: Mapping[str, str]) -> None:
+    def __init__(self, clock: Clock, addresses: Mapping[str, str]) -> None:
         self._addresses = addresses
-        self._first = in_background("roll-call", self._answering)
+        self._pool = ThreadPool(clock, 2 * len(addresses), "roll-call")
+        self._first_answers = self._call()
 
     def silent_hosts(self) -> list[str]:
-        expected, answering = self._first.result(), self._answering()
-        return [host for host in expected if host not in answering]
+        before, now = self._pool.results(self._first_answers), self._pool.results(self._call())
+        return [host for host, did, does in zip(self._addresses, before, now) if did and not does]
 
-    def _answering(self) -> list[str]:
-        calls = {
-            host: in_background("roll-call", functools.partial(_answers, address))
-            for host, address in self._addresses.items()
-        }
-        return [host for host, call in calls.items() if call.result()]
+    def _call(self) -> list[Future[bool]]:
+        return [self._pool.submit(functools.partial(_answers, a)) for a in self._addresses.values()]
 
 
 def _answers(address: str) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from concurrent.futures import Future
 from typing import Callable
 
@@ -13,7 +12,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
-from tfckpt_hooks.runtime.waiting import Patience, Stuck
+from tfckpt_hooks.runtime.waiting import StallLimit, Stuck
 from tfckpt_hooks.training.tf_errors import brief
 
 _ROLL_CALL_INTERVAL = 10.0
@@ -33,7 +32,7 @@ class RunWatch:
         self._roll_call: Future[list[str]] | None = None
         self._called = -math.inf
         self._silent: list[str] = []
-        self._silence: Patience | None = None
+        self._silence: StallLimit | None = None
 
     def note_dead_feed(self, feed: str, error: Exception) -> None:
         """TPUEstimator expects the step to fail of the same cause, which it need not."""
@@ -41,26 +40,27 @@ class RunWatch:
             cause = f"The TPU's {feed} thread has died of {brief(error)}"
             logger.warning("%s. Training goes on in a new session.", cause.rstrip("."))
             self.dead_feed = tf.errors.AbortedError(None, None, cause)
-            self._unfed_since = time.monotonic()
+            self._unfed_since = self._clock.monotonic()
 
     def check(self, started: float, saving: bool) -> None:
         """Call while a run that began at `started` goes on. A save has a watch of its own."""
         self._clock.check()
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if self.dead_feed and now - max(started, self._unfed_since) >= _UNFED_SECONDS:
             raise self.dead_feed
         if saving or self._called < started:
             self._called, self._roll_call, self._silence = now, None, None
         elif self._roll_call is None:
             if now - self._called >= min(_ROLL_CALL_INTERVAL, self._limit / 4):
-                self._called, self._roll_call = now, in_background("roll-call", self._silent_hosts)
+                self._called = now
+                self._roll_call = in_background(self._clock, "roll-call", self._silent_hosts)
         elif self._roll_call.done():
             self._silent, self._roll_call = self._roll_call.result(), None
             if not self._silent:
                 self._silence = None
             elif self._silence is None:
                 logger.warning("Training stands still: %s.", self._describe())
-                self._silence = Patience(self._clock, self._limit, self._describe)
+                self._silence = StallLimit(self._clock, self._limit, self._describe)
         if self._silence:
             try:
                 self._silence.check()

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from pathlib import Path
+from typing import Callable, NamedTuple
 
-from tfckpt_hooks.publish.settings import WriterSettings
+from tfckpt_hooks.events import CheckpointEvent
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
 
 
-class Options(NamedTuple):
+class Settings(NamedTuple):
+    staging_dir: Path
     route: str
     snapshot: bool
+    max_staged_bytes: int | None
+    when_full: str
     shutdown_grace: float
+    retire_grace: float
+    user_project: str | None
     save_graph: bool
-    after_save: str
+    on_event: Callable[[CheckpointEvent], object] | None
+    retry: RetryPolicy
+    rate: RateLimit
     max_loop_time: float | None
-    writer: WriterSettings
+    after_save: str

@@ -8,12 +8,13 @@ import os
 import signal
 import threading
 from types import FrameType
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import join, start_thread
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import wait_until
 
 EXIT_STATUS = 128 + signal.SIGTERM
 _UNWIND_SECONDS = 3.0
@@ -25,42 +26,67 @@ class SigtermHandler:
     """Python runs a handler only once `session.run` has returned, which may be never. So a
     thread also hears the signal, through the wake-up descriptor, and keeps the time."""
 
-    def __init__(self, grace: float, clock: Clock, report_losses: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        grace: float,
+        clock: Clock,
+        report_losses: Callable[[], None],
+        exit_now: Callable[[int], object] = os._exit,
+    ) -> None:
         self.requested = False
-        self._report_losses = report_losses
-        self._exit_at = math.inf
         self._grace = grace
         self._clock = clock
-        self._over = threading.Event()
-        self._previous: Any = signal.getsignal(signal.SIGTERM)
-        self._watcher: threading.Thread | None = None
-        if threading.current_thread() is not threading.main_thread():
-            logger.warning("train() is not on the main thread, so SIGTERM will not save.")
-        elif self._previous not in (signal.SIG_IGN, None):
-            self._install()
+        self._report_losses = report_losses
+        self._exit_now = exit_now
+        self._exit_at = math.inf
+        self._is_over = False
+        self._previous: Any = None
 
     def time_left(self) -> float:
         """Infinite until SIGTERM comes."""
         return self._exit_at - self._clock.monotonic()
 
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        """At its end it hands SIGTERM back, and concludes."""
+        self._previous = signal.getsignal(signal.SIGTERM)
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.conclude)
+            if threading.current_thread() is not threading.main_thread():
+                logger.warning("train() is not on the main thread, so SIGTERM will not save.")
+            elif self._previous not in (signal.SIG_IGN, None):
+                self._install()
+                undo.callback(self._stop_watching)
+            yield
+
+    def count_down(self) -> None:
+        """From the signal until `conclude`, or else the forced exit."""
+        clock, grace = self._clock, format_seconds(self._grace)
+        self.requested, self._exit_at = True, clock.monotonic() + self._grace
+        logger.warning("SIGTERM: saving at the next step, and exiting within %s.", grace)
+        clock.hurry()
+        if not wait_until(clock, lambda: self._is_over, self._grace):
+            clock.cancel()
+            if not wait_until(clock, lambda: self._is_over, _UNWIND_SECONDS):
+                logger.error("SIGTERM: the training step did not end within %s. Exiting.", grace)
+                try:
+                    self._report_losses()
+                finally:
+                    self._exit_now(EXIT_STATUS)
+
     def conclude(self) -> None:
-        """Hands SIGTERM back. If one came, runs the earlier handler and exits."""
-        self._over.set()
-        if self._watcher is None:
-            return
-        with contextlib.suppress(ValueError):  # Not the main thread, so the handler must stay.
-            self._uninstall()
-            os.write(self._write_end, _STOP)
-            join(self._watcher, 1)
-            os.close(self._read_end)
-            os.close(self._write_end)
-        self._watcher = None
+        """If SIGTERM came, runs the earlier handler and exits."""
+        self._end()
         if self.requested:
             self._report_losses()
             if callable(self._previous):
                 with contextlib.suppress(SystemExit):  # It may say 0, and the job is not done.
                     self._previous(signal.SIGTERM, None)
             raise SystemExit(EXIT_STATUS)
+
+    def _end(self) -> None:
+        self._is_over = True
+        self._clock.wake()
 
     def _install(self) -> None:
         self._read_end, self._write_end = os.pipe()
@@ -70,7 +96,7 @@ class SigtermHandler:
             signal.set_wakeup_fd(self._previous_wakeup)
         signal.signal(signal.SIGTERM, self._handle)
         _installed.append(self)
-        self._watcher = start_thread("sigterm", self._watch)
+        self._watcher = in_background(self._clock, "sigterm", self._watch)
 
     def _uninstall(self) -> None:
         signal.set_wakeup_fd(self._previous_wakeup)
@@ -78,8 +104,18 @@ class SigtermHandler:
             signal.signal(signal.SIGTERM, self._previous)
         _installed.remove(self)
 
+    def _stop_watching(self) -> None:
+        self._end()
+        if self in _installed:
+            with contextlib.suppress(ValueError):  # Not the main thread, so the handler must stay.
+                self._uninstall()
+                os.write(self._write_end, _STOP)
+                wait_until(self._clock, self._watcher.done, 1)
+                os.close(self._read_end)
+                os.close(self._write_end)
+
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._over.is_set():  # Reached through a later handler that chains to this one.
+        if self._is_over:  # Reached through a later handler that chains to this one.
             if not callable(self._previous):
                 raise SystemExit(EXIT_STATUS)
             self._previous(number, frame)
@@ -89,34 +125,18 @@ class SigtermHandler:
             os.write(self._write_end, bytes([number]))
 
     def _watch(self) -> None:
-        while not self._over.is_set():
+        while not self._is_over:
             heard = os.read(self._read_end, 64)
             # A handler installed after ours has taken the signal over, unless it calls ours.
             ours = self.requested or signal.getsignal(signal.SIGTERM) == self._handle
             if signal.SIGTERM in heard and ours:
-                self._count_down()
-
-    def _count_down(self) -> None:
-        self.requested = True
-        self._exit_at = self._clock.monotonic() + self._grace
-        grace = format_seconds(self._grace)
-        logger.warning("SIGTERM: saving at the next step, and exiting within %s.", grace)
-        self._clock.hurry()
-        if not self._over.wait(self._grace):
-            self._clock.cancel()
-            if not self._over.wait(_UNWIND_SECONDS):
-                logger.error("SIGTERM: the training step did not end within %s. Exiting.", grace)
-                try:
-                    self._report_losses()
-                finally:
-                    os._exit(EXIT_STATUS)
+                self.count_down()
 
 
 def _forget_in_child() -> None:
     """Or terminating a forked data loader would tell the parent that *it* must stop."""
-    for termination in reversed(list(_installed)):
-        termination._uninstall()
-        termination._watcher = None
+    for handler in reversed(list(_installed)):
+        handler._uninstall()
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

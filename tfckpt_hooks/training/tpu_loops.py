@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import time
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -11,18 +10,27 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.patches import signatures
-from tfckpt_hooks.training.patches.loop import TrainingLoop, overriding
+from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.tpu import LoopSetter
+from tfckpt_hooks.training.status import Steps
 
 
 class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     """Must be the first hook, so that no other hook's work is taken for part of a loop."""
 
     def __init__(
-        self, loop: TrainingLoop, setter: LoopSetter, max_loop_time: float | None, grace: float
+        self,
+        loop: TrainingLoop,
+        setter: LoopSetter,
+        steps: Steps,
+        clock: Clock,
+        max_loop_time: float | None,
+        grace: float,
     ) -> None:
-        self.running_steps = 0  # Of the loop that is running now.
+        self._steps = steps
+        self._clock = clock
         self._loop = loop
         self._occasional = signatures.fetched_now_and_then(loop.hooks)
         self._setter = setter
@@ -37,15 +45,9 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        saver_hook = self._loop.saver_hook
-        stock_after_run = saver_hook.after_run
-
-        def after_run(run_context: Any, run_values: Any) -> None:
-            # It saves at the first end of a loop that is late enough, so it is shown no new ones.
-            if not self._cut_short:
-                stock_after_run(run_context, run_values)
-
-        with self._setter.deciding(self._choose), overriding(saver_hook, "after_run", after_run):
+        self._loop.add_hook(self, first=True)
+        # The saver hook saves at the first loop end that is late enough, so it sees no new ones.
+        with self._setter.deciding(self._choose), self._loop.saving_only_while(self._ends_as_stock):
             yield
 
     def share_reads(self, session: Any) -> None:
@@ -53,19 +55,25 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         signatures.share_reads(session, reads)
 
     def after_create_session(self, session: Any, coord: object) -> None:
-        self._steps_left, self.running_steps, self._step_seconds = 0, 0, None
+        self._steps_left, self._steps.running, self._step_seconds = 0, 0, None
 
     def before_run(self, run_context: Any) -> Any:
-        self.running_steps, self._cut_short = self._next_steps, self._steps_left > 0
-        self._started = time.monotonic()
+        self._steps.running, self._cut_short = self._next_steps, self._steps_left > 0
+        self._started = self._clock.monotonic()
         return tf.train.SessionRunArgs(self._occasional)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        steps, self.running_steps = max(1, self.running_steps), 0
-        before, self._step_seconds = self._step_seconds, (time.monotonic() - self._started) / steps
+        steps, self._steps.running = max(1, self._steps.running), 0
+        before, self._step_seconds = (
+            self._step_seconds,
+            (self._clock.monotonic() - self._started) / steps,
+        )
         # The first loop compiles, and either may wait for a graph pass, so the faster one counts.
         if before is not None and not self._warned:
             self._warn_if_too_long(steps, min(before, self._step_seconds))
+
+    def _ends_as_stock(self) -> bool:
+        return not self._cut_short
 
     def _choose(self, stock: Callable[[], int]) -> int:
         steps = left = self._steps_left or stock()

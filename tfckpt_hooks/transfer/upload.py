@@ -22,7 +22,8 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import ThreadPool, results
+from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.store import (
     MAX_COMPOSE_SOURCES,
     Body,
@@ -41,31 +42,28 @@ class Superseded(Exception):
     """The upload gives way to a newer step's. The parts that are up stay for later."""
 
 
-class Transfer:
-    """How far one save's upload has come."""
-
-    def __init__(self, started: float) -> None:
-        self.started = self.last_progress = started
-        self.sent = 0
+class _Transfer:
+    def __init__(self, clock: Clock) -> None:
+        self.progress = Progress(clock)
         self.forgotten = False
         self.parts: dict[str, list[Future[ObjectInfo]]] = {}
 
-    @property
-    def speed(self) -> float:
-        elapsed = self.last_progress - self.started
-        return self.sent / elapsed if elapsed > 0 else 0.0
-
 
 class Uploader:
-    def __init__(self, store: Store, workers: ThreadPool, clock: Clock) -> None:
+    """`total` counts the bytes that are up of all saves, and `current` those of the last begun."""
+
+    def __init__(self, store: Store, pool: ThreadPool, clock: Clock) -> None:
         self._store = store
-        self._workers = workers
+        self._pool = pool
         self._clock = clock
         self._lock = threading.Lock()
-        self._transfers: dict[str, Transfer] = {}
-        self.current: Transfer | None = None
+        self._transfers: dict[str, _Transfer] = {}
+        self.total, self.current = Progress(clock), Progress(clock)
         self.is_superseded: Callable[[SaveAttempt], bool] = lambda save: False
         self.on_part: Callable[[], None] = lambda: None
+
+    def last_sign(self) -> float:
+        return self.current.last_sign
 
     def start(self, save: SaveAttempt, file: StagedFile) -> None:
         """Begins on a file of a step that is not sealed yet."""
@@ -80,7 +78,7 @@ class Uploader:
         present = {info.name: info for info in self._store.list(save.parts)} if unstarted else {}
         for file in unstarted:
             started[file.suffix] = self._submit(save, file, present)
-        results([part for parts in started.values() for part in parts])
+        self._pool.results([part for parts in started.values() for part in parts])
         sources = {}
         for file in files:
             parts = [part.result() for part in started[file.suffix]]
@@ -97,21 +95,20 @@ class Uploader:
             for part in itertools.chain.from_iterable(transfer.parts.values()):
                 part.cancel()
 
-    def _transfer(self, save: SaveAttempt) -> Transfer:
+    def _transfer(self, save: SaveAttempt) -> _Transfer:
         with self._lock:
-            if save.id not in self._transfers:
-                self._transfers[save.id] = Transfer(self._clock.monotonic())
-            self.current = self._transfers[save.id]
-            return self.current
+            transfer = self._transfers.setdefault(save.id, _Transfer(self._clock))
+            self.current = transfer.progress
+            return transfer
 
     def _submit(
         self, save: SaveAttempt, file: StagedFile, present: dict[str, ObjectInfo]
     ) -> list[Future[ObjectInfo]]:
         if file.remote is not None:
-            return [self._workers.submit(functools.partial(self._find, file.remote))]
+            return [self._pool.submit(functools.partial(self._find, file.remote))]
         transfer = self._transfer(save)
         return [
-            self._workers.submit(functools.partial(self._send, save, file, span, present, transfer))
+            self._pool.submit(functools.partial(self._send, save, file, span, present, transfer))
             for span in _spans(save, file, present)
         ]
 
@@ -127,10 +124,10 @@ class Uploader:
         file: StagedFile,
         span: tuple[int, int],
         present: dict[str, ObjectInfo],
-        transfer: Transfer,
+        transfer: _Transfer,
     ) -> ObjectInfo:
         name = _part_name(save, file, *span)
-        body = Body.of_file(save.folder / file.suffix, *span, checked=False)
+        body = Body.of_file(save.path_of(file.suffix), *span, checked=False)
 
         def while_wanted() -> Iterator[Chunk]:
             for chunk in body.chunks():
@@ -140,11 +137,11 @@ class Uploader:
 
         info = present.get(name)
         if info is None or info.size != body.size:
-            info = self._store.write(name, body._replace(chunks=while_wanted), generation_of(info))
+            part = body._replace(chunks=while_wanted, bulk=True, progress=transfer.progress)
+            info = self._store.write(name, part, generation_of(info))
             self.on_part()
-        with self._lock:
-            transfer.sent += body.size
-            transfer.last_progress = self._clock.monotonic()
+        transfer.progress.advance(body.size)
+        self.total.advance(body.size)
         return info._replace(crc=self._store.crc_of(info))
 
     def _replace_damaged(
@@ -152,11 +149,11 @@ class Uploader:
     ) -> list[ObjectInfo]:
         if file.remote is not None:
             raise SourceError(f"{self._store.url(file.remote)} has changed since it was written")
-        path, transfer = save.folder / file.suffix, self._transfer(save)
+        path, progress = save.path_of(file.suffix), self._transfer(save).progress
 
         def read(part: ObjectInfo, end: int) -> Body:
-            transfer.last_progress = self._clock.monotonic()
-            return Body.of_file(path, end - part.size, end)
+            progress.advance(0)
+            return Body.of_file(path, end - part.size, end)._replace(bulk=True, progress=progress)
 
         def replace(part: ObjectInfo, body: Body) -> ObjectInfo:
             sound = part.crc == body.crc
@@ -170,7 +167,7 @@ class Uploader:
             save.step,
             file.suffix,
         )
-        return self._workers.run_all(functools.partial(replace, *p) for p in zip(parts, bodies))
+        return self._pool.run_all(functools.partial(replace, *p) for p in zip(parts, bodies))
 
     def _join(
         self,
@@ -187,7 +184,7 @@ class Uploader:
                 name = _part_name(save, file, start, end)
                 tasks.append(functools.partial(self._compose, name, group, present.get(name)))
                 start = end
-            parts = self._workers.run_all(tasks)
+            parts = self._pool.run_all(tasks)
         return parts
 
     def _compose(self, name: str, group: list[ObjectInfo], old: ObjectInfo | None) -> ObjectInfo:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.storage.store import (
     ABSENT,
@@ -13,7 +14,6 @@ from tfckpt_hooks.storage.store import (
     Page,
     PreconditionFailed,
     Store,
-    StoreError,
     TransientError,
 )
 from tfckpt_hooks.storage.wrapper import StoreWrapper

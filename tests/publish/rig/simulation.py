@@ -10,18 +10,17 @@ import random
 from tests.publish.rig.memory_store import Garbling
 from tests.publish.rig.network import LONGEST_DELAY, Network
 from tests.publish.rig.oracle import require
-from tests.publish.rig.scheduler import Scheduler
+from tests.publish.rig.scheduler import EPOCH, JobClock, Killed, Scheduler
 from tests.publish.rig.volatile_disk import scratch_folder
-from tests.publish.rig.world import EPOCH, Job, Killed, World
-from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tests.publish.rig.world import Job, World
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, WriterConflictError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.storage.pacing import PacedStore
-from tfckpt_hooks.storage.retrying import RetriesExhausted
+from tfckpt_hooks.storage.pacing import PacedStore, Pacer
 
 _RETRY = RetryPolicy(max_delay=900)
-_RATE = RateLimit(max_concurrency=1000)  # The wait for a slot is not in virtual time.
+_RATE = RateLimit(max_concurrency=1000)
 
 
 def simulate(seed, trace=None):
@@ -51,8 +50,9 @@ class _Process:
         self.world.clock.spawn(lambda: self._guard(self._train))
 
     def _wrap(self, store):
-        store = Garbling(store, self._garbles)
-        return PacedStore(store, _RATE, self.world.clock, 1.0) if self.rng.random() < 0.5 else store
+        store, clock = Garbling(store, self._garbles), JobClock(self.world.clock)
+        paced = self.rng.random() < 0.5
+        return PacedStore(store, Pacer(_RATE, clock), clock, 1.0) if paced else store
 
     def _garbles(self, name):
         hit = not self.simulation.network.calm and self.rng.random() < self._garbled
@@ -326,7 +326,7 @@ class _Simulation:
 
         world.clock.sleep(LONGEST_DELAY)
         job = world.start(host=process.host)
-        job.publisher.cleaner.retire()
+        job.publisher.retire()
         require(job.resume.step == oracle.latest() == oracle.steps()[-1], "it resumes elsewhere")
         require(not world.bucket.names(names.PARTS), "parts were left behind")
         require(not process.host.stage.step_folders(), "the stage is not empty")

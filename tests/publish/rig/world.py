@@ -6,58 +6,31 @@ import contextlib
 import itertools
 import random
 
-from tests.publish.rig.memory_store import MemoryStore, Wire
+from tests.publish.rig.memory_store import ROOT, MemoryStore, Wire
 from tests.publish.rig.oracle import Oracle, require
+from tests.publish.rig.scheduler import JobClock, Killed, VirtualClock
 from tests.publish.rig.versions import make_version, prefix
 from tests.publish.rig.volatile_disk import VolatileDisk
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.committer import Committer
-from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.publish.assembly import assemble
+from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.location import parse_location
+from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed
 from tfckpt_hooks.transfer.upload import Superseded
 
-EPOCH = 1_600_000_000.0
 _RETRY = RetryPolicy()
 _WORKER_ATTEMPTS = 3
-
-
-class Killed(BaseException):
-    """Unwinds a job that is dead. Its gate lets nothing through on the way."""
-
-
-class VirtualClock(Clock):
-    def __init__(self):
-        super().__init__()
-        self.now = EPOCH
-
-    def monotonic(self):
-        return self.now
-
-    def time(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.now += max(0, seconds)
-
-    def back_off(self, seconds, until=None):
-        self.sleep(seconds)
-
-
-class JobClock:
-    """The world's time, with a hurry of one job's own."""
-
-    hurried = cancelled = False
-
-    def __init__(self, clock):
-        self.monotonic, self.time = clock.monotonic, clock.time
 
 
 class Host:
@@ -145,6 +118,13 @@ class World:
         self.oracle.committed.clear()
 
 
+def connect(world, store, clock, retry=_RETRY, threads=0):
+    """Without `threads`, requests go one at a time."""
+    pool, rng = ThreadPool(clock, threads, "request"), random.Random(next(world.numbers))
+    pacer, events = Pacer(RateLimit(), clock), EventLog(clock.time, world.events.append)
+    return Connection(parse_location(ROOT), store, pacer, retry, clock, rng, pool, events)
+
+
 class Job:
     """One process. Every request and disk change of its passes through `gate`."""
 
@@ -154,24 +134,17 @@ class Job:
         self.world = world
         self.host = host or world.host
         self.gate = gate or (lambda operation: operation.apply())
-        self.clock = JobClock(world.clock)
+        self.clock = clock = JobClock(world.clock)
         self.resume = None
         self.host.disk.gate = self._pass
-        self.publisher = Publisher(
-            wrap(Wire(world.bucket, self._pass)),
-            self.host.stage,
-            retry,
-            grace,
-            world.clock,
-            random.Random(next(world.numbers)),
-            ThreadPool(0, "inline"),
-            EventLog(world.clock.time, world.events.append),
+        self.connection = connection = connect(
+            world, wrap(Wire(world.bucket, self._pass)), clock, retry
         )
+        self.backlog = StageQueue(self.host.stage, clock, connection.events)
+        reader = RunReader(connection.store)
+        parts = assemble(connection, reader, self.host.stage, self.backlog, connection.pool, grace)
+        self.publisher, self.uploader, self.commits = parts.publisher, parts.uploader, parts.commits
         self.publisher.retention = Retention(keep)
-        journal = self.publisher.run.journal
-        self.backlog = StageQueue(self.host.stage, journal)
-        journal.on_retry = self.backlog.note_failure
-        self.committer = Committer(self.publisher, self.backlog, self.clock)
         self._stock_skip, self.publisher.skip = self.publisher.skip, self._skip
 
     @property
@@ -195,31 +168,38 @@ class Job:
 
     def stage(self, step, remote=(), early=False, part_size=128, companions=None, **shape):
         """Workers write the shards in `remote`. With `early`, uploads begin before the seal."""
-        publisher = self.publisher
+        rng, now = self.connection.rng, self.world.clock.time()
         version = self.world.new_version(step, **shape)
-        save = publisher.new_save(version.prefix, step, self.world.clock.time(), part_size)
+        save = self.host.stage.new_save(version.prefix, step, new_id(rng), now, part_size)
 
         def on_file(save, file):
             if early:
                 # An upload thread would keep this for the commit, which then looks again.
                 with contextlib.suppress(PreconditionFailed, Superseded):
-                    publisher.uploader.start(save, file)
+                    self.uploader.start(save, file)
 
         try:
-            draft = PendingCheckpoint(
-                save, len(version.shards), self.host.disk, lambda size: None, on_file
+            pending = PendingCheckpoint(
+                save,
+                len(version.shards),
+                self.host.disk,
+                lambda size: None,
+                on_file,
+                self.connection.pool,
             )
             for name, data in (companions or {}).items():
-                draft.add_companion(name, [data])
+                pending.add_companion(name, [data])
             for number, (data, index) in enumerate(version.shards):
                 if number in remote:
-                    draft.add_remote_shard(number, index, self._write_as_worker(save, number, data))
+                    pending.add_remote_shard(
+                        number, index, self._write_as_worker(save, number, data)
+                    )
                 else:
-                    draft.disk.write(draft.shard_path(number), [data])
-                    draft.add_shard(number, index)
-            staged = draft.seal(publisher.run.ownership.run_id, version.files[names.META])
+                    pending.disk.write(pending.shard_path(number), [data])
+                    pending.add_shard(number, index)
+            staged = pending.seal(self.publisher.run_id, version.files[names.META])
         except Exception:
-            publisher.uploader.forget(save)
+            self.uploader.forget(save)
             with contextlib.suppress(OSError):
                 self.host.stage.discard(save.folder)
             raise
@@ -228,13 +208,13 @@ class Job:
         return staged
 
     def commit_next(self, clean=True):
-        self.committer.commit_next()
+        self.commits.commit_next()
         if clean:
             self.clean()
 
     def clean(self):
         self.publisher.collect_parts()
-        self.publisher.cleaner.retire()
+        self.publisher.retire()
 
     def save(self, step, **options):
         self.stage(step, **options)
@@ -243,7 +223,7 @@ class Job:
 
     @property
     def replaced(self):
-        record = self.publisher.run.ownership._record
+        record = self.publisher._writer._ownership._record
         return self.world.bucket.data.get(names.OWNER) != b"".join(record.chunks())
 
     def _skip(self, staged):
@@ -263,7 +243,7 @@ class Job:
 
         def attempt(count):
             name = f"{save.parts}shard{number}-try{count}/bundle.data-00000-of-00001"
-            return self.publisher.run.store.write(name, Body.of_bytes(data), ABSENT)
+            return self.connection.store.write(name, Body.of_bytes(data), ABSENT)
 
         for count in range(_WORKER_ATTEMPTS - 1):
             with contextlib.suppress(PreconditionFailed):

@@ -88,9 +88,9 @@ class FailingStart(tf.train.SessionRunHook):
 def test_an_error_while_the_first_save_is_staging_gives_a_new_session(tpu, bucket_dir, monkeypatch):
     failing, fill = FailingStart(1), DirectRoute.fill
 
-    def slow_fill(route, draft, capture):
-        eventually(lambda: capture.step or capture.awaited)
-        fill(route, draft, capture)
+    def slow_fill(route, pending, snapshot):
+        eventually(lambda: snapshot.step or snapshot.awaited)
+        fill(route, pending, snapshot)
 
     monkeypatch.setattr(DirectRoute, "fill", slow_fill)
     listener = Listener(route="direct")

@@ -6,7 +6,7 @@ import tensorflow.compat.v1 as tf
 from tests.training.cluster import Cluster
 from tests.training.pod import model
 from tests.training.support import OUTAGE, Listener
-from tfckpt_hooks.runtime import waiting as patience
+from tfckpt_hooks.runtime import waiting
 
 pytestmark = pytest.mark.tensorflow
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.tensorflow
 def test_they_do_not_grow_with_hosts_even_with_a_fallback_and_a_slow_save(
     emulator, hidden_stage, bucket_dir, tmp_path, monkeypatch, log
 ):
-    monkeypatch.setattr(patience, "REPORT_INTERVAL", 0)
+    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 0)
     passes = {}
     with Cluster(emulator, hidden_stage, 16, processes=1, log=tmp_path / "log") as cluster:
         for route, hosts in [("direct", 2), ("direct", 16), ("gather", 16)]:

@@ -26,18 +26,18 @@ def graph_control_flow():
 
 
 def hold_staging(monkeypatch, step, until):
-    fill = SnapshotGraph.fill
+    fill = SnapshotGraph.prepare
 
-    def held(ops, draft, capture):
-        eventually(lambda: capture.step != step or until(capture))
-        fill(ops, draft, capture)
+    def held(ops, pending, snapshot):
+        eventually(lambda: snapshot.step != step or until(snapshot))
+        fill(ops, pending, snapshot)
 
-    monkeypatch.setattr(SnapshotGraph, "fill", held)
+    monkeypatch.setattr(SnapshotGraph, "prepare", held)
 
 
 def test_only_the_step_is_copied_and_training_on_changes_nothing(cluster, bucket_dir, monkeypatch):
     trained_on, copies = threading.Event(), []
-    hold_staging(monkeypatch, 4, lambda capture: trained_on.is_set())
+    hold_staging(monkeypatch, 4, lambda snapshot: trained_on.is_set())
 
     def look():
         ops = tf.get_default_graph().get_operations()
@@ -66,7 +66,7 @@ def test_a_save_before_mesh_has_filled_the_slices_leaves_the_masters_alone(clust
 
 def test_whatever_writes_to_a_master_waits_until_it_is_staged(cluster, bucket_dir, monkeypatch):
     written = threading.Event()
-    hold_staging(monkeypatch, 4, lambda capture: capture.awaited or written.is_set())
+    hold_staging(monkeypatch, 4, lambda snapshot: snapshot.awaited or written.is_set())
 
     class Meddler(tf.train.SessionRunHook):
         def after_run(self, run_context, run_values):

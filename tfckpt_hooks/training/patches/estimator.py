@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.patches.loop import overriding
+from tfckpt_hooks.training.patches import overriding
 
 _MARK = "_tfckpt_attachment"
 Handler = Callable[[Any, "list[Any]", "int | None", Callable[["list[Any]"], Any]], Any]
@@ -60,7 +60,26 @@ def route_training(handle: Handler) -> None:
     tf.estimator.Estimator._train_model = train_model
 
 
-def answering_start_step(model_dir: str, step: int) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def answering_from(
+    estimator: Any, latest: Callable[[], tuple[str | None, int | None]]
+) -> Iterator[None]:
+    """For `max_steps` and `skip_seen_data`: in an outage TensorFlow would say "no checkpoint"."""
+    stock_value, (_, start) = estimator.get_variable_value, latest()
+
+    def get_variable_value(name: str) -> Any:
+        path, step = latest()
+        return step if name == "global_step" and path and step is not None else stock_value(name)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(overriding(estimator, "get_variable_value", get_variable_value))
+        stack.enter_context(overriding(estimator, "latest_checkpoint", lambda: latest()[0]))
+        if start is not None:
+            stack.enter_context(_answering_start_step(estimator.model_dir, start))
+        yield
+
+
+def _answering_start_step(model_dir: str, step: int) -> contextlib.AbstractContextManager[None]:
     """Estimator would read it from the checkpoint while holding the GIL, even in an outage."""
     module: Any = inspect.getmodule(tf.estimator.Estimator.train)
     stock = module._load_global_step_from_checkpoint_dir

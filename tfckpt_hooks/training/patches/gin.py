@@ -8,11 +8,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 _MODULE = "tfckpt_hooks"
-_NAMES = "StagedCheckpointListener|RetryPolicy|RateLimit|staged_gcs"
 _IMPORT = re.compile(rf"^(import|from) {_MODULE}\b.*\n", re.MULTILINE)
-_SECTION = re.compile(
-    rf"^# Parameters for (.*/)?({_MODULE}\.)?({_NAMES}):\n(.+\n?)*\n?", re.MULTILINE
-)
+_registered: list[str] = []
 
 
 def configurable(target: T) -> T:
@@ -26,9 +23,11 @@ def configurable(target: T) -> T:
     with gin.unlock_config():
         decorate: Any = gin.configurable(module=_MODULE)
         configured: T = decorate(target)
+    _registered.append(getattr(target, "__name__", ""))
     return configured
 
 
 def without_our_settings(operative_config: str) -> str:
     """Eval, export and fine-tuning parse that file, maybe where this package is not installed."""
-    return _SECTION.sub("", _IMPORT.sub("", operative_config))
+    section = rf"^# Parameters for (.*/)?({_MODULE}\.)?({'|'.join(_registered)}):\n(.+\n?)*\n?"
+    return re.sub(section, "", _IMPORT.sub("", operative_config), flags=re.MULTILINE)

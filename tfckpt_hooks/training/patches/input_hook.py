@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import Any, Iterator
 
-from tfckpt_hooks.training.patches.loop import named, overriding
+from tfckpt_hooks.training.patches import named, overriding
 
 
 class InputHook:
@@ -14,6 +14,7 @@ class InputHook:
         inner = hook._checkpoint_saver_hook
         self._hook = hook
         self.saver = inner._get_saver()
+        self.restore = self.saver.restore
         self.folder: str = os.fspath(inner._checkpoint_dir)
         self.basename: str = os.path.basename(inner._save_path)
         self.state_name: str = hook._latest_filename

@@ -1,4 +1,4 @@
-"""Every reach into the private parts of TensorFlow, Estimator and gin.
+"""The MonitoredSession and the CheckpointSaverHook that a listener finds itself in.
 
 A saving listener is told of a save and cannot replace it. But its `begin` is called, with no
 arguments, from inside the saver hook's, from inside MonitoredSession's constructor. The call
@@ -15,27 +15,12 @@ import types
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.summary.writer import event_file_writer, writer
 from tensorflow.python.training import monitored_session
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.training.patches import named, overriding
 
-StockEventWriter = event_file_writer.EventFileWriter
-_MISSING = object()
 _EVAL_FOLDER = re.compile("eval(_.*)?")
-
-
-@contextlib.contextmanager
-def overriding(target: object, name: str, value: object) -> Iterator[None]:
-    previous = vars(target).get(name, _MISSING)
-    setattr(target, name, value)
-    try:
-        yield
-    finally:
-        if previous is _MISSING:
-            delattr(target, name)
-        else:
-            setattr(target, name, previous)
 
 
 class TrainingLoop:
@@ -130,6 +115,33 @@ class TrainingLoop:
         saver.build()
         return saver
 
+    def replacing_save(
+        self, saver: Any, save: Callable[[Any, Any, Any, int], str | None]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Has `saver` try `save(session, path, step, digits)` first."""
+        stock, digits = saver.save, 8 if saver._pad_step_number else 1
+
+        def either(
+            sess: Any, save_path: Any, global_step: Any = None, *args: Any, **kw: Any
+        ) -> Any:
+            path = save(sess, save_path, global_step, digits)
+            return path or stock(sess, save_path, global_step, *args, **kw)
+
+        return overriding(saver, "save", either)
+
+    @contextlib.contextmanager
+    def putting_off_the_first_save(self) -> Iterator[Callable[[Any, object], None]]:
+        """Yields it, for the caller to make."""
+        first_save = self.saver_hook.after_create_session
+        with overriding(self.saver_hook, "after_create_session", lambda *_: None):
+            yield first_save
+
+    def saving_only_while(
+        self, may_save: Callable[[], bool]
+    ) -> contextlib.AbstractContextManager[None]:
+        stock = self.saver_hook.after_run
+        return overriding(self.saver_hook, "after_run", lambda *run: may_save() and stock(*run))
+
     def wrapping_restore(
         self, restore: Callable[[Callable[[str | None], Any]], Any]
     ) -> contextlib.AbstractContextManager[None]:
@@ -204,47 +216,14 @@ class TrainingLoop:
         return list({id(w): w for w in every if isinstance(w, tf.summary.FileWriter)}.values())
 
 
-def named(objects: list[Any], class_name: str) -> list[Any]:
-    """Like isinstance, for classes of packages that may not be installed."""
-    return [o for o in objects if any(c.__name__ == class_name for c in type(o).__mro__)]
-
-
-def pads_step_number(saver: Any) -> bool:
-    return bool(saver._pad_step_number)
-
-
-def bare_file_writer(event_writer: object) -> Any:
-    """A FileWriter whose making touches no file."""
-    file_writer = tf.summary.FileWriter.__new__(tf.summary.FileWriter)
-    writer.SummaryToEventTransformer.__init__(file_writer, event_writer)
-    file_writer._closed = False
-    return file_writer
-
-
-def seed_file_writer_cache(logdir: str, event_writer: object) -> None:
-    with tf.summary.FileWriterCache._lock:
-        tf.summary.FileWriterCache._cache.setdefault(logdir, bare_file_writer(event_writer))
-
-
-def gin_hook_folder(hook: Any) -> str:
-    return str(os.fspath(hook._output_dir))
-
-
 @contextlib.contextmanager
-def gin_hook_writing_to(hook: Any, folder: str) -> Iterator[None]:
-    summary_writer = hook._summary_writer or tf.summary.FileWriterCache.get(hook._output_dir)
-    with overriding(hook, "_output_dir", folder), overriding(
-        hook, "_summary_writer", summary_writer
-    ):
-        yield
-
-
-@contextlib.contextmanager
-def free_of_context() -> Iterator[None]:
+def adding_our_ops() -> Iterator[None]:
     """Ops made inside ignore the device function, colocation and dependencies of the caller."""
     graph = tf.get_default_graph()
     no_colocation = graph._colocate_with_for_gradient(None, None, ignore_existing=True)
-    with no_colocation, graph.device(None), graph.control_dependencies(None):
+    with no_colocation, graph.device(None), graph.control_dependencies(None), tf.name_scope(
+        "tfckpt/"
+    ):
         yield
 
 

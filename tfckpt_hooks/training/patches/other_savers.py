@@ -11,7 +11,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.training.patches.loop import overriding
+from tfckpt_hooks.training.patches import overriding
 
 # TensorFlow's does nothing, mesh's only logs, and train_and_evaluate's has a gate of its own.
 _HARMLESS = (

@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import functools
 import threading
-import time
-from concurrent.futures import Future
 from typing import Any, Callable
 
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.runtime.threads import in_background, is_done
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.training.run_watch import RunWatch
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 
 _CLOSE_LIMIT = 30.0
 _BRIEF_CLOSE_LIMIT = 1.0
-_POLL = 0.1
 
 
 class SessionGuard:
@@ -30,16 +29,17 @@ class SessionGuard:
     def __init__(
         self,
         session: Any,
-        saving: SnapshotSaver,
+        saver: SnapshotSaver,
+        clock: Clock,
         idle_limit: float,
         overwrites_snapshot: Callable[[Any], bool],
         watch: RunWatch | None,
         last_words: Callable[[Any], None],
     ) -> None:
-        self.session = session
-        self.watch = watch
-        self.closed = False
-        self._saving = saving
+        self._session = session
+        self._watch = watch
+        self._saver = saver
+        self._clock = clock
         self._idle_limit = idle_limit
         self._overwrites_snapshot = overwrites_snapshot
         self._last_words = last_words
@@ -47,22 +47,24 @@ class SessionGuard:
         self._stock_run, self._stock_close = session.run, session.close
         session.run, session.close = self._run, self.close
 
+    def is_guarding(self, session: Any) -> bool:
+        return session is self._session and "close" in vars(session)
+
     def close(self) -> None:
-        if vars(self.session).pop("close", None) is None:
+        if vars(self._session).pop("close", None) is None:
             return
-        self.closed = True
-        self._saving.session_ending(self._idle_limit)
-        vars(self.session).pop("run", None)
-        self._finish("last words", functools.partial(self._last_words, self.session))
+        self._saver.session_ending(self._idle_limit)
+        vars(self._session).pop("run", None)
+        self._finish("last words", functools.partial(self._last_words, self._session))
         # TensorFlow would wait for a worker's write to the bucket, or for ever for a frozen one.
         if not self._finish("close", self._stock_close):
             logger.warning("The session is still closing; going on without it.")
-        self._saving.session_ended()
+        self._saver.session_ended()
 
     def _finish(self, name: str, task: Callable[[], None]) -> bool:
-        hopeless = self.watch is not None and self.watch.gave_up
-        limit = _BRIEF_CLOSE_LIMIT if hopeless or self._saving.should_not_linger else _CLOSE_LIMIT
-        return is_done(in_background(name, task), limit)
+        hopeless = self._watch is not None and self._watch.gave_up
+        limit = _BRIEF_CLOSE_LIMIT if hopeless or self._saver.should_not_linger else _CLOSE_LIMIT
+        return wait_until(self._clock, in_background(self._clock, name, task).done, limit)
 
     def _run(self, fetches: Any, *args: Any, **kwargs: Any) -> Any:
         """A frozen worker, or a dead feed thread, holds up the training step for ever.
@@ -70,15 +72,18 @@ class SessionGuard:
         Closing the session does not end that step, and a timeout on it could cut a sound one
         short. So it runs on a thread that can be left behind.
         """
-        if self._saving.snapshot is not None and self._overwrites_snapshot(fetches):
-            self._saving.wait_until_staged()
+        if self._saver.is_saving and self._overwrites_snapshot(fetches):
+            self._saver.wait_until_staged()
         run = functools.partial(self._stock_run, fetches, *args, **kwargs)
-        if self.watch is None or threading.current_thread() is not self._trainer:
+        if self._watch is None or threading.current_thread() is not self._trainer:
             return run()
-        started = time.monotonic()
-        result: Future[Any] = in_background("run", run)
-        while not is_done(result, _POLL):
-            if self._saving.stuck:
-                raise self._saving.stuck
-            self.watch.check(started, saving=self._saving.snapshot is not None)
+        watch, started = self._watch, self._clock.monotonic()
+
+        def check() -> None:
+            if self._saver.stuck:
+                raise self._saver.stuck
+            watch.check(started, self._saver.is_saving)
+
+        result = in_background(self._clock, "run", run)
+        wait_until(self._clock, result.done, LIMITED_ELSEWHERE, check)
         return result.result()

@@ -9,7 +9,7 @@ from typing import Any, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.patches.loop import named
+from tfckpt_hooks.training.patches import named
 
 
 def share_reads(session: Any, reads: Sequence[Any]) -> None:

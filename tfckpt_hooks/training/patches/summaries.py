@@ -1,53 +1,88 @@
-"""Writers that go around the Saver: led through the stage where possible, and named where not."""
+"""FileWriters and gin's hook, which go around the Saver: led through the stage instead."""
 
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
+import tensorflow.compat.v1 as tf
+from tensorflow.python.summary.writer import event_file_writer, writer
+
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.storage.location import folder_within
-from tfckpt_hooks.training.patches import loop as internals
+from tfckpt_hooks.publish.side_file_sender import SideFileSender
+from tfckpt_hooks.storage.location import Location, folder_within
+from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.gin import without_our_settings
+from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.summaries.event_writers import (
-    IdleEventWriter,
     NullEventWriter,
     StagedEventWriter,
-    redirecting,
+    ordered_suffix,
 )
+
+
+class IdleEventWriter(NullEventWriter):
+    """Stands in outside `train()`. It becomes TensorFlow's writer if anything is written."""
+
+    def __init__(self, logdir: str) -> None:
+        super().__init__(logdir)
+        self._stock: Any = None
+
+    def add_event(self, event: Any) -> None:
+        if self._stock is None:
+            self._stock = event_file_writer.EventFileWriter(
+                self._logdir, filename_suffix=ordered_suffix()
+            )
+        self._stock.add_event(event)
+
+    def flush(self) -> None:
+        if self._stock:
+            self._stock.flush()
+
+    def close(self) -> None:
+        stock, self._stock = self._stock, None
+        if stock:
+            stock.close()
 
 
 @contextlib.contextmanager
 def staging_side_files(
-    loop: internals.TrainingLoop, writer: BackgroundPublisher
-) -> Iterator[EventFiles]:
+    loop: TrainingLoop, location: Location, event_files: EventFiles, sender: SideFileSender
+) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        events = stack.enter_context(contextlib.closing(EventFiles(writer)))
         for file_writer in loop.file_writers():
-            logdir = file_writer.get_logdir()
-            replaceable = (internals.StockEventWriter, IdleEventWriter)
-            if events.is_in_model_dir(logdir) and isinstance(file_writer.event_writer, replaceable):
-                stack.enter_context(redirecting(file_writer, events.writer_for(logdir)))
-        for hook in internals.named(loop.hooks, "GinConfigSaverHook"):
-            folder = folder_within(writer.location, internals.gin_hook_folder(hook))
+            logdir, inner = file_writer.get_logdir(), file_writer.event_writer
+            is_replaceable = isinstance(inner, (event_file_writer.EventFileWriter, IdleEventWriter))
+            if event_files.is_in_model_dir(logdir) and is_replaceable:
+                stack.enter_context(_redirecting(file_writer, event_files.writer_for(logdir)))
+        for hook in named(loop.hooks, "GinConfigSaverHook"):
+            folder = folder_within(location, os.fspath(hook._output_dir))
             if folder is not None:
-                stack.enter_context(_staging_gin_config(hook, folder, writer))
-        yield events
+                stack.enter_context(_staging_gin_config(hook, folder, sender))
+        yield
 
 
-def stage_graph(meta_graph: Any, writer: BackgroundPublisher, events: StagedEventWriter) -> bytes:
-    """Returns the bytes of every step's `.meta`."""
+def stage_graph(meta_graph: Any, sender: SideFileSender, events: StagedEventWriter) -> bytes:
+    """Returns the bytes of every checkpoint's `.meta`."""
     serialized: bytes = meta_graph.SerializeToString()
     events.add_graph(meta_graph, serialized)
-    writer.side_files.put(names.GRAPH, str(meta_graph.graph_def).encode())
+    sender.put(names.GRAPH, str(meta_graph.graph_def).encode())
     return serialized
 
 
-def silence(loop: internals.TrainingLoop) -> None:
+def seed_file_writer_cache(logdir: str) -> None:
+    """Or the first hook to begin would open an event file in the bucket, and fail if it is down."""
+    idle = bare_file_writer(IdleEventWriter(os.fspath(logdir)))
+    with tf.summary.FileWriterCache._lock:
+        tf.summary.FileWriterCache._cache.setdefault(logdir, idle)
+
+
+def silence(loop: TrainingLoop) -> None:
     """For a worker that is not the chief, yet was given the chief's hooks."""
     undo = contextlib.ExitStack()
     silenced = False
@@ -56,12 +91,12 @@ def silence(loop: internals.TrainingLoop) -> None:
         nonlocal silenced
         if not silenced:
             silenced = True
-            undo.enter_context(internals.overriding(loop.build_saver(), "save", _do_nothing))
+            undo.enter_context(overriding(loop.build_saver(), "save", _do_nothing))
             undo.enter_context(loop.without_graph_files())
-            nowhere = internals.bare_file_writer(NullEventWriter(loop.save_dir))
+            nowhere = bare_file_writer(NullEventWriter(loop.save_dir))
             undo.enter_context(loop.with_summary_writer(nowhere))
-            for hook in internals.named(loop.hooks, "GinConfigSaverHook"):
-                undo.enter_context(internals.overriding(hook, "after_create_session", _do_nothing))
+            for hook in named(loop.hooks, "GinConfigSaverHook"):
+                undo.enter_context(overriding(hook, "after_create_session", _do_nothing))
         return create()
 
     def close(stock_close: Callable[[], None], failed: bool) -> None:
@@ -71,21 +106,44 @@ def silence(loop: internals.TrainingLoop) -> None:
     loop.intercept(open_session, close)
 
 
+def bare_file_writer(event_writer: object) -> Any:
+    """A FileWriter whose making touches no file."""
+    file_writer = tf.summary.FileWriter.__new__(tf.summary.FileWriter)
+    writer.SummaryToEventTransformer.__init__(file_writer, event_writer)
+    file_writer._closed = False
+    return file_writer
+
+
+@contextlib.contextmanager
+def _redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[None]:
+    """Swaps the inside of a FileWriter, since hooks that began earlier already hold the outside."""
+    previous, file_writer.event_writer = file_writer.event_writer, event_writer
+    try:
+        previous.close()
+    except (tf.errors.OpError, RuntimeError) as error:
+        logger.warning("The event file that TensorFlow had begun was not closed: %s", error)
+    try:
+        yield
+    finally:
+        file_writer.event_writer = IdleEventWriter(os.fspath(previous.get_logdir()))
+
+
 def _staging_gin_config(
-    hook: Any, folder: str, writer: BackgroundPublisher
+    hook: Any, folder: str, sender: SideFileSender
 ) -> contextlib.AbstractContextManager[None]:
     stock = hook.after_create_session
 
     def after_create_session(*args: Any, **kwargs: Any) -> None:
-        with tempfile.TemporaryDirectory() as scratch:
-            with internals.gin_hook_writing_to(hook, scratch):
+        file_writer = hook._summary_writer or tf.summary.FileWriterCache.get(hook._output_dir)
+        with tempfile.TemporaryDirectory() as scratch, overriding(hook, "_output_dir", scratch):
+            with overriding(hook, "_summary_writer", file_writer):
                 stock(*args, **kwargs)
             for path in Path(scratch).iterdir():
                 config = without_our_settings(path.read_text(encoding="utf-8"))
-                writer.side_files.put(folder + path.name, config.encode())
-        writer.sender.send()
+                sender.put(folder + path.name, config.encode())
+        sender.send()
 
-    return internals.overriding(hook, "after_create_session", after_create_session)
+    return overriding(hook, "after_create_session", after_create_session)
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:

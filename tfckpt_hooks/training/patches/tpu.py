@@ -6,7 +6,7 @@ import contextlib
 import functools
 from typing import Any, Callable, Iterator
 
-from tfckpt_hooks.training.patches.loop import named, overriding
+from tfckpt_hooks.training.patches import named, overriding
 
 
 def intercept_feed_errors(hooks: list[Any], handle: Callable[[str, Any, Any], bool]) -> None:

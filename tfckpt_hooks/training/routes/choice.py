@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Collection
+from typing import TYPE_CHECKING, Collection
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.pieces import connections_used
 from tfckpt_hooks.policy.units import GIB, format_size
+
+if TYPE_CHECKING:
+    from tfckpt_hooks.publish.health import Health
+    from tfckpt_hooks.run.reader import RunReader
+    from tfckpt_hooks.storage.connection import Connection
+    from tfckpt_hooks.training.routes.base import Route
+    from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 
 ROUTES = ("auto", "local", "gather", "direct")
 _MOST_TO_GATHER = 2 * GIB  # It all passes through the client's network and disk.
@@ -42,3 +49,24 @@ def choose_route(
     if theirs > rate.max_concurrency:
         return "direct", f"{state}, which have more connections than this client"
     return "gather", f"{state}, little enough to fetch"
+
+
+def build_route(
+    name: str,
+    graph: SnapshotGraph,
+    rate: RateLimit,
+    connection: Connection,
+    reader: RunReader,
+    health: Health,
+) -> Route:
+    """Imports TensorFlow, which the choice alone does not need."""
+    from tfckpt_hooks.training.routes import direct, gather, host_writer, local
+
+    shards, board = graph.shards, graph.board
+    if name == "local":
+        return local.LocalRoute(shards, board, connection.clock)
+    gathering = gather.GatherRoute(shards, board, connection.clock)
+    if name == "gather":
+        return gathering
+    writers = [host_writer.HostWriter(shard, rate.connections_per_host, board) for shard in shards]
+    return direct.DirectRoute(shards, writers, gathering, connection, reader, health)

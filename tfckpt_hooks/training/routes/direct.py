@@ -7,32 +7,33 @@ meanwhile, and whichever copy of a shard is first to be whole is the one that co
 from __future__ import annotations
 
 import collections
-import concurrent.futures
 import contextlib
 import functools
 import math
-import threading
-import time
 from concurrent.futures import Future
-from typing import Any, Collection
+from typing import TYPE_CHECKING, Any
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import fallback
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.run.ownership import new_id
-from tfckpt_hooks.runtime.threads import in_background, is_done
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.threads import Turns, in_background
+from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.storage.store import ABSENT, Body, StoreError
-from tfckpt_hooks.training.routes.base import Route, Snapshot
-from tfckpt_hooks.training.routes.direct_round import DirectRound, Refused
-from tfckpt_hooks.training.routes.gather import GatherRoute
-from tfckpt_hooks.training.routes.host_writer import HostWriter
-from tfckpt_hooks.training.snapshot.copies import Shard
-from tfckpt_hooks.training.snapshot.switchboard import Switchboard
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ABSENT, Body
+from tfckpt_hooks.training.routes.base import Refused, Route
+from tfckpt_hooks.training.routes.direct_round import DirectRound
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 
-_POLL = 0.1
+if TYPE_CHECKING:
+    from tfckpt_hooks.training.routes.gather import GatherRoute
+    from tfckpt_hooks.training.routes.host_writer import HostWriter
+    from tfckpt_hooks.training.snapshot.copies import Shard
+
 _PROBE_INTERVAL = 2.0
 _PROBE_LIMIT = 5.0
 _PROBE_ATTEMPTS = 5
@@ -40,36 +41,46 @@ _PROBE_ATTEMPTS = 5
 
 class DirectRoute(Route):
     def __init__(
-        self, shards: list[Shard], board: Switchboard, writer: BackgroundPublisher
+        self,
+        shards: list[Shard],
+        host_writers: list[HostWriter],
+        gather: GatherRoute,
+        connection: Connection,
+        reader: RunReader,
+        health: Health,
     ) -> None:
         self._shards = shards
-        self._writer = writer
-        self._fallback = GatherRoute(shards, board)
-        connections = writer.settings.rate.connections_per_host
-        self._host_writers = [HostWriter(shard, connections, board) for shard in shards]
+        self._host_writers = host_writers
+        self._gather = gather
+        self._connection, self._store = connection, connection.single_attempts
+        self._clock, self._rng, self._retry = connection.clock, connection.rng, connection.retry
+        self._reader = reader
+        self._health = health
         self._session: Any = None
-        self._hosts: dict[str, threading.Lock] = {}  # Each is held while its host writes.
+        self._hosts: dict[str, Turns] = {}  # Each is taken while its host writes.
         self._fell_back = False
         self._probing: Future[bool] | None = None
         self._probed = -math.inf
 
     @property
     def is_writing(self) -> bool:
-        return any(lock.locked() for lock in list(self._hosts.values()))
+        return any(host.taken for host in list(self._hosts.values()))
 
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         if snapshot.session is not self._session:  # Its workers may be new ones.
-            self._session, self._hosts = snapshot.session, collections.defaultdict(threading.Lock)
+            self._session = snapshot.session
+            self._hosts = collections.defaultdict(lambda: Turns(self._clock))
         # Or in an outage each save would add to a host's hung writes, and to its temporary files.
-        free = [shard for shard in self._shards if not self._hosts[shard.host].locked()]
-        if self._writer.failure:
-            self._fallback.fill(pending, snapshot)
+        free = [shard for shard in self._shards if not self._hosts[shard.host].taken]
+        if self._health.failure:
+            self._gather.fill(pending, snapshot)
             return
-        with contextlib.closing(DirectRound(pending, snapshot, self._writer)) as writes:
-            running = {
+        writes = DirectRound(pending, snapshot, self._connection, self._reader)
+        with contextlib.closing(writes):
+            running = [
                 writes.start(shard, self._host_writers[shard.number], self._hosts[shard.host])
                 for shard in free
-            }
+            ]
             reason = self._wait_for_hosts(pending, snapshot, running, writes)
             missing = self._missing(pending)
             self._fell_back = bool(missing)
@@ -79,7 +90,7 @@ class DirectRoute(Route):
                     "step %d: %s. Gathering to the stage: %s.", snapshot.step, reason, listed
                 )
                 snapshot.note_progress()
-                self._fallback.gather(pending, snapshot, missing)
+                self._gather.gather(pending, snapshot, missing)
 
     def _missing(self, pending: PendingCheckpoint) -> list[Shard]:
         return [shard for shard in self._shards if not pending.has_shard(shard.number)]
@@ -88,45 +99,45 @@ class DirectRoute(Route):
         self,
         pending: PendingCheckpoint,
         snapshot: Snapshot,
-        running: set[Future[None]],
+        running: list[Future[None]],
         writes: DirectRound,
     ) -> str:
         """Returns once waiting alone will not do, with the reason why any shard is missing."""
-        reason = "an earlier write has not returned"
-        self._probing = None
-        while running:
-            done, running = concurrent.futures.wait(
-                running, _POLL, concurrent.futures.FIRST_COMPLETED
-            )
+        reason, self._probing = "an earlier write has not returned", None
+
+        def is_over() -> bool:
+            nonlocal reason
             snapshot.check()
-            for task in done:
+            for task in [task for task in running if task.done()]:
+                running.remove(task)
                 try:
                     task.result()
                 except Refused as error:
-                    return (
+                    reason = (
                         f"{error}. Saves are slow, and RESTORES WILL FAIL TOO, until the "
                         "workers' service account has roles/storage.objectUser on the bucket"
                     )
+                    return True
                 except StoreError as error:
                     reason = str(error)
             if writes.is_being_paced:
                 snapshot.note_progress()
-            doubt = running and self._doubt(pending, snapshot, self._missing(pending))
-            if doubt:
-                return doubt
+            doubt = self._doubt(pending, snapshot) if running else None
+            reason = doubt or reason
+            return bool(doubt) or not running
+
+        wait_until(self._clock, is_over, LIMITED_ELSEWHERE)
         return reason
 
-    def _doubt(
-        self, pending: PendingCheckpoint, snapshot: Snapshot, missing: Collection[Shard]
-    ) -> str | None:
-        sizes = [snapshot.size_of(shard) for shard in missing]
-        idle, time_left = time.monotonic() - snapshot.last_progress, snapshot.time_left()
+    def _doubt(self, pending: PendingCheckpoint, snapshot: Snapshot) -> str | None:
+        sizes = [snapshot.size_of(shard) for shard in self._missing(pending)]
+        idle, time_left = self._clock.monotonic() - snapshot.last_progress, snapshot.time_left()
         if fallback.is_last_chance(sizes, time_left):
             return f"only {format_seconds(time_left)} are left"
-        patience = min(self._writer.settings.retry.deadline, snapshot.idle_limit or math.inf)
+        patience = min(self._retry.deadline, snapshot.idle_limit or math.inf)
         if math.isinf(time_left) and idle >= fallback.idle_limit(sizes, patience):
             return f"no shard has arrived for {format_seconds(idle)}"
-        if self._writer.failure:
+        if self._health.failure:
             return "the writer has given up on the bucket"
         pressed = snapshot.awaited or self._fell_back or math.isfinite(time_left)
         if (pressed or idle >= fallback.gather_seconds(sizes)) and self._bucket_is_failing(pending):
@@ -135,24 +146,23 @@ class DirectRoute(Route):
 
     def _bucket_is_failing(self, pending: PendingCheckpoint) -> bool:
         """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if self._probing is None:
             if now - self._probed >= _PROBE_INTERVAL or self._fell_back:
-                self._probed = now
-                self._probing = in_background("probe", functools.partial(self._probe, pending))
+                probe = functools.partial(self._probe, pending.save.parts)
+                self._probed, self._probing = now, in_background(self._clock, "probe", probe)
             return False
-        if is_done(self._probing, 0):
-            probe, self._probing, self._fell_back = self._probing, None, False
-            return not probe.result()
+        if self._probing.done():
+            probing, self._probing, self._fell_back = self._probing, None, False
+            return not probing.result()
         # The probe may only be queued behind an earlier step's parts.
-        return now - max(self._probed, self._writer.last_progress()) >= _PROBE_LIMIT
+        return now - max(self._probed, self._health.last_progress()) >= _PROBE_LIMIT
 
-    def _probe(self, pending: PendingCheckpoint) -> bool:
+    def _probe(self, parts: str) -> bool:
         for _ in range(_PROBE_ATTEMPTS):
-            name = f"{pending.save.parts}probe-{new_id(self._writer.publisher.run.rng)}"
             try:
-                self._writer.store.write(name, Body.of_bytes(b""), ABSENT)
+                self._store.write(f"{parts}probe-{new_id(self._rng)}", Body.of_bytes(b""), ABSENT)
                 return True
             except CheckpointError:
-                time.sleep(0.1)
+                self._clock.sleep(0.1)
         return False

@@ -6,7 +6,6 @@ import collections
 import functools
 import itertools
 import math
-import time
 from typing import Any, Iterator
 
 import numpy as np
@@ -16,9 +15,11 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.policy.pieces import Span, cut
 from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.training.routes.base import Route, Snapshot, SnapshotLost, write_shards
-from tfckpt_hooks.training.snapshot.copies import Measure, Shard
+from tfckpt_hooks.training.routes.base import Route, write_shards
+from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.snapshot import Measure, Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief, session_is_gone
 
@@ -77,11 +78,11 @@ class Fetcher:
                         f"step {snapshot.step} cannot be fetched from {self._shard}: "
                         f"{brief(error)}. Check that host, then restart the job."
                     ) from error
-            time.sleep(attempt)
+            snapshot.sleep(attempt)
 
 
 class GatherRoute(Route):
-    def __init__(self, shards: list[Shard], board: Switchboard) -> None:
+    def __init__(self, shards: list[Shard], board: Switchboard, clock: Clock) -> None:
         opaque = [item.name for s in shards for item in s.items if item.dtype == tf.variant]
         if opaque:
             raise CheckpointError(
@@ -90,15 +91,18 @@ class GatherRoute(Route):
                 "CheckpointInputPipelineHook or a Saver of its own."
             )
         self._shards = shards
+        self._clock = clock
         self._fetchers = [Fetcher(shard, board) for shard in shards]
 
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         self.gather(pending, snapshot, self._shards)
 
     def gather(self, pending: PendingCheckpoint, snapshot: Snapshot, shards: list[Shard]) -> None:
-        """Leaves off any shard that reaches the draft by another way meanwhile."""
+        """Leaves off any shard that reaches `pending` by another way meanwhile."""
         pending.reserve(sum(map(snapshot.size_of, shards)))
-        write_shards(shards, functools.partial(self._write, pending, snapshot), _SHARDS_AT_ONCE)
+        write_shards(
+            self._clock, shards, functools.partial(self._write, pending, snapshot), _SHARDS_AT_ONCE
+        )
 
     def _write(self, pending: PendingCheckpoint, snapshot: Snapshot, shard: Shard) -> None:
         if pending.has_shard(shard.number):

@@ -15,9 +15,19 @@ from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import Entry, Index
 from tfckpt_hooks.policy.pieces import Span, cut_into_pieces
-from tfckpt_hooks.training.routes.base import Snapshot
+from tfckpt_hooks.storage.store import TransientError
+from tfckpt_hooks.training.routes.base import Refused
 from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
+from tfckpt_hooks.training.tf_errors import brief, is_from_bucket, session_is_gone
+
+_REFUSALS = (
+    tf.errors.InvalidArgumentError,
+    tf.errors.PermissionDeniedError,
+    tf.errors.UnauthenticatedError,
+    tf.errors.UnimplementedError,
+)
 
 
 class HostWriter:
@@ -63,11 +73,23 @@ class HostWriter:
         """Less its strings."""
         return sum(span.length * self._whole[span.position][1] for span in self.pieces[piece])
 
-    def write(self, snapshot: Snapshot, prefixes: Mapping[int, str], connections: int) -> None:
+    def write(
+        self, snapshot: Snapshot, prefixes: Mapping[int, str], connections: int, tried_enough: bool
+    ) -> None:
         """Has the host write each of these pieces under its prefix."""
-        self._line.call(
-            snapshot, [min(connections, len(prefixes)), *prefixes], [*prefixes.values()]
-        )
+        numbers = [min(connections, len(prefixes)), *prefixes]
+        try:
+            self._line.call(snapshot, numbers, [*prefixes.values()])
+        except tf.errors.OpError as error:
+            shard = self._shard
+            if session_is_gone(error, tried_enough):
+                raise SnapshotLost(f"{shard} is out of reach ({brief(error)})") from error
+            if isinstance(error, _REFUSALS) and tried_enough:
+                raise Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
+            status = 503 if is_from_bucket(error) else None
+            raise TransientError(
+                f"step {snapshot.step}: {shard}: {brief(error)}", status
+            ) from error
 
     def join_indexes(self, snapshot: Snapshot, pieces: Sequence[Index]) -> Index:
         """The index of the pieces' data files laid end to end."""

@@ -11,9 +11,11 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import parse_index
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.training.routes.base import Route, Snapshot, SnapshotLost, write_shards
+from tfckpt_hooks.training.routes.base import Route, write_shards
 from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief
 
@@ -23,8 +25,11 @@ _SHARDS_AT_ONCE = 2  # One thread cannot fill a fast disk; many would take cores
 
 
 class LocalRoute(Route):
-    def __init__(self, shards: list[Shard], board: Switchboard) -> None:
+    is_local = True
+
+    def __init__(self, shards: list[Shard], board: Switchboard, clock: Clock) -> None:
         self._shards = shards
+        self._clock = clock
         self._lines = [board.add_line(shard.host) for shard in shards]
         for shard, line in zip(shards, self._lines):
             with tf.device(shard.host):
@@ -38,17 +43,22 @@ class LocalRoute(Route):
 
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         pending.reserve(sum(map(snapshot.size_of, self._shards)))
-        write_shards(self._shards, functools.partial(self._add, pending, snapshot), _SHARDS_AT_ONCE)
+        write_shards(
+            self._clock,
+            self._shards,
+            functools.partial(self._add, pending, snapshot),
+            _SHARDS_AT_ONCE,
+        )
 
     def _add(self, pending: PendingCheckpoint, snapshot: Snapshot, shard: Shard) -> None:
         prefix = pending.save.folder / f"writing{shard.number}"
         path = pending.shard_path(shard.number)
         with snapshot.working_on(shard, path):
             self._write(snapshot, shard.number, str(prefix))
-            pending.disk.rename(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
+            os.replace(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
             index_path = prefix.with_suffix(f".{names.INDEX}")
             index = parse_index(index_path.read_bytes())
-            pending.disk.remove(index_path)
+            index_path.unlink()
             pending.add_shard(shard.number, index)
         snapshot.note_progress()
 

@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.snapshot.plan import Placer, Saved
+from tfckpt_hooks.training.snapshot.snapshot import Measure
 
 _STRING_OVERHEAD = 10  # At most this much goes into a string's stored length.
 
@@ -31,11 +32,6 @@ class Shard(NamedTuple):
         if self.placer.is_left_open(item):
             return tf.colocate_with(item.tensor)
         return tf.device(self.host)
-
-
-class Measure(NamedTuple):
-    shape: tuple[int, ...]
-    size: int
 
 
 class SnapshotCopies:

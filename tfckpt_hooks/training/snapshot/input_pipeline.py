@@ -14,16 +14,16 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import serialize_index
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.run.checkpoint import read_state
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.storage.store import Store, TransientError
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.restore import keep_trying
-from tfckpt_hooks.training.routes.base import Snapshot
 from tfckpt_hooks.training.routes.gather import Fetcher
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket
 
@@ -57,14 +57,14 @@ class InputPipeline:
         pending.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(writer.index)])
         pending.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
 
-    def restore(self, session: Any, step: int, writer: BackgroundPublisher) -> None:
+    def restore(self, session: Any, step: int, connection: Connection, reader: RunReader) -> None:
         """Waits out an outage, where the hook's own restore would end the session."""
-        path = self._find(writer.publisher.run.store, step)
+        path = self._find(reader, step)
         bad_reads = BadReads()
 
         def attempt() -> None:
             try:
-                self._hook.saver.restore(session, path)
+                self._hook.restore(session, path)
             except (tf.errors.OpError, ValueError) as error:
                 # TensorFlow takes a file that it cannot list for one that is not there.
                 unseen = "not a valid checkpoint" in str(error)
@@ -73,21 +73,21 @@ class InputPipeline:
                 raise TransientError(f"cannot restore {path}: {brief(error)}") from error
 
         if path is not None:
-            keep_trying(writer, attempt)
+            keep_trying(connection, attempt)
 
-    def _find(self, store: Store, step: int) -> str | None:
+    def _find(self, reader: RunReader, step: int) -> str | None:
         """Failing the state of this very step, the one that stock TensorFlow would take."""
         own = f"{self._hook.basename}-{step}"
-        if store.stat(f"{own}.{names.INDEX}"):
-            return store.url(own)
-        state = read_state(store, self._hook.state_name).state
+        if reader.stat(f"{own}.{names.INDEX}"):
+            return reader.url(own)
+        state = reader.read_state(self._hook.state_name).state
         latest = names.prefix_of(state.latest) if state else None
-        if latest and store.stat(f"{latest}.{names.INDEX}"):
+        if latest and reader.stat(f"{latest}.{names.INDEX}"):
             logger.warning(
                 "The input pipeline was not saved at step %d. It goes on from %s, as it would "
                 "without this package, so some batches are skipped or repeated.",
                 step,
-                store.url(latest),
+                reader.url(latest),
             )
-            return store.url(latest)
+            return reader.url(latest)
         return None

@@ -52,6 +52,12 @@ class Placer(NamedTuple):
             device = device.replace(replica=None, task=device.task or 0)
         return str(device.replace(device_type="CPU", device_index=0).to_string())
 
+    def host_sizes(self, saved: list[Saved]) -> list[int]:
+        sizes: collections.Counter[str] = collections.Counter()
+        for item in saved:
+            sizes[self.host_of(item)] += item.fixed_size
+        return list(sizes.values())
+
     def shards(self, saved: list[Saved], route: str) -> list[list[Saved]]:
         """Staged shards are small, so that the first is uploading while the next is written."""
         total = sum(item.fixed_size for item in saved)

@@ -1,44 +1,53 @@
-"""Says which phase, host and file a slow save is at."""
+"""Says which phase, host and file a slow save is at, and when it has taken too long."""
 
 from __future__ import annotations
 
-from typing import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Callable, Sequence
 
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.runtime.waiting import Patience
-from tfckpt_hooks.training.routes.base import Snapshot
-from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.waiting import StallLimit
+from tfckpt_hooks.training.snapshot.snapshot import Phase, Snapshot
+
+if TYPE_CHECKING:
+    from tfckpt_hooks.training.snapshot.copies import Shard
 
 
-class SaveWatch:
-    def __init__(
-        self,
-        snapshot: Snapshot,
-        shards: list[Shard],
-        silent_hosts: Callable[[], list[str]],
-        writer: BackgroundPublisher,
-    ) -> None:
-        self.snapshot = snapshot
+class StallDetector:
+    def __init__(self, clock: Clock, deadline: float, shards: Sequence[Shard], stage: Path) -> None:
+        self.silent_hosts: Callable[[], list[str]] = list  # Of the current session.
+        self._clock = clock
+        self._deadline = deadline
         self._shards = shards
-        self._silent_hosts = silent_hosts
-        self._writer = writer
-        self.patience = Patience(
-            writer.clock,
-            writer.settings.retry.deadline,
-            self._describe,
-            lambda: snapshot.last_progress,
-        )
+        self._stage = stage
+        self._watched: tuple[Snapshot, StallLimit] | None = None
 
-    def _describe(self) -> str:
-        snapshot = self.snapshot
-        where = f"step {snapshot.step} is in its {snapshot.phase} phase"
+    def check(self, snapshot: Snapshot | None) -> None:
+        """Raises Stuck. With None, it forgets the one that it was watching."""
+        if snapshot is None:
+            self._watched = None
+            return
+        if self._watched is None or self._watched[0] is not snapshot:
+            self._watched = (
+                snapshot,
+                StallLimit(
+                    self._clock,
+                    self._deadline,
+                    lambda: self._describe(snapshot),
+                    lambda: snapshot.last_progress,
+                ),
+            )
+        self._watched[1].check()
+
+    def _describe(self, snapshot: Snapshot) -> str:
+        where = f"step {snapshot.step} is in its {snapshot.phase.value} phase"
         # A silent host holds up every shard, so the list of unfinished ones would not show it.
-        silent = [self._name(host) for host in self._silent_hosts()]
+        silent = [self._name(host) for host in self.silent_hosts()]
         if silent:
             return f"{where}; no answer from {'; '.join(silent)}"
-        if snapshot.phase == "snapshot":
+        if snapshot.phase is Phase.TAKING:
             return where
-        return f"{where}, at {'; '.join(snapshot.unfinished()) or self._writer.stage.steps}"
+        return f"{where}, at {'; '.join(list(snapshot.unfinished)) or self._stage}"
 
     def _name(self, host: str) -> str:
         return "; ".join(str(shard) for shard in self._shards if shard.host_name == host) or host

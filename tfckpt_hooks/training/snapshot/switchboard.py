@@ -65,7 +65,7 @@ class Line:
     def call(
         self, session: Any, numbers: Any = (), texts: Sequence[str] = (), **options: Any
     ) -> list[Any]:
-        """Returns the values of this line's outputs. A Capture will do for a session."""
+        """Returns the values of this line's outputs. A Snapshot will do for a session."""
         packed = np.asarray(numbers, "<i8").tobytes()
         order = [self._name, packed, *map(os.fsencode, texts)]
         outputs = self._board.run(session, order, **options)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import socket
 import struct
 import time
 import uuid
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.events import CheckpointStatus, logger
+from tfckpt_hooks.events import CheckpointStatus
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.training.patches import loop as internals
 
 
 class NullEventWriter:
@@ -39,30 +36,6 @@ class NullEventWriter:
         """It never closes."""
 
 
-class IdleEventWriter(NullEventWriter):
-    """Stands in outside `train()`. It becomes TensorFlow's writer if anything is written."""
-
-    def __init__(self, logdir: str) -> None:
-        super().__init__(logdir)
-        self._stock: Any = None
-
-    def add_event(self, event: Any) -> None:
-        if self._stock is None:
-            self._stock = internals.StockEventWriter(
-                self._logdir, filename_suffix=_ordered_suffix()
-            )
-        self._stock.add_event(event)
-
-    def flush(self) -> None:
-        if self._stock:
-            self._stock.flush()
-
-    def close(self) -> None:
-        stock, self._stock = self._stock, None
-        if stock:
-            stock.close()
-
-
 class StagedEventWriter(NullEventWriter):
     """Hands its records to `append(name, data)`, which must not wait for the bucket."""
 
@@ -77,7 +50,7 @@ class StagedEventWriter(NullEventWriter):
         self._append = append
         self._flush = flush
         host = socket.gethostname()
-        stem = f"{folder}events.out.tfevents.{int(time.time())}.{host}{_ordered_suffix()}"
+        stem = f"{folder}events.out.tfevents.{int(time.time())}.{host}{ordered_suffix()}"
         # The graph's comes first by name, since TensorBoard follows only a folder's last file.
         self._graph_name, self._name = f"{stem}.graph", f"{stem}.summaries"
         self._header = _header()
@@ -111,21 +84,7 @@ class StagedEventWriter(NullEventWriter):
         self.add_event(tf.Event(wall_time=time.time(), step=step, summary=summary))
 
 
-@contextlib.contextmanager
-def redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[None]:
-    """Swaps the inside of a FileWriter, since hooks that began earlier already hold the outside."""
-    previous, file_writer.event_writer = file_writer.event_writer, event_writer
-    try:
-        previous.close()
-    except (tf.errors.OpError, RuntimeError) as error:
-        logger.warning("The event file that TensorFlow had begun was not closed: %s", error)
-    try:
-        yield
-    finally:
-        file_writer.event_writer = IdleEventWriter(os.fspath(previous.get_logdir()))
-
-
-def _ordered_suffix() -> str:
+def ordered_suffix() -> str:
     """TensorBoard reads files in name order and never goes back, even within one second."""
     return f".{time.time_ns()}.{uuid.uuid4().hex[:6]}"
 

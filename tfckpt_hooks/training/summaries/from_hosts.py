@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import time
 from typing import Any
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.patches import signatures, summary_ops
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard
 from tfckpt_hooks.training.summaries.event_files import EventFiles
@@ -21,7 +21,10 @@ _FETCH_INTERVAL = 2.0
 class HostSummaries:
     """Changes the graph, unless no writer in it can be held up by a bucket or by `model_dir`."""
 
-    def __init__(self, event_files: EventFiles, board: Switchboard, hooks: list[Any]) -> None:
+    def __init__(
+        self, event_files: EventFiles, board: Switchboard, hooks: list[Any], clock: Clock
+    ) -> None:
+        self._clock = clock
         graph = tf.get_default_graph()
         logdirs = summary_ops.find_writers(graph)
         self._lines: list[tuple[Line, NullEventWriter]] = []
@@ -49,7 +52,7 @@ class HostSummaries:
                 )
 
     def fetch_if_due(self, session: Any) -> None:
-        if time.monotonic() - self._fetched >= _FETCH_INTERVAL:
+        if self._clock.monotonic() - self._fetched >= _FETCH_INTERVAL:
             self._fetch(session)
 
     def fetch_last(self, session: Any) -> None:
@@ -59,7 +62,7 @@ class HostSummaries:
             logger.warning("The last loop's summaries were lost with a host: %s.", brief(error))
 
     def _fetch(self, session: Any) -> None:
-        self._fetched = time.monotonic()
+        self._fetched = self._clock.monotonic()
         for line, event_writer in self._lines:
             for queued in zip(*line.call(session)):
                 event_writer.add_event(_event(*queued))

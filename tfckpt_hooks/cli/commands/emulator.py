@@ -7,9 +7,9 @@ import shlex
 
 import click
 
+from tfckpt_hooks.api import open_run
 from tfckpt_hooks.cli.output import Report, note, print_lines
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.storage.location import parse_location
 
 
 @click.command(short_help="Serve a folder as Cloud Storage, on loopback.")
@@ -25,8 +25,8 @@ def emulator(folder: str, port: int, faults: str | None) -> Report:
     """
     from tfckpt_hooks.testing._faults import load_plan
 
-    location = parse_location(folder, "DIR")
-    if location.bucket:
+    path = open_run(folder).dir
+    if path.startswith("gs://"):
         raise SettingError(f"DIR is where the emulator keeps objects. Give a folder, not {folder}.")
     try:
         plan = None if faults is None else load_plan(faults)
@@ -36,7 +36,7 @@ def emulator(folder: str, port: int, faults: str | None) -> Report:
         from tfckpt_hooks.testing._serve import serve
 
         with contextlib.suppress(KeyboardInterrupt):  # The usual way to end it.
-            serve(location.path, port, plan, _announce)
+            serve(path, port, plan, _announce)
     except ImportError as error:
         raise CheckpointError(f'{error}. Run: pip install "tfckpt-hooks[testing]"') from error
     except BrokenPipeError:

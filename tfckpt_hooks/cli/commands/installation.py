@@ -8,17 +8,9 @@ import click
 
 from tfckpt_hooks.cli.output import Report, print_lines
 from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.operations.machine import installed_version
 
-_PACKAGE_FOLDER = Path(__file__).absolute().parents[1]
-
-
-def installed_version(distribution: str) -> str | None:
-    from importlib import metadata  # Slow to import, and seldom needed.
-
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
+_PACKAGE_FOLDER = Path(__file__).absolute().parents[2]
 
 
 def print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 import google_crc32c
 
-from tfckpt_hooks.cli.installation import installed_version
 from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.operations.results import Check
 from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.policy.versions import release, tensorflow_problem
 from tfckpt_hooks.stage.stage import stage_folder
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.training.patches.versions import release, tensorflow_problem
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
 _TENSORFLOW_DISTRIBUTIONS = (
@@ -28,10 +27,13 @@ _TENSORFLOW_DISTRIBUTIONS = (
 _TESTED = {"mesh-tensorflow": ("0.1.16", "0.1.21"), "gin-config": ("0.3.0", "0.5.0")}
 
 
-class Check(NamedTuple):
-    name: str
-    status: str
-    detail: str
+def installed_version(distribution: str) -> str | None:
+    from importlib import metadata  # Slow to import, and seldom needed.
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def check_packages() -> list[Check]:

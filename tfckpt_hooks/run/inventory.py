@@ -1,17 +1,20 @@
-"""What a DIR holds, from its listing and its state file."""
+"""Every checkpoint in a folder, and whether TensorFlow would find one to load there."""
 
 from __future__ import annotations
 
 import os
 import re
-from typing import NamedTuple
+from typing import Collection, NamedTuple
 
-from tfckpt_hooks.cli.connection import Connection
-from tfckpt_hooks.cli.output import some_of
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
-from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family, group_steps, read_state
+from tfckpt_hooks.formats.state import State
+from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family, group_files
+from tfckpt_hooks.run.diagnosis import repair_command
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import NotFound
 
@@ -29,17 +32,21 @@ class Inventory(NamedTuple):
     size: int  # Of the objects outside those folders.
 
     @property
+    def state(self) -> State | None:
+        return self.stored.state
+
+    @property
     def steps(self) -> list[Checkpoint]:
         return family(self.checkpoints, self.basename)
 
     @property
     def latest_prefix(self) -> str | None:
-        return prefix_of(self.stored.state.latest) if self.stored.state else None
+        return prefix_of(self.state.latest) if self.state else None
 
     @property
     def retiring(self) -> set[str]:
         """Steps that a job is deleting, so it is no fault if they lack files."""
-        state = self.stored.state
+        state = self.state
         return {p for p, _ in state.retiring} - {prefix_of(state.latest)} if state else set()
 
     @property
@@ -102,21 +109,47 @@ class Inventory(NamedTuple):
         raise SettingError(f"{self.location} has no {wanted}. Its steps: {known}.")
 
 
-def take_inventory(connection: Connection) -> Inventory:
-    location, store = connection.location, connection.store
+class StateCheck(NamedTuple):
+    named: Named | None
+    problem: str | None
+
+    @property
+    def elsewhere(self) -> str | None:
+        """The checkpoint in another folder that the run starts from, as in fine-tuning."""
+        return self.named.path if self.named and not self.named.is_here else None
+
+    @property
+    def may_load(self) -> bool:
+        return self.named.verdict.may_load if self.named else not self.problem
+
+    @property
+    def unknown(self) -> str | None:
+        return self.named.verdict.unknown if self.named else None
+
+    def remedy(self, inventory: Inventory, whole: Collection[str]) -> str | None:
+        """A command that will work, given the prefixes of the `whole` checkpoints."""
+        usable = [checkpoint for checkpoint in inventory.checkpoints if checkpoint.prefix in whole]
+        has_fallback = any(step.prefix in whole for step in inventory.steps)
+        folder, refused = str(inventory.location), self.named and self.named.verdict.refused
+        if self.may_load or (has_fallback and not refused):
+            return repair_command(folder)
+        return repair_command(folder, inventory.handle(usable[-1])) if usable else None
+
+
+def take_inventory(reader: RunReader, location: Location) -> Inventory:
     if not location.bucket and os.path.isfile(location.path):
         raise SettingError(f"{location} is a file. Give the folder that holds the checkpoints.")
     # Read before the listing, so that it cannot name a step that a running job added since.
-    stored = read_state(store)
+    stored = reader.read_state()
     try:
-        pages = list(store.pages("", recursive=False))
+        pages = list(reader.pages("", False))
     except NotFound as error:
         raise SettingError(f"{error}.") from error
     objects = [info for page in pages for info in page.objects]
     named = prefix_of(stored.state.latest) if stored.state else None
     found = [
         step
-        for step in group_steps(objects, named)
+        for step in group_files(objects, named)
         if step.prefix == named or not _INPUT_PIPELINE.fullmatch(step.basename)
     ]
     basename = _choose_basename(stored, found)
@@ -128,16 +161,37 @@ def take_inventory(connection: Connection) -> Inventory:
     ]
     found.sort(key=lambda s: (bool(family([s], basename)), s.basename, s.step))
     if found and named is not None and step_of(named) < found[-1].step:
-        again = read_state(store)
+        again = reader.read_state()
         if again.state and prefix_of(again.state.latest) == found[-1].prefix:
             stored = again
     folders = sorted({folder for page in pages for folder in page.folders})
     return Inventory(location, stored, basename, found, folders, sum(i.size for i in objects))
 
 
-def number_of(checkpoint: Checkpoint) -> int | None:
-    """For JSON."""
-    return None if checkpoint.step == names.NO_STEP else checkpoint.step
+def check_state(reader: RunReader, inventory: Inventory) -> StateCheck:
+    stored, state = inventory.stored, inventory.state
+    if state is None:
+        # A checkpoint without a number is loaded by its name, and often comes without one.
+        harmless = stored.info is None and not inventory.steps
+        return StateCheck(
+            None, None if harmless else f"The state file cannot be used: {stored.problem}."
+        )
+    listed = iter([inventory.checkpoints])  # If a job has retired it since, it is looked up anew.
+    named = despite_races(lambda: reader.locate(state.latest, next(listed, ())))
+    problem = None
+    if stored.has_byte_order_mark:
+        problem = "The state file begins with a byte-order mark, which TensorFlow cannot read."
+    elif state.discarding:
+        problem = "The state file records a rollback that was not finished."
+    elif named.checkpoint is None and not named.verdict.may_load:
+        where = "here" if named.is_here else "there, nor here"
+        problem = f"The state file names {state.latest}, which is not {where}."
+    elif not named.verdict.may_load:
+        what = "cannot be loaded" if named.verdict.refused else "is not whole"
+        problem = f"The state file names {state.latest}, which {what}: {named.verdict.objection}."
+    elif named.is_here and reader.other_folder(state.latest):
+        problem = f"The state file names {state.latest}, in another folder. Was the run copied?"
+    return StateCheck(named, problem)
 
 
 def _is_lone_index(step: Checkpoint) -> bool:

@@ -8,12 +8,14 @@ import os
 from pathlib import Path
 from typing import Iterator
 
-from tfckpt_hooks.cli.checks import FAILED, OK, Check
-from tfckpt_hooks.cli.connection import Connection
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.operations.machine import FAILED, OK
+from tfckpt_hooks.operations.results import Check
 from tfckpt_hooks.policy.units import MIB, format_seconds, format_size
 from tfckpt_hooks.run.ownership import new_id
-from tfckpt_hooks.storage.store import ABSENT, Body, StoreError
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ABSENT, Body
 
 _FIRST_BYTES = MIB // 2
 _STREAMS, _STREAM_BYTES = 8, 4 * MIB
@@ -55,7 +57,7 @@ def check_writing(connection: Connection, step_size: int) -> list[Check]:
 def _measure_speed(connection: Connection, scratch: str) -> float:
     body = Body.of_bytes(os.urandom(_STREAM_BYTES))
     started = connection.clock.monotonic()
-    connection.workers.run_all(
+    connection.pool.run_all(
         functools.partial(connection.store.write, f"{scratch}{stream}", body, ABSENT)
         for stream in range(_STREAMS)
     )
@@ -70,7 +72,7 @@ def _describe_speed(speed: float, step_size: int) -> str:
 
 
 def _clean_up(connection: Connection, scratch: str) -> list[Check]:
-    connection.workers.close(_SETTLE_LIMIT)  # After Ctrl-C, writes may still be under way.
+    connection.pool.wait_until_idle(_SETTLE_LIMIT)  # After Ctrl-C, writes may still be under way.
     try:
         for info in list(connection.store.list(scratch)):
             connection.store.delete(info.name, info.generation)

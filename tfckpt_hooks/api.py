@@ -1,0 +1,218 @@
+"""`open_run`: everything that the `tfckpt` command does to a run, for programs."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from typing import Any, Callable, Iterator, TypeVar
+
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.operations import doctor, gc, listing, local_stage, pins, push, repair, verify
+from tfckpt_hooks.operations.results import (
+    Check,
+    CheckpointInfo,
+    GcPlan,
+    Listing,
+    OnProgress,
+    PinResult,
+    PushResult,
+    RepairPlan,
+    StageInfo,
+    Verification,
+)
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.policy.units import parse_seconds
+from tfckpt_hooks.run import integrity
+from tfckpt_hooks.run.inventory import Inventory, take_inventory
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.stage.stage import Stage, parse_staging_dir
+from tfckpt_hooks.storage.connection import Connection, connect
+from tfckpt_hooks.storage.location import parse_location
+
+Plan = TypeVar("Plan", GcPlan, RepairPlan)
+_BUCKET_REQUESTS_PER_SECOND = 1000  # What a new bucket takes in writes; it takes more in reads.
+
+
+def open_run(
+    dir: str | os.PathLike[str],
+    *,
+    deadline: float | str = 120,
+    staging_dir: str | os.PathLike[str] | None = None,
+    user_project: str | None = None,
+) -> Run:
+    """Opens any TensorFlow run, without importing TensorFlow. Nothing is sent yet.
+
+    Args:
+        dir: Its `model_dir`: gs://BUCKET/FOLDER or a folder.
+        deadline: How long to retry a failing request, in seconds or as text such as "15m".
+        staging_dir: The job's, if it set one.
+        user_project: The project that pays for a requester-pays bucket.
+    """
+    return Run(dir, deadline, staging_dir, user_project)
+
+
+class Run:
+    """Made by `open_run`. Every method raises CheckpointError, and none prints.
+
+    A `step` is a checkpoint's number or its name. `progress` is called with a ProgressUpdate five
+    times a second, on another thread, and once more as each activity ends.
+    """
+
+    def __init__(
+        self,
+        dir: str | os.PathLike[str],
+        deadline: float | str,
+        staging_dir: str | os.PathLike[str] | None,
+        user_project: str | None,
+    ) -> None:
+        self._location = parse_location(dir, "DIR")
+        self._deadline = parse_seconds(deadline, "deadline")
+        self._staging_dir = parse_staging_dir(staging_dir)
+        self._stage_must_exist = staging_dir is not None
+        self._user_project = user_project
+        self._opened: Connection | None = None
+        self._closed = False
+
+    def __enter__(self) -> Run:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Run({self.dir!r})"
+
+    @property
+    def dir(self) -> str:
+        return str(self._location)
+
+    def close(self) -> None:
+        """Cuts whatever is in flight."""
+        self._closed = True
+        if self._opened:
+            self._opened.close()
+
+    def checkpoints(self) -> tuple[CheckpointInfo, ...]:
+        """Oldest first, and the state file's own family last. Empty if there are none yet."""
+        with _explaining_errors():
+            return listing.list_checkpoints(self._reader(integrity.SIZES), self._location)
+
+    def listing(self) -> Listing:
+        """The checkpoints, the stage on this machine, and whatever is wrong at a glance."""
+        with _explaining_errors():
+            return listing.list_run(self._reader(integrity.SIZES), self._location, self._stage())
+
+    def stage(self) -> StageInfo | None:
+        """What is staged on this machine. It asks no bucket, so it also answers in an outage."""
+        with _explaining_errors():
+            stage = self._stage()
+            return local_stage.describe_stage(stage, {}) if stage else None
+
+    def verify(
+        self, step: int | str | None = None, *, deep: bool = False, progress: OnProgress = None
+    ) -> Verification:
+        """Checks every checkpoint and the state file, or one `step`. `deep` reads every tensor."""
+        with _explaining_errors():
+            reader = self._reader(integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS)
+            return verify.verify(self._connection(), reader, _choice(step), deep, progress)
+
+    def pin(self, step: int | str) -> PinResult:
+        """Keeps it from retention, also that of a job which is running now."""
+        with _explaining_errors():
+            return pins.pin(self._connection().store, self._reader(), self._inventory(), str(step))
+
+    def unpin(self, step: int | str) -> PinResult:
+        with _explaining_errors():
+            return pins.unpin(self._connection().store, self._inventory(), str(step))
+
+    def push(
+        self,
+        source: str | os.PathLike[str],
+        step: int | str | None = None,
+        *,
+        progress: OnProgress = None,
+    ) -> PushResult:
+        """Commits a dead job's stage, or a local folder of checkpoints. It stops a running job."""
+        with _explaining_errors():
+            origin = parse_location(source, "SOURCE")
+            return push.push(self._connection, self._location, origin, _choice(step), progress)
+
+    def plan_repair(
+        self, step: int | str | None = None, *, progress: OnProgress = None
+    ) -> RepairPlan:
+        """What it takes to mend the state file, or to roll back to `step`. It changes nothing."""
+        with _explaining_errors():
+            work = repair.Repair(self._connection(), self._reader(), self._stage(), _choice(step))
+            return self._guarded(work.plan(progress))
+
+    def plan_gc(self, *, older_than: float | str = "24h") -> GcPlan:
+        """What dead saves left, and nobody has touched for that long. It changes nothing."""
+        with _explaining_errors():
+            seconds = parse_seconds(older_than, "older_than", zero=True)
+            self._stage()
+            plan = gc.plan_gc(self._connection(), self._inventory(), self._stage, seconds)
+            return self._guarded(plan)
+
+    def doctor(self) -> tuple[Check, ...]:
+        """Whether a job on this machine could save here. It writes and deletes up to 33 MiB."""
+        with _explaining_errors():
+            return doctor.doctor(self._location, self._connection, self._staging_dir)
+
+    def _connection(self) -> Connection:
+        if self._closed:
+            raise CheckpointError(f"{self!r} is closed. Use it, and its plans, inside the `with`.")
+        if self._opened is None:
+            location, deadline, clock = self._location, self._deadline, Clock()
+            # Waits and stalls shrink with the deadline, so that a short one holds several tries.
+            retry = RetryPolicy(
+                initial_delay=min(0.5, deadline / 5),
+                max_delay=min(30, deadline / 5),
+                deadline=deadline,
+                stall_timeout=min(60, max(2, deadline / 4)),
+            )
+            requests = _BUCKET_REQUESTS_PER_SECOND if location.bucket else None
+            rate, events = RateLimit(requests_per_second=requests), EventLog(clock.time)
+            self._opened = connect(location, retry, rate, self._user_project, clock, events)
+        return self._opened
+
+    def _reader(self, depth: int = integrity.CHECKSUMS) -> RunReader:
+        connection = self._connection()
+        return RunReader(connection.store, connection.open_folder, depth)
+
+    def _inventory(self) -> Inventory:
+        return take_inventory(self._reader(), self._location).require_run()
+
+    def _stage(self) -> Stage | None:
+        # A typo would read as "nothing is staged", and gc would delete what the stage needs.
+        if self._stage_must_exist and not self._staging_dir.is_dir():
+            raise SettingError(
+                f"staging_dir (--staging-dir) {self._staging_dir} is not a folder. Check the "
+                "spelling, or leave it out."
+            )
+        return local_stage.find_stage(self._staging_dir, self._location)
+
+    def _guarded(self, plan: Plan) -> Plan:
+        carry_out: Callable[[OnProgress], Any] = plan._apply
+
+        def apply(progress: OnProgress) -> Any:
+            self._connection()
+            with _explaining_errors():
+                return self._guarded(carry_out(progress))
+
+        return dataclasses.replace(plan, _apply=apply)
+
+
+def _choice(step: int | str | None) -> str | None:
+    return None if step is None else str(step)
+
+
+@contextlib.contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(str(error)) from error

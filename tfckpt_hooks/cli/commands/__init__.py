@@ -1,0 +1,1 @@
+"""Each command parses its flags, calls a `Run`, and renders what that returns."""

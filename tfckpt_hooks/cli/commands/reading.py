@@ -1,0 +1,149 @@
+"""`tfckpt ls`, `verify` and `doctor`."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from typing import Any
+
+import click
+
+from tfckpt_hooks.api import open_run
+from tfckpt_hooks.cli import options, progress
+from tfckpt_hooks.cli.output import Report, age, fields, note, table
+from tfckpt_hooks.errors import RetriesExhausted
+from tfckpt_hooks.operations.results import CheckpointInfo, Listing, StageInfo
+from tfckpt_hooks.policy.units import count, format_size, some_of
+
+_DEADLINE = 20.0
+_DEADLINE_WITH_A_STAGE = 2.0  # In an outage, the stage is what the caller wants to see.
+_LISTED = "step prefix=name format size saved updated shards whole latest pinned retiring"
+
+
+@click.command(short_help="List the checkpoints, and what is still staged here.")
+@options.run(deadline=None)
+@options.staging_dir
+def ls(deadline: float | None, **where: Any) -> Report:
+    """List the checkpoints in DIR, and what is still staged on this machine.
+
+    "whole" here means that all of a checkpoint's files are there. `verify` checks their contents.
+    A request is retried for 20 s by default, or for 2 s if there is a stage to show.
+    """
+    stage = open_run(**where).stage()
+    has_news = stage and (stage.checkpoints or stage.in_use)
+    deadline = deadline or (_DEADLINE_WITH_A_STAGE if has_news else _DEADLINE)
+    with open_run(deadline=deadline, **where) as run:
+        try:
+            return _report_listing(run.dir, run.listing())
+        except RetriesExhausted as error:
+            if stage is None or not has_news:
+                raise
+            message = f"{error}. Only the stage is shown; to wait longer, use --deadline."
+    note(f"error: {message}")
+    failure = {"kind": "fault", "message": message}
+    data = {"dir": run.dir, "stage": _stage_data(stage), "error": failure}
+    return Report(False, _stage_lines(run.dir, stage), data)
+
+
+@click.command(short_help="Check the checkpoints against their indexes, and the state file.")
+@options.run(deadline="20s")
+@options.step("Check only this checkpoint, and not the state file.")
+@click.option("--deep", is_flag=True, help="Read every tensor, and name the bad one.")
+def verify(step: str | None, deep: bool, **where: Any) -> Report:
+    """Check each shard's size and CRC32C against its index, and check the state file.
+
+    In a bucket this takes only metadata, the indexes and any string tensors.
+    """
+    with open_run(**where) as run:
+        result = run.verify(step, deep=deep, progress=progress.display())
+    found = result.checkpoints
+    lines = [f"{one.label}: {problem}" for one in found for problem in one.problems]
+    lines += [f"{one.label}: not checked, since {one.unknown}." for one in found if one.unknown]
+    lines += result.problems
+    if found:
+        whole, size = sum(one.whole for one in found), format_size(sum(one.size for one in found))
+        lines.append(f"Whole: {whole:,} of {count(len(found), 'step')} ({size} checked).")
+    if result.ok and result.latest:
+        lines.append(f"The state file names {result.latest}.")
+    if result.remedy:
+        lines.append(f"For a plan to mend it: {result.remedy}")
+    steps = [fields(one, "step prefix=name whole problems unknown") for one in found]
+    data = {"dir": run.dir, "deep": deep, "steps": steps, "problems": result.problems}
+    return Report(result.ok, lines, data)
+
+
+@click.command(short_help="Check that a job on this machine could save to DIR.")
+@options.run(deadline="20s")
+@options.staging_dir
+def doctor(**where: Any) -> Report:
+    """Check installed versions, credentials, permissions, upload speed and staging room.
+
+    It writes up to 33 MiB under .tfckpt/tmp/ and deletes that again. A running job goes on.
+    """
+    with open_run(**where) as run:
+        checks = run.doctor()
+    width = max(len(check.name) for check in checks)
+    lines = [f"{check.status:<7}  {check.name:<{width}}  {check.detail}" for check in checks]
+    data = {"dir": run.dir, "checks": [dataclasses.asdict(check) for check in checks]}
+    return Report(all(check.status != "failed" for check in checks), lines, data)
+
+
+def _report_listing(dir: str, listing: Listing) -> Report:
+    found, stage = listing.checkpoints, listing.stage
+    lines = [f"{dir} has no step of its own."]
+    if found:
+        total = format_size(sum(one.size for one in found))
+        in_all = ("" if listing.folder_size_is_exact else "over ") + format_size(
+            listing.folder_size
+        )
+        lines = table([["step", "size", "age", "shards", "state"], *map(_row, found)])
+        lines.append(f"{count(len(found), 'step')}, {total}. The whole folder holds {in_all}.")
+    if listing.starts_from:
+        lines.append(f"It starts from {listing.starts_from}.")
+    if listing.unchecked:
+        lines.append(f"Not checked: {listing.unchecked}.")
+    lines += [*(_stage_lines(dir, stage) if stage else ()), *listing.problems]
+    if listing.remedy:
+        lines.append(f"Unless a job is saving right now: {listing.remedy}")
+    data = {
+        "dir": dir,
+        "steps": [fields(one, _LISTED) for one in found],
+        "stage": _stage_data(stage) if stage else None,
+        **fields(listing, "basename folder_size starts_from problems"),
+    }
+    return Report(not listing.problems, lines, data)
+
+
+def _row(one: CheckpointInfo) -> list[str]:
+    state = "V1 format" if one.format == "V1" else "whole" if one.whole else "partial"
+    marks = [mark for mark in ("latest", "pinned", "retiring") if getattr(one, mark)]
+    handle = one.name if one.label == one.name else str(one.step)
+    shards = str(one.shards or "?")
+    return [handle, format_size(one.size), age(one.saved), shards, ", ".join([state, *marks])]
+
+
+def _stage_data(stage: StageInfo) -> dict[str, Any]:
+    staged = stage.checkpoints
+    return {
+        **fields(stage, "folder in_use"),
+        "steps": [{**fields(one, "step size"), "whole": one.size is not None} for one in staged],
+        "disowned": [one.step for one in staged if one.refusal],
+    }
+
+
+def _stage_lines(dir: str, stage: StageInfo) -> list[str]:
+    lines = []
+    for one in stage.checkpoints:
+        size = "not fully written" if one.size is None else format_size(one.size)
+        lines.append(f"Staged here: step {one.step}, {size}")
+    for reason in sorted({one.refusal for one in stage.checkpoints if one.refusal}):
+        refused = [one for one in stage.checkpoints if one.refusal == reason]
+        command = shlex.join(["rm", "-r", *(one.folder for one in refused)])
+        lines.append(f"No restart publishes step {some_of([r.step for r in refused])}: {reason}.")
+        lines.append(f"To clear that from the stage: {command}")
+    if stage.in_use:
+        lines.append(f"A job is running here, with its stage in {stage.folder}.")
+    elif any(one.size is not None and not one.refusal for one in stage.checkpoints):
+        command = shlex.join(["tfckpt", "push", stage.folder, dir])
+        lines.append(f"No job holds the stage. Restart the job, or run: {command}")
+    return lines

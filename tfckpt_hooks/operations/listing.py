@@ -1,0 +1,77 @@
+"""What a run holds, and what is still staged for it on this machine."""
+
+from __future__ import annotations
+
+import itertools
+
+from tfckpt_hooks.formats.names import prefix_of
+from tfckpt_hooks.operations.local_stage import describe_stage, find_refusals
+from tfckpt_hooks.operations.results import CheckpointInfo, Listing
+from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run.inventory import Inventory, StateCheck, check_state, take_inventory
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.location import Location
+
+_MOST_PAGES = 20  # Of the folders below the run's, which may hold a whole data set.
+
+
+def list_checkpoints(reader: RunReader, location: Location) -> tuple[CheckpointInfo, ...]:
+    inventory = take_inventory(reader, location)
+    return _describe(reader, inventory, check_state(reader, inventory))
+
+
+def list_run(reader: RunReader, location: Location, stage: Stage | None) -> Listing:
+    inventory = take_inventory(reader, location)
+    if stage is None:
+        inventory.require_run()
+    check = check_state(reader, inventory)
+    checkpoints = _describe(reader, inventory, check)
+    problems = [check.problem] if check.problem else []
+    partial = [
+        inventory.handle(stored)
+        for stored, info in zip(inventory.checkpoints, checkpoints)
+        if not (info.whole or info.retiring)
+    ]
+    if partial:
+        problems.append(f"Steps that are not whole: {some_of(partial)}.")
+    every = itertools.chain.from_iterable(reader.pages(name, True) for name in inventory.folders)
+    pages = list(itertools.islice(every, _MOST_PAGES + 1))
+    whole = {info.name for info in checkpoints if info.whole}
+    return Listing(
+        basename=inventory.basename,
+        checkpoints=checkpoints,
+        folder_size=inventory.size + sum(info.size for page in pages for info in page.objects),
+        folder_size_is_exact=len(pages) <= _MOST_PAGES,
+        starts_from=check.elsewhere,
+        unchecked=None if check.problem else check.unknown,
+        stage=describe_stage(stage, find_refusals(stage, reader, inventory)) if stage else None,
+        problems=tuple(problems),
+        remedy=check.remedy(inventory, whole) if problems else None,
+    )
+
+
+def _describe(
+    reader: RunReader, inventory: Inventory, check: StateCheck
+) -> tuple[CheckpointInfo, ...]:
+    state, retiring, pins = inventory.state, inventory.retiring, reader.pins()
+    saved = dict(zip(map(prefix_of, state.paths), state.timestamps)) if state else {}
+    latest = None if check.elsewhere else inventory.latest_prefix
+    return tuple(
+        CheckpointInfo(
+            step=one.number,
+            name=one.prefix,
+            label=inventory.label(one),
+            path=reader.url(one.prefix),
+            format="V1" if one.is_v1 else "V2",
+            size=one.size,
+            saved=saved.get(one.prefix, one.updated),
+            updated=one.updated,
+            shards=one.shard_count,
+            whole=one.has_all_files and (one.prefix != latest or check.may_load),
+            latest=one.prefix == latest,
+            pinned=one.prefix in pins,
+            retiring=one.prefix in retiring,
+        )
+        for one in inventory.checkpoints
+    )

@@ -1,0 +1,37 @@
+"""Tells a caller's callback how far an activity has come."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from tfckpt_hooks.operations.results import OnProgress, ProgressUpdate
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.threads import repeating
+
+_INTERVAL = 0.2
+
+
+@contextlib.contextmanager
+def reporting(
+    clock: Clock,
+    callback: OnProgress,
+    activity: str,
+    total: int,
+    unit: str = "byte",
+    counted: Progress | None = None,
+) -> Iterator[Progress]:
+    """From a thread of its own, so that updates go on during a stall."""
+    progress = counted or Progress(clock)
+
+    def report(finished: bool = False) -> None:
+        if callback:
+            callback(ProgressUpdate(activity, min(progress.done, total), total, unit, finished))
+
+    try:
+        with repeating(clock, "progress", _INTERVAL, report):
+            yield progress
+        progress.done = total  # Some of the work may have turned out to be done already.
+    finally:
+        report(finished=True)

@@ -1,0 +1,84 @@
+"""Works out whether a source is a dead job's stage or a folder of checkpoints, and hands it on."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+from typing import Callable
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.operations.local_stage import find_stage
+from tfckpt_hooks.operations.push.folder import FolderPush
+from tfckpt_hooks.operations.push.source import read_source
+from tfckpt_hooks.operations.push.stage import push_stage
+from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.stage import Stage, stage_folder
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.location import Location, require_restorable
+
+_GENERATED_STAGE_NAME = re.compile(r".*-[0-9a-f]{16}")
+
+
+def push(
+    connect: Callable[[], Connection],
+    location: Location,
+    source: Location,
+    choice: str | None,
+    progress: OnProgress,
+) -> PushResult:
+    if source.bucket:
+        raise SettingError(f"SOURCE must be on this machine, not {source}. DIR comes second.")
+    require_restorable(location)
+    folder = Path(source.path)
+    stage = _find_stage_at(folder, location)
+    if stage and choice is not None:
+        raise SettingError("A stage is published whole and in order, so leave --step out.")
+    if not stage and (location.contains(folder) or _is_inside(location, source)):
+        raise SettingError(f"SOURCE and DIR overlap. Give a DIR that is apart from {source}.")
+    connection = connect()
+    reader = RunReader(connection.store, connection.open_folder)
+    if stage:
+        return push_stage(connection, reader, stage, progress)
+    checked = read_source(connection, source, choice, progress)
+    return FolderPush(connection, reader, checked, progress).run()
+
+
+def _find_stage_at(source: Path, location: Location) -> Stage | None:
+    """None if `source` has nothing to do with stages. Raises if it is another run's."""
+    source = source.resolve()
+    if source.parent.name == "steps" and _is_stage(source.parent.parent):
+        source = source.parent.parent
+    elif source.name == "steps" and _is_stage(source.parent):
+        source = source.parent
+    if _is_stage(source):
+        # A renamed stage no longer says whose it is; the check against the run then decides.
+        expected = stage_folder(source, location).name
+        if source.name != expected and _GENERATED_STAGE_NAME.fullmatch(source.name):
+            raise SettingError(
+                f"{source} is the stage of another model_dir than {location}, so nothing was "
+                "changed. Give DIR as the job had it; the stage's name begins with a hint."
+            )
+        return Stage(source, Disk())
+    stages = sorted(p.name for p in source.iterdir() if _is_stage(p)) if source.is_dir() else []
+    stage = find_stage(source, location) if stages else None
+    if stages and not stage:
+        raise SettingError(
+            f"{source} holds no stage for {location}, so nothing was changed. Give DIR as the job "
+            f"had it. Stages there: {some_of(stages)}."
+        )
+    return stage
+
+
+def _is_stage(folder: Path) -> bool:
+    stage = Stage(folder, Disk())
+    try:
+        return stage.steps.is_dir() and (stage.side.is_dir() or stage.lock_file.is_file())
+    except PermissionError:  # Such as lost+found, on a disk of its own.
+        return False
+
+
+def _is_inside(inner: Location, outer: Location) -> bool:
+    return not inner.bucket and outer.contains(Path(inner.path))

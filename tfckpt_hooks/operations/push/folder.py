@@ -1,0 +1,193 @@
+"""Adds local checkpoints to a run. It deletes none, and never moves the state file backwards."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
+from tfckpt_hooks.operations.local_stage import warn_of_takeover
+from tfckpt_hooks.operations.progress import reporting
+from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Source
+from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.operations.verify import examine_all
+from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.run.checkpoint import family
+from tfckpt_hooks.run.commit import Committer
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, repair_command
+from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import Named, RunReader
+from tfckpt_hooks.run.writer import RunWriter, take_over
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
+from tfckpt_hooks.transfer.upload import Uploader
+
+
+class _Plan(NamedTuple):
+    missing: list[StagedCheckpoint]
+    sends_config: bool
+    old_config: ObjectInfo | None
+    latest: str | None  # The prefix that the state file is to name; None to leave it alone.
+    state_lags: bool
+    obstacle: str | None  # What keeps the state file from naming a checkpoint that loads.
+    kept: str | None  # What the state file goes on naming, in place of SOURCE's latest.
+
+
+class FolderPush:
+    def __init__(
+        self, connection: Connection, reader: RunReader, source: Source, progress: OnProgress
+    ) -> None:
+        self._connection = connection
+        self._location, self._store = connection.location, connection.store
+        self._pool, self._clock = connection.pool, connection.clock
+        self._reader = reader
+        self._source = source
+        self._progress = progress
+
+    def run(self) -> PushResult:
+        plan, source = self._plan(), self._source
+        if plan.missing or plan.sends_config or plan.state_lags:
+            warn_of_takeover(self._location)
+            writer = take_over(self._reader, self._connection)
+            writer.load_state()
+            plan = self._plan()  # A job may have committed before the takeover.
+            # First, since an eval that sees a new step reads the config at once.
+            if plan.sends_config and source.operative_config is not None:
+                self._send_config(writer, source.operative_config, plan.old_config)
+            self._send(writer, plan.missing)
+            despite_races(lambda: self._write_state(writer, plan))
+        if plan.obstacle:
+            raise CheckpointError(plan.obstacle)
+        if plan.kept is not None and source.latest is not None:
+            logger.warning(
+                "The state file still names %s. To load SOURCE's latest instead: %s --yes",
+                plan.kept,
+                repair_command(str(self._location), source.latest),
+            )
+        published = tuple(staged.save.prefix for staged in plan.missing)
+        present = sorted({staged.save.prefix for staged in source.steps}.difference(published))
+        latest = names.prefix_of(plan.kept) if plan.kept else plan.latest
+        return PushResult(published, tuple(present), latest)
+
+    def _plan(self) -> _Plan:
+        reader, source = self._reader, self._source
+        inventory = take_inventory(reader, self._location)
+        diagnose_destination(reader, inventory, inventory.basename)
+        missing = self._find_missing(inventory)
+        check = check_state(reader, inventory)
+        latest = self._choose_latest(inventory, check.named)
+        kept = obstacle = None
+        if latest is None and check.named and check.may_load:
+            kept = check.named.path
+        elif latest is None and source.latest is not None:
+            obstacle = (
+                f"The steps are in DIR, but its state file names {inventory.latest_prefix}, which "
+                "is not whole, and push does not move that backwards. Run `tfckpt repair`."
+            )
+        is_named = latest == inventory.latest_prefix and not (check.problem or check.elsewhere)
+        old_config, config = reader.stat(OPERATIVE_CONFIG), source.operative_config
+        sends_config = config is not None
+        if config is not None and old_config:
+            # The config that is there stays, unless it is SOURCE that brings the latest step.
+            leads = any(staged.save.prefix == latest for staged in missing)
+            sends_config = leads and reader.crc_of(old_config) != Body.of_bytes(config).crc
+        lags = latest is not None and not is_named
+        return _Plan(missing, sends_config, old_config, latest, lags, obstacle, kept)
+
+    def _choose_latest(self, inventory: Inventory, named: Named | None) -> str | None:
+        """A run that loads is only ever moved on, to a later step of the same Saver."""
+        source, latest = self._source, self._source.latest
+        if latest is None:
+            return None
+        own = names.prefix_of(named.path) if named and named.is_here else ""
+        if named and named.verdict.may_load:
+            is_first = source.is_chosen and not inventory.checkpoints
+            if own == latest or _is_later(latest, own) or is_first:
+                return latest
+            return own if _is_later(own, latest) else None
+        if _is_later(own, latest):
+            return None
+        pushed = {staged.save.prefix for staged in source.steps}
+        others = [one for one in reversed(inventory.checkpoints) if one.prefix not in pushed]
+        later = (one for one in others if _is_later(one.prefix, latest))
+        return next((one.prefix for one in later if self._reader.examine(one).whole), latest)
+
+    def _find_missing(self, inventory: Inventory) -> list[StagedCheckpoint]:
+        reader, wanted = self._reader, {s.save.prefix: s for s in self._source.steps}
+        namesakes = [one for one in inventory.checkpoints if one.prefix in wanted]
+        for one, verdict in examine_all(self._connection, reader, namesakes, self._progress):
+            if verdict.problems:
+                continue
+            # An index holds every tensor's checksum, so whole ones with equal indexes are equal.
+            if not reader.holds(one.index_file, wanted.pop(one.prefix).index_file):
+                raise CheckpointError(
+                    f"{self._location} has a different {inventory.label(one)}, and a whole step "
+                    "is never rewritten, so nothing was pushed. Give another DIR."
+                )
+        return list(wanted.values())
+
+    def _send_config(self, writer: RunWriter, config: bytes, old: ObjectInfo | None) -> None:
+        if old:
+            where = writer.set_aside([old], "replaced-config")
+            logger.warning("The %s that was there is now in %s.", OPERATIVE_CONFIG, where)
+        self._store.write(OPERATIVE_CONFIG, Body.of_bytes(config), ABSENT)
+
+    def _send(self, writer: RunWriter, missing: list[StagedCheckpoint]) -> None:
+        store, size = self._store, sum(staged.size for staged in missing)
+        uploader = Uploader(store, self._pool, self._clock)
+        committer = Committer(writer, self._reader, uploader, self._connection)
+        with reporting(self._clock, self._progress, "Uploading", size, counted=uploader.total):
+            for staged in missing:
+                save = staged.save
+                committer.place_files(staged)
+                uploader.forget(save)
+                label = save.prefix if save.step == names.NO_STEP else f"step {save.step}"
+                logger.info("%s uploaded: %s.", label, format_size(staged.size))
+                parts = store.list(save.parts)
+                self._pool.run_all(
+                    functools.partial(store.delete, p.name, p.generation) for p in parts
+                )
+        store.remove_empty_folders(names.PARTS)
+
+    def _write_state(self, writer: RunWriter, plan: _Plan) -> None:
+        """Names the latest, and lists the pushed steps that come before it."""
+        if plan.latest is None:
+            return
+        stored, found = (
+            writer.load_state(),
+            take_inventory(self._reader, self._location).checkpoints,
+        )
+        by_prefix = {checkpoint.prefix: checkpoint for checkpoint in found}
+        latest = by_prefix.get(plan.latest)
+        if latest is None:
+            raise CheckpointError(
+                f"{plan.latest} was deleted from DIR during the push. Push again."
+            )
+        pushed = filter(None, (by_prefix.get(staged.save.prefix) for staged in self._source.steps))
+        diagnosis = pointing_at(stored, family(found, latest.basename), latest)
+        just_placed = {staged.save.prefix for staged in plan.missing}
+        if not diagnosis.state_names_newest and latest.prefix not in just_placed:
+            writer.fence(latest)
+        writer.swap_state(diagnosis._replace(unlisted=list(pushed)).sound_state(self._clock.time()))
+
+
+def diagnose_destination(reader: RunReader, inventory: Inventory, basename: str) -> Diagnosis:
+    """Refuses a run in mid-rollback: carrying one out needs a plan and --yes."""
+    steps = family(inventory.checkpoints, basename)
+    diagnosis = diagnose(reader, inventory.stored, steps, basename)
+    if diagnosis.rolled_back:
+        raise CheckpointError(
+            f"The state file of {inventory.location} asks for a rollback that has not been "
+            "carried out, so nothing was pushed. Run `tfckpt repair` on it first."
+        )
+    return diagnosis
+
+
+def _is_later(one: str, other: str) -> bool:
+    """Only among the numbered checkpoints of one Saver."""
+    (basename, step), (its_basename, its_step) = names.split_prefix(one), names.split_prefix(other)
+    return basename == its_basename and step > its_step != names.NO_STEP

@@ -1,0 +1,135 @@
+"""Checks a local checkpoint folder, and presents its steps as if they were staged."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import NamedTuple
+
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.manifest import (
+    MANIFEST,
+    SaveAttempt,
+    StagedCheckpoint,
+    StagedFile,
+    read_manifest,
+)
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.operations.progress import reporting
+from tfckpt_hooks.operations.results import OnProgress
+from tfckpt_hooks.policy.pacing import RateLimit, part_size
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.run.inventory import Inventory, take_inventory
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.location import Location
+from tfckpt_hooks.storage.store import ObjectInfo
+
+OPERATIVE_CONFIG = "operative_config.gin"
+
+
+class Source(NamedTuple):
+    steps: list[StagedCheckpoint]  # All whole.
+    latest: str | None  # The prefix that a copy is to load.
+    is_chosen: bool  # With --step.
+    operative_config: bytes | None
+
+
+def read_source(
+    connection: Connection, source: Location, choice: str | None, on_progress: OnProgress
+) -> Source:
+    folder = Path(source.path)
+    if (folder / MANIFEST).is_file() and (folder / names.INDEX).is_file():
+        return _read_loose_step(folder, choice)
+    reader = RunReader(
+        connection.open_folder(source.path, connection.retry), connection.open_folder
+    )
+    inventory = take_inventory(reader, source).require_run()
+    retiring = inventory.retiring
+    chosen = [one for one in inventory.checkpoints if one.prefix not in retiring]
+    chosen = chosen if choice is None else [inventory.require(choice)]
+    if not chosen:
+        raise SettingError(f"{source} holds no checkpoints. Give the folder that does.")
+    latest = _latest_of(reader, inventory) if choice is None else chosen[0].prefix
+    size, config = sum(one.size for one in chosen), folder / OPERATIVE_CONFIG
+    with reporting(connection.clock, on_progress, "Checking the source", size) as progress:
+        steps = [
+            _as_staged(_verified(reader, connection.pool, c, progress), folder) for c in chosen
+        ]
+    return Source(
+        steps, latest, choice is not None, config.read_bytes() if config.is_file() else None
+    )
+
+
+def _latest_of(reader: RunReader, inventory: Inventory) -> str | None:
+    """What TensorFlow loads from it; or if that is nothing, its newest numbered step."""
+    state, latest = inventory.state, inventory.latest_prefix
+    is_here = state and not reader.other_folder(state.latest)
+    if is_here and any(one.prefix == latest for one in inventory.checkpoints):
+        return latest
+    named = reader.locate(state.latest, inventory.checkpoints) if state else None
+    if named and not named.is_here and named.verdict.may_load:
+        raise CheckpointError(
+            f"The state file of {inventory.location} names {named.path}, in another folder, so a "
+            "copy would load other weights. Push that folder, or choose a checkpoint with --step."
+        )
+    if named and named.is_here and named.checkpoint:
+        return named.checkpoint.prefix
+    steps = [step for step in inventory.steps if step.prefix not in inventory.retiring]
+    return steps[-1].prefix if steps else None
+
+
+def _verified(
+    reader: RunReader, pool: ThreadPool, listed: Checkpoint, bytes_read: Progress
+) -> Checkpoint:
+    """With each file's CRC filled in, and without shards that the index does not know."""
+
+    def with_crc(info: ObjectInfo) -> ObjectInfo:
+        info = info._replace(crc=reader.crc_of(info))
+        bytes_read.advance(info.size)
+        return info
+
+    for _ in range(2):  # One bad read proves nothing.
+        infos = pool.run_all(functools.partial(with_crc, info) for info in listed.files.values())
+        files = dict(zip(listed.files, infos))
+        verdict = reader.examine(listed._replace(files=files), read_step=False)
+        if verdict.whole:
+            shards = reader.read_index(files[names.INDEX]).shard_count
+            own = {names.INDEX, names.META, *(names.data_suffix(n, shards) for n in range(shards))}
+            return listed._replace(files={s: info for s, info in files.items() if s in own})
+    state = "is not whole" if verdict.problems else "cannot be checked"
+    raise CheckpointError(
+        f"{listed.prefix} in {reader.url('').rstrip('/')} {state}: {verdict.objection}. Nothing "
+        "was pushed. Choose a whole checkpoint with --step."
+    )
+
+
+def _as_staged(one: Checkpoint, folder: Path) -> StagedCheckpoint:
+    files = sorted(StagedFile(suffix, i.size, i.crc or 0) for suffix, i in one.files.items())
+    # The same bytes get the same part names, so a second push finds what the first sent.
+    content = repr([(file.suffix, file.size, file.crc) for file in files])
+    save_id = hashlib.sha256(content.encode()).hexdigest()[:16]
+    size = part_size(one.size, RateLimit().max_concurrency)
+    save = SaveAttempt(one.prefix, one.step, save_id, one.updated, size, folder, f"{one.prefix}.")
+    return StagedCheckpoint("", save, tuple(files))
+
+
+def _read_loose_step(folder: Path, choice: str | None) -> Source:
+    """A step's folder that was set aside, or copied out of its stage."""
+    try:
+        staged = read_manifest(folder)
+    except FormatError as error:
+        raise CheckpointError(f"{folder} cannot be pushed: {error}.") from error
+    if choice not in (None, str(staged.save.step), staged.save.prefix):
+        raise SettingError(f"{folder} holds step {staged.save.step}. Leave --step out.")
+    remote = any(file.remote for file in staged.files)
+    problem = "its shards are not on this machine" if remote else find_local_damage(staged)
+    problem = problem or find_contradiction(staged)
+    if problem:
+        raise CheckpointError(f"{folder} cannot be pushed: {problem}.")
+    return Source([staged], staged.save.prefix, True, None)

@@ -1,0 +1,103 @@
+"""Finishes what a dead job staged, as its restart would."""
+
+from __future__ import annotations
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats.manifest import MANIFEST
+from tfckpt_hooks.operations.local_stage import warn_of_takeover
+from tfckpt_hooks.operations.progress import reporting
+from tfckpt_hooks.operations.push.folder import diagnose_destination
+from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.publish import recovery
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.side_files import SideFiles
+from tfckpt_hooks.run.inventory import take_inventory
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
+from tfckpt_hooks.stage.stage import Stage, stage_folder, step_in
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.locks import FileLock
+from tfckpt_hooks.transfer.upload import Uploader
+
+
+def push_stage(
+    connection: Connection, reader: RunReader, stage: Stage, progress: OnProgress
+) -> PushResult:
+    lock = FileLock(stage.lock_file)
+    with stage.explaining_errors():
+        if not lock.try_acquire(sign=True):
+            raise CheckpointError(
+                f"A live job (process {lock.holder}) holds the stage {stage.folder}, and commits "
+                "its steps itself. Wait for it, or stop it first."
+            )
+        try:
+            stage.create()  # A copy of it may lack the empty folders.
+            _require_true_manifests(stage)
+            return _push(connection, reader, stage, progress)
+        finally:
+            lock.release()
+
+
+def _require_true_manifests(stage: Stage) -> None:
+    for staged in stage.sealed_steps():
+        problem = find_contradiction(staged)
+        if problem and not find_local_damage(staged, read=False) and "manifest" in problem:
+            raise CheckpointError(
+                f"Staged step {staged.save.step} cannot be pushed: {problem}. Nothing was changed. "
+                f"Delete {staged.save.folder / MANIFEST} and push again, to have it rebuilt from "
+                "the step's files."
+            )
+
+
+def _push(
+    connection: Connection, reader: RunReader, stage: Stage, progress: OnProgress
+) -> PushResult:
+    """Plans first, since recovery sets aside what the run disagrees with, and DIR may be wrong."""
+    inventory = take_inventory(reader, connection.location)
+    basename = stage.basename() or inventory.basename
+    diagnosis = diagnose_destination(reader, inventory, basename)
+    # A renamed stage cannot vouch for a run that has lost its id.
+    is_its_own = stage.folder.name == stage_folder(stage.folder, connection.location).name
+    run_id = recovery.run_id_of(reader, stage) if is_its_own else reader.run_id()
+    plan = recovery.plan(reader, stage, diagnosis, run_id)
+    has_side_files = not plan.disagreement and any(stage.side.iterdir())
+    sends_side_files = has_side_files and (plan.placed or not stage.sealed_steps())
+    if plan.waiting or (plan.placed and not diagnosis.state_names_newest) or sends_side_files:
+        return _recover(connection, reader, stage, plan, basename, progress)
+    # Only the stage needs tidying, and that is no reason to stop a job.
+    problems = list(filter(None, (recovery.describe_loss(stage, path) for path in plan.unsealed)))
+    problems += [recovery.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
+    for staged in plan.done:
+        stage.discard(staged.save.folder)
+    if plan.placed:
+        stage.release(plan.placed)
+    present = tuple(staged.save.prefix for staged in (*plan.done, plan.placed) if staged)
+    if not present and stage.sealed_steps():
+        problems.append(
+            "Nothing was changed. Check DIR. To publish a sound step regardless, copy its "
+            "folder out of the stage and push the copy."
+        )
+    newest = diagnosis.newest
+    return PushResult((), present, newest.prefix if newest else None, tuple(problems))
+
+
+def _recover(
+    connection: Connection,
+    reader: RunReader,
+    stage: Stage,
+    plan: recovery.RecoveryPlan,
+    basename: str,
+    progress: OnProgress,
+) -> PushResult:
+    uploader = Uploader(connection.store, connection.pool, connection.clock)
+    publisher = Publisher(connection, reader, uploader, stage, 0, connection.pool)
+    warn_of_takeover(connection.location)
+    size = sum(staged.size for staged in plan.waiting)
+    with reporting(connection.clock, progress, "Uploading", size, counted=uploader.total):
+        result = publisher.recover(basename)
+        side_files = SideFiles(connection, stage, publisher.confirm_ownership)
+        side_files.load()
+        side_files.send()
+    present = {plan.placed.save.prefix}.difference(result.committed) if plan.placed else ()
+    latest = publisher.state.latest if publisher.state else None
+    return PushResult(tuple(result.committed), tuple(present), latest, tuple(result.problems))

@@ -1,0 +1,160 @@
+"""What a `Run` returns. Sizes are bytes, and times Unix seconds. Later releases may add fields.
+
+A `step` is None for a checkpoint whose name ends in no number. A `label` is what messages call a
+checkpoint: "step 100", or its name. A `remedy` is a command that will work, if there is one.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Callable, Optional
+
+
+@dataclass(frozen=True)
+class ProgressUpdate:
+    activity: str
+    done: int
+    total: int
+    unit: str  # "byte", "checkpoint" or "object".
+    finished: bool  # The last update of this activity, also if it failed.
+
+
+OnProgress = Optional[Callable[[ProgressUpdate], object]]
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    step: int | None
+    name: str
+    label: str
+    path: str  # To restore.
+    format: str  # "V1" or "V2".
+    size: int
+    saved: float  # When its snapshot was taken, if the state file says; else as `updated`.
+    updated: float
+    shards: int | None
+    whole: bool  # By its files' names. `verify` checks their contents.
+    latest: bool
+    pinned: bool
+    retiring: bool
+
+
+@dataclass(frozen=True)
+class StagedInfo:
+    step: int
+    folder: str
+    size: int | None  # None unless it was fully written.
+    refusal: str | None = None  # Why no restart would commit it.
+
+
+@dataclass(frozen=True)
+class StageInfo:
+    folder: str
+    in_use: bool
+    checkpoints: tuple[StagedInfo, ...]
+
+
+@dataclass(frozen=True)
+class Listing:
+    basename: str  # Of the checkpoints that a bare number means.
+    checkpoints: tuple[CheckpointInfo, ...]
+    folder_size: int
+    folder_size_is_exact: bool
+    starts_from: str | None  # A checkpoint in another folder, if the state file names one.
+    unchecked: str | None  # Why the latest could not be judged.
+    stage: StageInfo | None
+    problems: tuple[str, ...]
+    remedy: str | None
+
+
+@dataclass(frozen=True)
+class CheckpointVerdict:
+    step: int | None
+    name: str
+    label: str
+    size: int
+    problems: tuple[str, ...]  # Proven damage.
+    unknown: str | None = None  # Why it could not be judged.
+
+    @property
+    def whole(self) -> bool:
+        return not self.problems and not self.unknown
+
+
+@dataclass(frozen=True)
+class Verification:
+    checkpoints: tuple[CheckpointVerdict, ...]
+    latest: str | None  # What the state file names, if that was checked.
+    problems: tuple[str, ...]  # Of the run as a whole.
+    remedy: str | None
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems and all(checkpoint.whole for checkpoint in self.checkpoints)
+
+
+@dataclass(frozen=True)
+class RepairPlan:
+    latest_step: int | None
+    latest_name: str | None
+    unchecked: str | None  # Why that one could not be judged.
+    problems: tuple[str, ...]
+    damaged: tuple[CheckpointVerdict, ...]
+    rolled_back: tuple[int, ...]
+    disowned: tuple[int, ...]  # Steps staged here, which no restart commits afterwards.
+    actions: tuple[str, ...]  # In words. Empty if there is nothing to repair.
+    obstacle: str | None  # Why `apply` will refuse.
+    applied: bool
+    _apply: Callable[[OnProgress], RepairPlan] = field(repr=False, compare=False)
+
+    def apply(self, *, progress: OnProgress = None) -> RepairPlan:
+        """Takes the run over, which stops its job, and plans afresh. Returns what was done."""
+        return self._apply(progress)
+
+
+@dataclass(frozen=True)
+class Leftover:
+    """Objects that one save left, and that go or stay together."""
+
+    name: str
+    size: int
+    updated: float
+    kept_because: str | None = None
+
+
+@dataclass(frozen=True)
+class GcPlan:
+    garbage: tuple[Leftover, ...]
+    kept: tuple[Leftover, ...]
+    size: int  # To be freed; or once `applied`, freed.
+    applied: bool
+    _apply: Callable[[OnProgress], GcPlan] = field(repr=False, compare=False)
+
+    def apply(self, *, progress: OnProgress = None) -> GcPlan:
+        """Deletes the `garbage`, less any object that has been written again since."""
+        return self._apply(progress)
+
+
+@dataclass(frozen=True)
+class PushResult:
+    """Checkpoints are given by name."""
+
+    published: tuple[str, ...]
+    present: tuple[str, ...]  # Found in the run already.
+    latest: str | None
+    problems: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class PinResult:
+    step: int | None
+    label: str
+    pinned: bool
+    changed: bool
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: str  # "ok", "warning" or "failed".
+    detail: str

@@ -1,0 +1,116 @@
+"""The loops that commit the queue and clean up behind it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from typing import Callable, Iterator
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
+from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.publisher import CheckpointLost, Publisher
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import Turns
+from tfckpt_hooks.runtime.waiting import wait_until
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.transfer.upload import Superseded
+
+_IDLE_SECONDS = 1.0
+
+
+class CommitLoop:
+    def __init__(
+        self, publisher: Publisher, queue: StageQueue, health: Health, clock: Clock
+    ) -> None:
+        self.on_lost: Callable[[int], None] = lambda step: None
+        self._publisher = publisher
+        self._queue = queue
+        self._health = health
+        self._clock = clock
+        self._committing, self._cleaning = Turns(clock), Turns(clock)
+        self._has_spent_parts = False
+        self._staged_before_loss: float = math.inf
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        with self._committing.take(), self._cleaning.take():
+            yield
+
+    def run_commits(self) -> None:
+        while True:
+            wait_until(self._clock, lambda: self._queue.steps, _IDLE_SECONDS, self._clock.check)
+            self._clock.check()
+            with self._committing.take():
+                self._health.committing_since = self._clock.monotonic()
+                self.commit_next()
+                self._health.committing_since = math.inf
+
+    def run_cleaning(self) -> None:
+        """Beside the commits, so that no number of deletes holds one up."""
+        clock, more = self._clock, False
+        while True:
+            idle = 0 if more else _IDLE_SECONDS
+            wait_until(clock, lambda: self._has_spent_parts, idle, clock.check)
+            with self._cleaning.take():
+                self._collect_parts()
+                more = not clock.hurried and self._publisher.retire_some()
+
+    def commit_next(self) -> None:
+        """Or stops short, where a newer step comes to be more urgent."""
+        staged = self._next()
+        if staged and staged.save.step < (self._publisher.committed_step or 0):
+            for doomed in self._publisher.superfluous(self._queue.steps):
+                if self._queue.claim(doomed):
+                    self._publisher.skip(doomed)
+                    self._done_with(doomed)
+            staged = self._next()
+        if staged is None or not self._queue.claim(staged):
+            return
+        try:
+            self._publisher.publish(staged)
+            self._staged_before_loss = math.inf
+        except Superseded:
+            return
+        except CheckpointLost as loss:
+            self._give_up(staged, loss)
+        self._health.last_commit = self._clock.monotonic()
+        self._queue.note_progress()
+        self._done_with(staged)
+
+    def tidy_up(self, retire: bool) -> None:
+        """After the last commit. Retired checkpoints go without waiting out their grace."""
+        with self._cleaning.take():
+            self._collect_parts()
+            if retire:
+                self._publisher.retire(waive_grace=True)
+
+    def is_superseded(self, save: SaveAttempt) -> bool:
+        sending = self._queue.sending
+        return sending is not None and sending.save is save and self._next() is not sending
+
+    def _collect_parts(self) -> None:
+        if self._has_spent_parts:
+            self._has_spent_parts = False
+            self._publisher.collect_parts()
+
+    def _next(self) -> StagedCheckpoint | None:
+        return self._queue.next(self._publisher.committed_step, self._clock.hurried)
+
+    def _done_with(self, staged: StagedCheckpoint) -> None:
+        self._has_spent_parts = True
+        self._queue.remove(staged)
+
+    def _give_up(self, staged: StagedCheckpoint, loss: CheckpointLost) -> None:
+        """Training goes on, unless what it stages after a loss is lost too."""
+        save = staged.save
+        self._publisher.report_lost(staged, loss)
+        self.on_lost(save.step)
+        if save.time >= self._staged_before_loss:
+            self._done_with(staged)
+            raise CheckpointError(
+                f"{loss}, and so was the one before it. Check the disk of "
+                f"{save.folder.parents[1]}, and what else deletes files there or under .tfckpt/ "
+                "in model_dir. Then restart the job."
+            )
+        self._staged_before_loss = min(self._staged_before_loss, self._clock.time())

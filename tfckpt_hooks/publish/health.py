@@ -1,0 +1,58 @@
+"""Whether a job's saves are moving, and the first failure that stopped them."""
+
+from __future__ import annotations
+
+import math
+from typing import Callable
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.runtime.clock import Cancelled, Clock
+from tfckpt_hooks.runtime.waiting import Stuck
+
+
+class Health:
+    """A failure in the background is kept here, for the training thread to raise."""
+
+    def __init__(
+        self,
+        clock: Clock,
+        events: EventLog,
+        deadline: float,
+        last_upload: Callable[[], float],
+        describe_hang: Callable[[], str],
+    ) -> None:
+        self.failure: CheckpointError | None = None
+        self.can_stage = True  # After a failure too, if that was the bucket's.
+        self.last_commit = -math.inf
+        self.committing_since = math.inf
+        # A failing request gives up at the deadline by itself, and can say more about why.
+        self.hang_limit = deadline + min(deadline, 60)
+        self._clock = clock
+        self._events = events
+        self._last_upload = last_upload
+        self._describe_hang = describe_hang
+
+    def last_progress(self) -> float:
+        return max(self.last_commit, self._last_upload())
+
+    def check(self) -> None:
+        idle = self._clock.monotonic() - max(self.committing_since, self.last_progress())
+        if idle >= self.hang_limit and not self.failure:
+            gave_up = f"Gave up after {format_seconds(idle)} without progress."
+            self.fail(Stuck(f"{gave_up} {self._describe_hang()}"), can_stage=True)
+        if self.failure:
+            raise self.failure
+
+    def fail(self, error: BaseException, can_stage: bool = False) -> None:
+        if not isinstance(error, CheckpointError):
+            cause, error = error, CheckpointError(f"The checkpoint writer failed: {error!r}")
+            error.__cause__ = cause
+        if isinstance(error, Cancelled) or isinstance(error.__cause__, Cancelled):
+            return
+        self.can_stage &= can_stage
+        if self.failure is None:
+            self.failure = error
+            self._events.tell("failed", str(error))
+            self._clock.wake()

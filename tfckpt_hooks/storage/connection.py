@@ -1,0 +1,109 @@
+"""An open `model_dir`: its store, with the retries, threads and clock that its users share."""
+
+from __future__ import annotations
+
+import dataclasses
+import random
+from pathlib import Path
+from typing import Any
+
+from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.storage.folder import FolderStore
+from tfckpt_hooks.storage.location import Location, parse_location
+from tfckpt_hooks.storage.pacing import PacedStore, Pacer
+from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
+from tfckpt_hooks.storage.store import Store
+
+IAM_SECONDS = 600.0
+JOIN_LIMIT = 2.0
+_GCS_NAME_INTERVAL = 1.0
+_BRIEF_ATTEMPTS = 8
+_GLANCE = RetryPolicy(initial_delay=0.25, max_delay=1, deadline=5, stall_timeout=5)
+
+
+@dataclasses.dataclass
+class Connection:
+    """`store` retries by the policy, `brief_store` gives up soon, and `single_attempts` never."""
+
+    location: Location
+    single_attempts: Store
+    pacer: Pacer
+    retry: RetryPolicy
+    clock: Clock
+    rng: random.Random
+    pool: ThreadPool
+    events: EventLog
+    user_project: str | None = None
+
+    def __post_init__(self) -> None:
+        self.replies = Progress(self.clock)
+        self._retrier = self.new_retrier()
+        self.store = RetryingStore(self.single_attempts, self._retrier, self.clock)
+        brief = self.new_retrier(
+            max_attempts=_BRIEF_ATTEMPTS, max_delay=min(self.retry.max_delay, 2)
+        )
+        self.brief_store = RetryingStore(self.single_attempts, brief, self.clock)
+
+    def new_retrier(self, **changes: Any) -> Retrier:
+        policy = dataclasses.replace(self.retry, **changes)
+        return Retrier(policy, self.clock, self.rng, self.events.note_retry, self.replies.advance)
+
+    def wait_for_permissions(self) -> None:
+        """From now on. What was allowed at the start may soon be again."""
+        self._retrier.forbidden_limit = IAM_SECONDS
+
+    def open_folder(self, folder: str, retry: RetryPolicy = _GLANCE) -> Store:
+        """Another one, for the caller to close."""
+        store = self.open_unretried(folder, retry)
+        return RetryingStore(store, Retrier(retry, self.clock, random.Random()), self.clock)
+
+    def open_unretried(self, folder: str, retry: RetryPolicy | None = None) -> Store:
+        pacer, place = (
+            Pacer(RateLimit(requests_per_second=None), self.clock),
+            parse_location(folder),
+        )
+        return _open_store(place, retry or self.retry, pacer, self.clock, self.user_project)
+
+    def close(self) -> None:
+        """Cuts whatever is in flight."""
+        self.clock.cancel()
+        self.store.close()
+        self.pool.wait_until_idle(JOIN_LIMIT)
+
+
+def connect(
+    location: Location,
+    retry: RetryPolicy,
+    rate: RateLimit,
+    user_project: str | None,
+    clock: Clock,
+    events: EventLog,
+    low_priority: bool = False,
+) -> Connection:
+    """Sends nothing."""
+    pacer = Pacer(rate, clock)
+    store = _open_store(location, retry, pacer, clock, user_project)
+    # More threads than connections, so that one that is backing off leaves none idle.
+    pool = ThreadPool(clock, 2 * rate.max_concurrency, "request", low_priority)
+    rng = random.Random()  # Our own, since training code often seeds the shared one.
+    return Connection(location, store, pacer, retry, clock, rng, pool, events, user_project)
+
+
+def _open_store(
+    location: Location, retry: RetryPolicy, pacer: Pacer, clock: Clock, user_project: str | None
+) -> Store:
+    """A paced store that makes one attempt at each request."""
+    if location.bucket is None:
+        return PacedStore(FolderStore(Path(location.path), clock), pacer, clock, name_interval=0)
+    # Google's libraries are slow to import, and a folder does not need them.
+    from tfckpt_hooks.storage.gcs import GcsStore
+    from tfckpt_hooks.storage.gcs_client import GcsClient
+
+    client = GcsClient(retry.stall_timeout, pacer.max_concurrency, user_project)
+    store = GcsStore(location.bucket, location.path, client)
+    return PacedStore(store, pacer, clock, _GCS_NAME_INTERVAL)

@@ -1,0 +1,121 @@
+"""A job's TensorFlow sessions, one after another."""
+
+from __future__ import annotations
+
+from typing import Any, Callable
+
+from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.publisher import Recovery
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.training.patches import tpu
+from tfckpt_hooks.training.patches.loop import TrainingLoop
+from tfckpt_hooks.training.patches.session import SessionGuard
+from tfckpt_hooks.training.rebuilds import Rebuilds
+from tfckpt_hooks.training.restore import require_step, restore
+from tfckpt_hooks.training.roll_call import RollCall
+from tfckpt_hooks.training.routes.choice import is_remote
+from tfckpt_hooks.training.run_watch import RunWatch
+from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.status import Steps
+from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS
+from tfckpt_hooks.training.tpu_loops import TpuLoops
+
+
+class Sessions:
+    def __init__(
+        self,
+        loop: TrainingLoop,
+        graph: SnapshotGraph,
+        saver: SnapshotSaver,
+        host_summaries: HostSummaries,
+        tpu_loops: TpuLoops | None,
+        steps: Steps,
+        connection: Connection,
+        reader: RunReader,
+        health: Health,
+        idle_limit: float,
+    ) -> None:
+        self.has_worked = False
+        self.is_on_tpu = tpu_loops is not None
+        self._loop = loop
+        self._graph = graph
+        self._saver = saver
+        self._host_summaries = host_summaries
+        self._tpu_loops = tpu_loops
+        self._steps = steps
+        self._connection, self._clock, self._retry = connection, connection.clock, connection.retry
+        self._reader = reader
+        self._health = health
+        self._idle_limit = idle_limit
+        self._rebuilds = Rebuilds(connection.retry, connection.clock, connection.rng)
+        self._recovery = Recovery()
+        self._guard: SessionGuard | None = None
+        self._watch: RunWatch | None = None
+
+    @property
+    def dead_feed(self) -> Exception | None:
+        return self._watch.dead_feed if self._watch else None
+
+    def open(self, recovery: Recovery, create: Callable[[], Any]) -> Any:
+        """`create` is TensorFlow's own, which calls `restore` and then starts the hooks."""
+        self._recovery, self._watch = recovery, None
+        try:
+            return create()
+        except PREEMPTION_ERRORS as error:
+            self._rebuilds.note_cause(error)
+            raise
+
+    def restore(self, create: Callable[[str | None], Any]) -> Any:
+        loop, clock, start, saver = self._loop, self._clock, self._recovery, self._saver
+        size, remote = self._graph.tensor_bytes, is_remote(loop.target)
+        session = restore(self._connection, self._health, start.path, create, size, self.has_worked)
+        if self._tpu_loops:
+            self._tpu_loops.share_reads(session)
+        silent_hosts = RollCall(clock, loop.addresses).silent_hosts if remote else list
+        if remote or self.is_on_tpu:
+            self._watch = RunWatch(silent_hosts, clock, self._retry.deadline)
+        overwrites, idle_limit = self._graph.is_overwritten_by, self._idle_limit
+        self._guard = SessionGuard(
+            session, saver, clock, idle_limit, overwrites, self._watch, self._before_close
+        )
+        self._steps.current = self._steps.first = int(session.run(loop.global_step))
+        require_step(start, self._steps.first, shared_workers=remote)
+        saver.start_session(start.step, silent_hosts)
+        return session
+
+    def restore_inputs(self, session: Any) -> None:
+        for pipeline in self._graph.input_pipelines:
+            pipeline.restore(session, self._steps.first, self._connection, self._reader)
+
+    def note_start(self, session: Any) -> None:
+        """Once every hook has started."""
+        step = self._recovery.step
+        if step is not None and self._saver.last_step == step:
+            self._saver.warm_up(session, step)
+        self.has_worked = True
+
+    def handle_feed_error(self, feed: str, error: Exception, session: Any) -> bool:
+        if self._guard is None or not self._guard.is_guarding(session):
+            return True  # Closing its session is what ended the thread.
+        if self._watch and isinstance(error, PREEMPTION_ERRORS):
+            self._watch.note_dead_feed(feed, error)
+        return False
+
+    def close(self) -> None:
+        """TensorFlow leaves it open if a hook failed to start."""
+        guard, self._guard = self._guard, None
+        if guard:
+            guard.close()
+
+    def close_and_pause(self) -> None:
+        self.close()
+        self._rebuilds.pause(self._steps.furthest, self.dead_feed)
+
+    def _before_close(self, session: Any) -> None:
+        for other in tpu.heartbeat_sessions(self._loop.hooks):
+            in_background(self._clock, "close", other.close)
+        self._host_summaries.fetch_last(session)

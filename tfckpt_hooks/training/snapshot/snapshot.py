@@ -1,0 +1,87 @@
+"""One snapshot's life, from its taking until it is staged."""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+
+from tfckpt_hooks.runtime.clock import Clock
+
+if TYPE_CHECKING:
+    from tfckpt_hooks.training.snapshot.copies import Shard
+
+
+class SnapshotLost(Exception):
+    """The session or a worker went away, and took the snapshot along."""
+
+
+class Phase(enum.Enum):
+    TAKING = "snapshot"
+    STAGING = "staging"
+    SYNCING = "syncing"
+    LOST = "lost"
+
+
+class Measure(NamedTuple):
+    shape: tuple[int, ...]
+    size: int
+
+
+class Snapshot:
+    def __init__(
+        self,
+        session: Any,
+        step: int,
+        clock: Clock,
+        time_left: Callable[[], float] = lambda: math.inf,
+    ) -> None:
+        self.session = session
+        self.step = step
+        self.time_left = time_left  # Until the process must be gone.
+        self.sleep = clock.sleep
+        self.phase = Phase.TAKING
+        self.measures: list[list[Measure]] = []  # Of each shard's tensors.
+        self.last_progress = clock.monotonic()
+        self.awaited = False  # Training is paused for it.
+        self.idle_limit = math.inf  # Set once its session is about to end.
+        self.unfinished: list[str] = []
+        self._clock = clock
+        self._abandoned: str | None = None
+
+    def size_of(self, shard: Shard) -> int:
+        return sum(measure.size for measure in self.measures[shard.number])
+
+    def enter(self, phase: Phase) -> None:
+        self.check()
+        self.phase = phase
+        self.note_progress()
+
+    def note_progress(self) -> None:
+        self.last_progress = self._clock.monotonic()
+
+    def abandon(self, reason: str) -> None:
+        self._abandoned = self._abandoned or reason
+        self._clock.wake()
+
+    def check(self) -> None:
+        if self._abandoned:
+            raise SnapshotLost(self._abandoned)
+
+    @contextlib.contextmanager
+    def working_on(self, shard: Shard, file: object) -> Iterator[None]:
+        """Makes the shard show in reports of a slow save."""
+        self.check()
+        description = f"{shard}, to {file}"
+        self.unfinished.append(description)
+        try:
+            yield
+        finally:
+            self.unfinished.remove(description)
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self.session.run(*args, **kwargs)
+        except RuntimeError as error:
+            raise SnapshotLost("its session was closed") from error

@@ -1,0 +1,122 @@
+"""Builds the parts of a job that need its graph, and puts them in the place of TensorFlow's."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Callable, Iterator
+
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.policy.retention import Retention
+from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.publish.assembly import Publishing
+from tfckpt_hooks.runtime.threads import repeating
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.training.hook import CheckpointHook
+from tfckpt_hooks.training.neighbours import Neighbours
+from tfckpt_hooks.training.patches import summaries, tpu
+from tfckpt_hooks.training.patches.input_hook import InputHook
+from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
+from tfckpt_hooks.training.patches.masters import Masters
+from tfckpt_hooks.training.routes.choice import build_route, choose_route, is_remote
+from tfckpt_hooks.training.sessions import Sessions
+from tfckpt_hooks.training.settings import Settings
+from tfckpt_hooks.training.sigterm import SigtermHandler
+from tfckpt_hooks.training.snapshot import plan
+from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.snapshot.stalls import StallDetector
+from tfckpt_hooks.training.snapshot.switchboard import Switchboard
+from tfckpt_hooks.training.status import StatusBoard, Steps
+from tfckpt_hooks.training.summaries.event_files import EventFiles
+from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
+from tfckpt_hooks.training.tpu_loops import TpuLoops
+
+_TICK = 0.5
+
+
+@contextlib.contextmanager
+def install(
+    loop: TrainingLoop,
+    settings: Settings,
+    connection: Connection,
+    parts: Publishing,
+    sigterm: SigtermHandler,
+    wait_for_commit: Callable[[], bool],
+) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard]]:
+    reader, stage, queue, _, publisher, health, commits, sender, background = parts
+    location, clock, grace = connection.location, connection.clock, settings.shutdown_grace
+    stock_saver, steps = loop.build_saver(), Steps()
+    with contextlib.ExitStack() as undo:
+        neighbours = Neighbours(loop, location, publisher, settings.after_save, wait_for_commit)
+        undo.enter_context(neighbours.in_step_with(stock_saver))
+        event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
+        undo.enter_context(summaries.staging_side_files(loop, location, event_files, sender))
+        event_writer, meta_graph = event_files.writer_for(loop.save_dir), None
+        if settings.save_graph and loop.saves_graph:
+            # Before our ops are added, so that the stored graph is the stock one.
+            meta_graph = summaries.stage_graph(
+                stock_saver.export_meta_graph(), sender, event_writer
+            )
+
+        inputs = [h for h in InputHook.among(loop.hooks) if folder_within(location, h.folder) == ""]
+        saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)
+        placer = plan.Placer(is_remote(loop.target), loop.master_task)
+        route_name, reason = choose_route(
+            settings.route,
+            loop.target,
+            placer.host_sizes(saved),
+            bool(location.bucket),
+            settings.rate,
+        )
+        with adding_our_ops():
+            graph = SnapshotGraph(
+                placer, saved, route_name, settings.snapshot, masters, inputs, meta_graph
+            )
+            route = build_route(route_name, graph, settings.rate, connection, reader, health)
+            # Without a snapshot, a call on the saves' board would read every variable.
+            switchboard = graph.board if settings.snapshot else Switchboard()
+            host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
+        queue.require_room_for(graph.tensor_bytes + graph.other_bytes)
+        kept = stock_saver.saver_def
+        publisher.retention = Retention(kept.max_to_keep, kept.keep_checkpoint_every_n_hours * 3600)
+        publisher.retire_with_each_step([hook.basename for hook in inputs])
+        sender.send()
+        logger.info(
+            'The staged checkpoint writer is active for %s: %s by route "%s" (%s), stage %s.',
+            *(location, format_size(graph.tensor_bytes), route_name, reason, stage.folder),
+        )
+
+        stalls = StallDetector(clock, settings.retry.deadline, graph.shards, stage.steps)
+        saver = SnapshotSaver(
+            graph, route, background, health, stalls, connection, sigterm.time_left
+        )
+        commits.on_lost = saver.forget
+        board = StatusBoard(background, saver, steps, clock, event_writer.add_status)
+        setter, tpu_loops = tpu.LoopSetter.among(loop.hooks), None
+        if setter:
+            tpu_loops = TpuLoops(loop, setter, steps, clock, settings.max_loop_time, grace)
+            undo.enter_context(tpu_loops.installed())
+        sessions = Sessions(
+            loop, graph, saver, host_summaries, tpu_loops, steps, connection, reader, health, grace
+        )
+        hook = CheckpointHook(
+            loop, saver, sessions, host_summaries, neighbours, board, steps, health, sigterm
+        )
+        undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
+        undo.enter_context(loop.without_graph_files())
+        for input_hook in inputs:
+            undo.enter_context(input_hook.silenced())
+        if inputs:  # One of the other hooks initialises the iterators.
+            hook.first_save = undo.enter_context(loop.putting_off_the_first_save())
+        tpu.intercept_feed_errors(loop.hooks, sessions.handle_feed_error)
+        undo.enter_context(loop.wrapping_restore(sessions.restore))
+        undo.enter_context(loop.with_our_listener_first())
+        undo.enter_context(loop.gating_evaluation(hook.may_evaluate))
+        undo.enter_context(loop.saving_at_graceful_shutdown(hook.save_and_stage))
+        # They use neither bucket nor disk, which can hang.
+        undo.enter_context(repeating(clock, "stalls", _TICK, saver.supervise, health.fail))
+        undo.enter_context(repeating(clock, "status", _TICK, board.record_if_due, health.fail))
+        undo.callback(sessions.close)
+        loop.add_hook(hook)
+        yield hook, sessions, saver, board
