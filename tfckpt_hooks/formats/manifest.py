@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.policy.retry import retry_at_once
 
 _FORMAT = 1
 MANIFEST = "manifest.json"
@@ -80,7 +81,8 @@ class StagedCheckpoint(NamedTuple):
 
 
 def serialize_parent(parent: Parent, **more: object) -> bytes:
-    return json.dumps({"format": _FORMAT, **parent._asdict(), **more}).encode()
+    record = {"format": _FORMAT, **parent._asdict(), **more}
+    return json.dumps({**record, "check": _checksum(record)}).encode()
 
 
 def serialize_manifest(staged: StagedCheckpoint) -> bytes:
@@ -106,9 +108,9 @@ def read_parent(path: Path) -> Parent | None:
     return parent if is_id(parent.run_id) and all(map(_is_count, numbers)) else None
 
 
-def read_manifest(folder: Path) -> StagedCheckpoint:
+def read_manifest(folder: Path, edited_too: bool = False) -> StagedCheckpoint:
     try:
-        record = _load(folder / MANIFEST)
+        record = _load(folder / MANIFEST, edited_too)
         time = float(record["time"])
         save = SaveAttempt(
             record["prefix"], record["step"], record["id"], time, record["part_size"], folder
@@ -163,10 +165,22 @@ def may_accompany(save: SaveAttempt, file: StagedFile) -> bool:
     return file.remote is None and (of_this_step or is_state_file)
 
 
-def _load(path: Path) -> Any:
-    if path.stat().st_size > _MAX_RECORD_BYTES:
-        raise ValueError(path)
-    record = json.loads(path.read_bytes())
-    if record["format"] > _FORMAT:
-        raise CheckpointError(f"{path} was written by a newer tfckpt-hooks. Upgrade the package.")
-    return record
+def _load(path: Path, edited_too: bool = False) -> Any:
+    def read() -> Any:
+        if path.stat().st_size > _MAX_RECORD_BYTES:
+            raise ValueError(path)
+        record = dict(json.loads(path.read_bytes()))
+        check = record.pop("check", None)  # The first release wrote none.
+        if record["format"] > _FORMAT:
+            raise CheckpointError(
+                f"{path} was written by a newer tfckpt-hooks. Upgrade the package."
+            )
+        if not edited_too and check not in (None, _checksum(record)):
+            raise ValueError(path)
+        return record
+
+    return retry_at_once(read, (OSError, CheckpointError, *_GARBLED))
+
+
+def _checksum(record: object) -> int:
+    return crc.crc32c(json.dumps(record, sort_keys=True).encode())

@@ -22,7 +22,8 @@ NO_STEP = -1  # Of a checkpoint whose name ends in no number.
 _NUMBERED = re.compile(r"([^/]+)-([0-9]{1,19})")
 # macOS leaves a "._" twin of every file that it copies to another file system.
 _FILE = re.compile(r"(?!\._)([^/]*)\.(index|meta|data-[0-9]{5}-of-([0-9]{5}))")
-_V1_SHARD = re.compile(r"-([0-9]{5}|\?{5})-of-[0-9]{5}\Z")
+_V1_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\Z")
+_V1_PATTERN = re.compile(r"-\?{5}-of-[0-9]{5}\Z")
 
 
 class FileName(NamedTuple):
@@ -67,7 +68,7 @@ def split_prefix(prefix: str) -> tuple[str, int]:
 def split_path(path: str) -> tuple[str, str]:
     """The folder, with its last separator, and the prefix. The path may be from Windows."""
     cut = max(path.rfind("/"), path.rfind("\\")) + 1
-    return path[:cut], v1_prefix(path[cut:])
+    return path[:cut], _V1_PATTERN.sub("", path[cut:])
 
 
 def prefix_of(path: str) -> str:

@@ -9,9 +9,9 @@ from typing import Iterable, Iterator
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat, read_varint, varint
 
-_MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
+MAGIC = struct.pack("<Q", 0xDB4775248B80FB57)
 _HANDLES_SIZE = 40
-_FOOTER_SIZE = _HANDLES_SIZE + len(_MAGIC)
+_FOOTER_SIZE = _HANDLES_SIZE + len(MAGIC)
 _TRAILER_SIZE = 5
 _BLOCK_SIZE = 256 * 1024
 _RESTART_INTERVAL = 16
@@ -20,9 +20,9 @@ _MAX_KEY_SIZE = 4096
 
 def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     """Yields every (key, value) in order, having checked each block's CRC."""
-    if len(data) < _FOOTER_SIZE or not data.endswith(_MAGIC):
+    if len(data) < _FOOTER_SIZE or not data.endswith(MAGIC):
         raise FormatError("it is truncated, or is not a checkpoint index")
-    handles = data[-_FOOTER_SIZE : -len(_MAGIC)]
+    handles = data[-_FOOTER_SIZE : -len(MAGIC)]
     _, _, at = _read_handle(handles, 0)
     offset, size, _ = _read_handle(handles, at)
     read_up_to = 0
@@ -49,7 +49,7 @@ def write_table(items: Iterable[tuple[bytes, bytes]]) -> bytes:
     for block in _split_into_blocks(sorted(items)):
         locations.append((block[-1][0], _append_block(out, block, _RESTART_INTERVAL)))
     handles = _append_block(out, [], 1) + _append_block(out, locations, 1)
-    return bytes(out) + handles.ljust(_HANDLES_SIZE, b"\0") + _MAGIC
+    return bytes(out) + handles.ljust(_HANDLES_SIZE, b"\0") + MAGIC
 
 
 def _read_handle(data: bytes, at: int) -> tuple[int, int, int]:

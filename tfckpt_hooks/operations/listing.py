@@ -8,6 +8,7 @@ from tfckpt_hooks.formats.names import prefix_of
 from tfckpt_hooks.operations.local_stage import describe_stage, find_refusals
 from tfckpt_hooks.operations.results import CheckpointInfo, Listing
 from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.inventory import Inventory, StateCheck, check_state, take_inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import Stage
@@ -57,6 +58,12 @@ def _describe(
     state, retiring, pins = inventory.state, inventory.retiring, reader.pins()
     saved = dict(zip(map(prefix_of, state.paths), state.timestamps)) if state else {}
     latest = None if check.elsewhere else inventory.latest_prefix
+
+    def is_whole(one: Checkpoint) -> bool:
+        if one.is_v1:
+            return reader.is_tensorflows(one)
+        return one.has_all_files and (one.prefix != latest or check.may_load)
+
     return tuple(
         CheckpointInfo(
             step=one.number,
@@ -68,9 +75,9 @@ def _describe(
             saved=saved.get(one.prefix, one.updated),
             updated=one.updated,
             shards=one.shard_count,
-            whole=one.has_all_files and (one.prefix != latest or check.may_load),
+            whole=is_whole(one),
             latest=one.prefix == latest,
-            pinned=one.prefix in pins,
+            pinned=one.prefix in pins and pins.any_of(inventory.pin_names(one)),
             retiring=one.prefix in retiring,
         )
         for one in inventory.checkpoints

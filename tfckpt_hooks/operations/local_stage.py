@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 from pathlib import Path
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats.names import INDEX
 from tfckpt_hooks.operations.results import StagedInfo, StageInfo
 from tfckpt_hooks.publish import recovery
 from tfckpt_hooks.run.checkpoint import family
@@ -28,6 +30,10 @@ def find_stage(staging_dir: Path, location: Location) -> Stage | None:
 def describe_stage(stage: Stage, refusals: dict[Path, str]) -> StageInfo:
     with stage.explaining_errors():
         sizes = {staged.save.folder: staged.size for staged in stage.sealed_steps()}
+        for path in stage.step_folders():
+            with contextlib.suppress(FileNotFoundError):  # Its job may be removing it.
+                if path not in sizes and (path / INDEX).is_file():  # Its manifest can be rebuilt.
+                    sizes[path] = sum(file.stat().st_size for file in path.iterdir())
         found = (
             StagedInfo(step_in(path), str(path), sizes.get(path), refusals.get(path))
             for path in stage.step_folders()

@@ -47,7 +47,7 @@ def unpin(store: Store, inventory: Inventory, choice: str) -> PinResult:
     wanted = {choice, str(number)}  # The checkpoint itself may be gone.
     try:
         found = inventory.require(choice)
-        number, wanted = found.number, {found.prefix, str(found.step)}
+        number, wanted = found.number, inventory.pin_names(found)
     except SettingError:
         if number is None and choice not in pins:
             raise

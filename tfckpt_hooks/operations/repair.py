@@ -149,6 +149,7 @@ def _go_to(reader: RunReader, inventory: Inventory, chosen: Checkpoint) -> Diagn
     steps = family(inventory.checkpoints, chosen.basename)
     if chosen not in steps or chosen.is_v1 or verdict.global_step not in (None, chosen.step):
         return pointing_at(stored, steps, chosen)
+    steps = [one for one in steps if one.step != chosen.step or one == chosen]
     diagnosis = diagnose(reader, stored, steps, chosen.basename, chosen.step, adopt=False)
     if diagnosis.newest != chosen:
         raise CheckpointError(

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import math
 import random
+from typing import Callable, TypeVar
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy import units
+
+T = TypeVar("T")
 
 _MIN_STALL_TIMEOUT = 0.01
 _MAX_STALL_TIMEOUT = 2e6  # A socket takes no longer one.
@@ -79,6 +83,16 @@ def next_delay(
     ceiling = math.exp(min(growth, math.log(policy.max_delay)))
     # Jitter comes after the cap and on top of Retry-After, or all waiters would return at once.
     return min((retry_after or 0) + rng.uniform(0, ceiling), time_left)
+
+
+def retry_at_once(
+    action: Callable[[], T], errors: tuple[type[Exception], ...], attempts: int = 3
+) -> T:
+    """For what needs no backoff, such as one bad read, which proves nothing."""
+    for _ in range(attempts - 1):
+        with contextlib.suppress(*errors):
+            return action()
+    return action()
 
 
 class Credit:

@@ -48,7 +48,7 @@ def assemble(
     uploader = Uploader(connection.store, connection.pool, clock)
     publisher = Publisher(connection, reader, uploader, stage, retire_grace, deleters)
     health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
-    commits = CommitLoop(publisher, queue, health, clock)
+    commits = CommitLoop(publisher, queue, uploader, health, clock)
     uploader.is_superseded, uploader.on_part = commits.is_superseded, queue.note_progress
     events.on_retry = queue.note_failure
     files = SideFiles(connection, stage, publisher.confirm_ownership, queue.try_charge_side_file)

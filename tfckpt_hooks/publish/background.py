@@ -192,11 +192,11 @@ class BackgroundPublisher:
             try:
                 loop()
             except Exception as error:
-                of_bucket = isinstance(error, StoreError) or isinstance(error.__cause__, StoreError)
+                # After a takeover too, since the job that took over may be a bad launch.
+                of_bucket = (StoreError, WriterConflictError)
+                can_stage = isinstance(error, of_bucket) or isinstance(error.__cause__, of_bucket)
                 if not self._clock.cancelled:
-                    self._health.fail(
-                        error, of_bucket and not isinstance(error, WriterConflictError)
-                    )
+                    self._health.fail(error, can_stage)
 
         self._loops.append(in_background(self._clock, name, run))
 

@@ -14,18 +14,24 @@ from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import Turns
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.stage.queue import StageQueue
-from tfckpt_hooks.transfer.upload import Superseded
+from tfckpt_hooks.transfer.upload import Superseded, Uploader
 
 _IDLE_SECONDS = 1.0
 
 
 class CommitLoop:
     def __init__(
-        self, publisher: Publisher, queue: StageQueue, health: Health, clock: Clock
+        self,
+        publisher: Publisher,
+        queue: StageQueue,
+        uploader: Uploader,
+        health: Health,
+        clock: Clock,
     ) -> None:
         self.on_lost: Callable[[int], None] = lambda step: None
         self._publisher = publisher
         self._queue = queue
+        self._uploader = uploader
         self._health = health
         self._clock = clock
         self._committing, self._cleaning = Turns(clock), Turns(clock)
@@ -95,7 +101,18 @@ class CommitLoop:
             self._publisher.collect_parts()
 
     def _next(self) -> StagedCheckpoint | None:
-        return self._queue.next(self._publisher.committed_step, self._clock.hurried)
+        """After SIGTERM, an upload that can finish is not given up for one that cannot."""
+        chosen = self._queue.next(self._publisher.committed_step, self._clock.hurried)
+        sending, progress = self._queue.sending, self._uploader.current
+        reach = progress.speed * self._clock.time_left()
+        is_ahead = sending and sending.save.step > (self._publisher.committed_step or -1)
+        if chosen and sending and is_ahead:
+            return (
+                sending
+                if sending.local_size - progress.done < reach < chosen.local_size
+                else chosen
+            )
+        return chosen
 
     def _done_with(self, staged: StagedCheckpoint) -> None:
         self._has_spent_parts = True

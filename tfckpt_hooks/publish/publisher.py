@@ -22,6 +22,7 @@ from tfckpt_hooks.run.diagnosis import (
     repair_command,
     require_a_start,
     require_movable,
+    require_no_guess,
 )
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
@@ -127,6 +128,8 @@ class Publisher:
             has_leftovers = bool(left) and not plan.disagreement
         require_a_start(diagnosis, folder, has_steps)
         require_movable(diagnosis, folder)
+        if not (diagnosis.stored.info or stage.run_id() or any(reader.objects(names.OURS))):
+            require_no_guess(diagnosis, folder)
         self._state_seen = diagnosis.sound_state(0) if diagnosis.newest else None
         self._note_start(diagnosis)
         return Outlook(has_steps, has_leftovers or diagnosis.misleads_tensorflow)
@@ -167,10 +170,11 @@ class Publisher:
             raise
         except CheckpointError as error:
             conflict = isinstance(error, WriterConflictError)
+            fate = "; a restart, or `tfckpt push`, commits it unless the run has moved on"
+            copy = f"is in {save.folder}{fate}" if save.folder.is_dir() else "has been deleted"
             raise (WriterConflictError if conflict else CheckpointError)(
-                f"step {save.step} was not committed: {str(error).rstrip('.')}. The staged copy is "
-                f"in {save.folder}; a restart, or `tfckpt push`, commits it "
-                "unless the run has moved on."
+                f"step {save.step} was not committed: {str(error).rstrip('.')}. "
+                f"The staged copy {copy}."
             ) from error
         is_newest = save.step == self.committed_step
         if is_newest:

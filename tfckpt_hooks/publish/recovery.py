@@ -22,6 +22,7 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage import checks as staged_checks
 from tfckpt_hooks.stage.stage import Stage, step_in
 
+_LOST = "lost"  # In place of a run's id.
 _FRESH = 0  # In place of a parent's checksum.
 
 
@@ -40,7 +41,7 @@ class RecoveryPlan(NamedTuple):
 
 def lost_run_id(reader: RunReader, stage: Stage | None) -> str:
     """For a run without an owner record: the stage's id, unless the folder was wiped."""
-    if stage is None or not stage.run_id():
+    if stage is None or stage.run_id() in ("", _LOST):
         return ""
     steps = reader.objects(f"{stage.basename() or names.DEFAULT_BASENAME}-")
     signs = (names.STATE, names.OWNER, names.GRAPH)
@@ -59,9 +60,9 @@ def plan(
     sealed, rebuilt, unsealed, refused = [], [], [], {}
     for folder in stage.step_folders():
         staged = _read_sound_manifest(folder)
-        if staged is None and stage.run_id():
+        if staged is None:
             name = functools.partial(_prefix_for, diagnosis)
-            staged = staged_checks.rebuild_manifest(folder, stage.run_id(), name, reader)
+            staged = staged_checks.rebuild_manifest(folder, stage.run_id() or _LOST, name, reader)
             rebuilt += [staged] if staged else []
         if staged:
             sealed.append(staged)
@@ -176,6 +177,8 @@ def _disagreement(stage: Stage, in_bucket: Parent, diagnosis: Diagnosis) -> str 
     parent, state = stage.parent(), diagnosis.stored.state
     if parent == in_bucket or (in_bucket.step is None and parent == (in_bucket.run_id, None, None)):
         return None
+    if stage.run_id() in ("", _LOST):
+        return "all its records are gone, so nothing tells which run it belongs to"
     if stage.run_id() != in_bucket.run_id or not in_bucket.run_id:
         return "it belongs to an earlier run; model_dir has been wiped or rolled back since"
     if state and (diagnosis.seed or diagnosis.passed_over) and (parent or diagnosis.passed_over):

@@ -59,6 +59,7 @@ class SideFiles:
         self._segments: list[_Segment] = []
         self._tails: dict[str, bytearray] = {}
         self._lengths: dict[str, int] = {}
+        self._continued_at: dict[str, int] = {}
         self._overflowing = False
 
     @property
@@ -159,14 +160,18 @@ class SideFiles:
         store = self._store
         old = store.stat(name)
         if old is None or (old.size, store.crc_of(old)) != (body.size, body.crc):
+            if old and old.held:
+                logger.warning("%s is under a hold, so it stays as it is.", store.url(name))
+                return
             self._confirm_ownership()
             store.write(name, body, generation_of(old))
 
-    def _extend(self, name: str, segments: list[_Segment]) -> None:
+    def _extend(self, file: str, segments: list[_Segment]) -> None:
         """Sends only the new bytes, and composes them onto the end of the object."""
-        store = self._store
+        store, start = self._store, self._continued_at.get(file)
+        name = file if start is None else f"{file}.{start:012d}"
         old = store.stat(name)
-        size = old.size if old else 0
+        size = (start or 0) + (old.size if old else 0)
         missing = [s for s in segments if (s.offset or 0) + s.size > size]
         if not missing:
             return
@@ -185,7 +190,8 @@ class SideFiles:
                     raise
                 store.delete(tail.name, tail.generation)
         # Its beginning was deleted, torn, or may no longer be changed, so this goes in a new file.
-        self._replace(f"{name}.{missing[0].offset:012d}", body)
+        self._replace(f"{file}.{missing[0].offset:012d}", body)
+        self._continued_at[file] = missing[0].offset or 0
 
     def _body(self, segments: list[_Segment]) -> Body:
         def read(segment: _Segment) -> Body:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from typing import Callable, NamedTuple
 
 from tfckpt_hooks.events import logger
@@ -19,6 +20,8 @@ from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import is_disk_full
 from tfckpt_hooks.transfer.upload import Uploader
+
+_LOOK_LIMIT = 5.0
 
 
 class StagingRequest(NamedTuple):
@@ -44,13 +47,18 @@ class Stager:
         uploader: Uploader,
         health: Health,
     ) -> None:
-        self.waiting_for_room = False
+        self._looked_for_room = -math.inf
         self._clock, self._rng, self._events = connection.clock, connection.rng, connection.events
         self._retry, self._pacer = connection.retry, connection.pacer
         self._stage = stage
         self._queue = queue
         self._uploader = uploader
         self._health = health
+
+    @property
+    def waiting_for_room(self) -> bool:
+        """Not while the disk hangs on the question of how much it has."""
+        return self._clock.monotonic() - self._looked_for_room < _LOOK_LIMIT
 
     def stage(self, request: StagingRequest, run_id: str) -> None:
         """Blocks until it is safe on disk and queued. One call at a time."""
@@ -121,8 +129,12 @@ class Stager:
             request.step,
             self._queue.describe_room(),
         )
-        self.waiting_for_room = True
+
+        def look() -> bool:
+            self._looked_for_room = self._clock.monotonic()
+            return has_room()
+
         try:
-            wait_until(self._clock, has_room, limit, request.check, self._health.check)
+            wait_until(self._clock, look, limit, request.check, self._health.check)
         finally:
-            self.waiting_for_room = False
+            self._looked_for_room = -math.inf

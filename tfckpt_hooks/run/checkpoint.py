@@ -106,5 +106,8 @@ class Pins:
     def __init__(self, pins: Iterable[str]) -> None:
         self._pins = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
 
+    def any_of(self, pin_names: set[str]) -> bool:
+        return bool(self._pins & pin_names)
+
     def __contains__(self, prefix: object) -> bool:
         return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins

@@ -46,12 +46,13 @@ class Cleaner:
     def retire(self, waive_grace: bool = False) -> None:
         if waive_grace:
             self._not_before, self._resting_until = {}, -math.inf
-        while self.retire_some(waive_grace):
+        began = self._clock.time()  # Or held ones would come due again, for ever.
+        while self.retire_some(waive_grace, began):
             pass
 
-    def retire_some(self, waive_grace: bool = False) -> bool:
+    def retire_some(self, waive_grace: bool = False, as_of: float | None = None) -> bool:
         """Returns whether it is worth calling again at once."""
-        state, now = self._writer.state, self._clock.time()
+        state, now = self._writer.state, as_of or self._clock.time()
         if state is None or now < self._resting_until:
             return False
         self.deleted = self.deleted & {prefix for prefix, _ in state.retiring}

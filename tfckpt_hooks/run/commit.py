@@ -105,7 +105,10 @@ class Committer:
             writer.confirm_ownership()
 
         # First, so that no whole checkpoint is without them.
+        is_behind = writer.state is not None and save.step < step_of(writer.state.latest)
         for companion in staged.companions:
+            if is_behind and companion.suffix.startswith(names.STATE):
+                continue
             replaced = generation_of(store.stat(companion.suffix))
             writer.confirm_ownership()
             store.compose(companion.suffix, sources[companion.suffix], replaced, consume=True)

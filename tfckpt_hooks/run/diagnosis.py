@@ -113,7 +113,8 @@ def diagnose(
         discarding.update(step.prefix for step in steps if step.step > roll_back_to)
     rolled_back = [s for s in steps if s.prefix in discarding and not s.is_v1]
     live = [s for s in reversed(steps) if s.prefix not in discarding]
-
+    # Padding can give two of them one number.
+    live.sort(key=lambda s: (-s.step, s.prefix != prefix_of(state.latest)))
     known = {*map(prefix_of, (state.latest, *state.paths)), *(p for p, _ in state.retiring)}
     marks = reader.marks() if any(s.prefix not in known for s in live) else set()
     marked = {mark.step for mark in marks}
@@ -215,6 +216,16 @@ def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -
         f"{folder} held a run, but has no whole checkpoint now ({detail}). "
         "Put the files back, or use an empty model_dir to start afresh."
     )
+
+
+def require_no_guess(diagnosis: Diagnosis, folder: str) -> None:
+    """For a folder without a state file where no job of ours has run. Stock would start afresh."""
+    if diagnosis.newest:
+        raise CheckpointError(
+            f"{folder} holds {diagnosis.newest.prefix} and no state file, so TensorFlow would "
+            "start afresh and overwrite it. To start afresh or warm-start from it, use an empty "
+            f"model_dir. To go on from it: {repair_command(folder, diagnosis.newest.step)} --yes"
+        )
 
 
 def require_movable(diagnosis: Diagnosis, folder: str) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import functools
+import re
 from typing import NamedTuple
 
 from tfckpt_hooks.formats import bundle, crc, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats.table import MAGIC
 from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.runtime.progress import Progress
@@ -58,6 +60,18 @@ def examine(
     return Verdict([], f"{step.prefix} reads differently each time. Check the disk or the network")
 
 
+def is_tensorflows(store: ReadableStore, step: Checkpoint) -> bool:
+    """By the last bytes of its index, or of its V1 files. Other programs use the same names."""
+    tables = [
+        i for s, i in step.files.items() if s == names.INDEX or (step.is_v1 and s != names.META)
+    ]
+    shards = re.search("-of-([0-9]{5})$", tables[0].name) if tables else None
+    return len(tables) == (int(shards[1]) if shards else 1) and all(
+        not info.gzipped and store.read(info, max(0, info.size - len(MAGIC)), info.size) == MAGIC
+        for info in tables
+    )
+
+
 def find_shard_damage(
     store: ReadableStore, shard: ObjectInfo, contents: ShardContents, depth: int = CHECKSUMS
 ) -> str | None:
@@ -80,6 +94,8 @@ def find_shard_damage(
 def _examine_once(
     store: ReadableStore, step: Checkpoint, depth: int, read_step: bool, pool: ThreadPool | None
 ) -> Verdict:
+    if step.is_v1 and not is_tensorflows(store, step):
+        return Verdict([], f"{step.prefix} is cut short, or is no TensorFlow checkpoint", True)
     if step.is_v1:
         return Verdict([], f"{step.prefix} is in the V1 format, which this package does not read")
     for suffix, info in step.files.items():

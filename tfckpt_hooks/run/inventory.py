@@ -67,6 +67,13 @@ class Inventory(NamedTuple):
         handle = self.handle(checkpoint)
         return handle if handle == checkpoint.prefix else f"step {handle}"
 
+    def pin_names(self, checkpoint: Checkpoint) -> set[str]:
+        """A bare number belongs to the main family, if that has it."""
+        taken = checkpoint.basename != self.basename and checkpoint.step in (
+            s.step for s in self.steps
+        )
+        return {checkpoint.prefix} if taken else {checkpoint.prefix, str(checkpoint.step)}
+
     def require_run(self) -> Inventory:
         if (
             self.checkpoints
@@ -148,16 +155,15 @@ def take_inventory(reader: RunReader, location: Location) -> Inventory:
     objects = [info for page in pages for info in page.objects]
     named = prefix_of(stored.state.latest) if stored.state else None
     found = [
-        step
-        for step in group_files(objects, named)
-        if step.prefix == named or not _INPUT_PIPELINE.fullmatch(step.basename)
+        s for s in group_files(objects, named) if s.prefix == named or _is_checkpoint(reader, s)
     ]
+    own = names.split_prefix(named or "")[0]
+    weights = [s for s in found if s.basename == own or not _INPUT_PIPELINE.fullmatch(s.basename)]
+    has_input_state = any(info.name.startswith(f"{names.STATE}_input") for info in objects)
+    found = weights if weights or has_input_state else found
     basename = _choose_basename(stored, found)
-    # Other programs also write files that end in .index or .meta.
     found = [
-        step
-        for step in found
-        if step.has_data or step.prefix == named or family([step], basename) or _is_lone_index(step)
+        s for s in found if s.has_data or s.index_file or s.prefix == named or family([s], basename)
     ]
     found.sort(key=lambda s: (bool(family([s], basename)), s.basename, s.step))
     if found and named is not None and step_of(named) < found[-1].step:
@@ -191,11 +197,19 @@ def check_state(reader: RunReader, inventory: Inventory) -> StateCheck:
         problem = f"The state file names {state.latest}, which {what}: {named.verdict.objection}."
     elif named.is_here and reader.other_folder(state.latest):
         problem = f"The state file names {state.latest}, in another folder. Was the run copied?"
+    elif named.is_here and "://" in state.latest:
+        problem = (
+            f"The state file names {state.latest}. TensorFlow looks for a URL inside the folder."
+        )
     return StateCheck(named, problem)
 
 
-def _is_lone_index(step: Checkpoint) -> bool:
-    return step.index_file is not None and (".ckpt" in step.prefix or names.META in step.files)
+def _is_checkpoint(reader: RunReader, step: Checkpoint) -> bool:
+    """Other programs also write files that end in .index, .meta or .ckpt."""
+    if step.is_v1:
+        return (".ckpt" in step.prefix and names.META in step.files) or reader.is_tensorflows(step)
+    is_lone_index = step.index_file and not step.has_data and ".ckpt" not in step.prefix
+    return not is_lone_index or reader.is_tensorflows(step)
 
 
 def _choose_basename(stored: StoredState, checkpoints: list[Checkpoint]) -> str:

@@ -8,7 +8,6 @@ takeover.
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import random
@@ -20,6 +19,7 @@ from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.manifest import is_id
+from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.storage.store import (
     Body,
     NotFound,
@@ -86,9 +86,11 @@ class Ownership:
         if self._record is not None:
             self.confirm()
         previous = _read_record(self._store, info) if info else {}
+        chosen = run_id(previous) or new_id(self._rng)
         record = {
             "format": _FORMAT,
-            "run_id": run_id(previous) or new_id(self._rng),
+            "run_id": chosen,
+            "check": crc.crc32c(chosen.encode()),
             "writer": new_id(self._rng),
             "host": socket.gethostname(),
             "pid": os.getpid(),
@@ -128,7 +130,10 @@ def _read_record(store: ReadableStore, info: ObjectInfo) -> dict[str, Any]:
         raise CheckpointError(
             f"{store.url(info.name)} was written by a newer tfckpt-hooks. Upgrade the package."
         )
-    return record if is_id(record.get("run_id")) else {}
+    if not is_id(record.get("run_id")):
+        return {}
+    check = crc.crc32c(record["run_id"].encode())
+    return record if record.get("check", check) == check else {**record, "run_id": ""}
 
 
 def _shown(value: object) -> str:
@@ -137,10 +142,7 @@ def _shown(value: object) -> str:
 
 def despite_races(change: Callable[[], T]) -> T:
     """Repeats a read-then-write whose reading was overtaken, as by an old job's late request."""
-    for _ in range(_MAX_RACES - 1):
-        with contextlib.suppress(PreconditionFailed, NotFound):
-            return change()
-    return change()
+    return retry_at_once(change, (PreconditionFailed, NotFound), _MAX_RACES)
 
 
 def new_id(rng: random.Random) -> str:

@@ -100,6 +100,11 @@ class RunReader:
     def find_shard_damage(self, shard: ObjectInfo, contents: ShardContents) -> str | None:
         return integrity.find_shard_damage(self._store, shard, contents)
 
+    def is_tensorflows(self, checkpoint: Checkpoint) -> bool:
+        with contextlib.suppress(NotFound):
+            return any(integrity.is_tensorflows(self._store, checkpoint) for _ in range(2))
+        return False
+
     def examine(
         self,
         checkpoint: Checkpoint,
@@ -139,8 +144,10 @@ class RunReader:
         if folder is None or downloaded:
             return here
         there = self._look_into(folder, prefix, self.path_of(latest))
-        same = verdict.whole and verdict.index_crc == there.verdict.index_crc
-        return here if own and (same or not there.verdict.whole) else there
+        same = verdict.may_load and verdict.index_crc == (there.verdict.index_crc or -1)
+        return (
+            here if own and (same or not (there.checkpoint and there.verdict.may_load)) else there
+        )
 
     def _look_into(self, folder: str, prefix: str, path: str) -> Named:
         absent = Named(path, False, None, Verdict([f"{path} is not there"]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from typing import Callable
@@ -19,6 +20,7 @@ class Cancelled(CheckpointError):
 class Clock:
     def __init__(self) -> None:
         self.hurried = False
+        self.exit_at = math.inf  # When the process must be gone.
         self._cancelled = threading.Event()
         self._woken = threading.Condition()
         self._wakes = 0
@@ -68,9 +70,12 @@ class Clock:
         self.block(lambda: self.cancelled or self.hurried or until(), seconds - _HURRIED_BACKOFF)
         self.check()
 
-    def hurry(self) -> None:
+    def time_left(self) -> float:
+        return self.exit_at - self.monotonic()
+
+    def hurry(self, time_left: float = math.inf) -> None:
         """With seconds left to live, a minute's backoff would waste them."""
-        self.hurried = True
+        self.hurried, self.exit_at = True, min(self.exit_at, self.monotonic() + time_left)
         self.wake()
 
     def cancel(self) -> None:

@@ -6,14 +6,15 @@ import functools
 from pathlib import Path
 from typing import Callable
 
-from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
+from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import step_in
-from tfckpt_hooks.storage.store import read_file_range
+from tfckpt_hooks.storage.store import Body, SourceError, read_file_range
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
@@ -104,12 +105,10 @@ def _find_shard(
 def _read_index(folder: Path) -> Index:
     path = folder / names.INDEX
     check_index_size(path.stat().st_size)
-    try:
-        return parse_index(path.read_bytes())
-    except FormatError:
-        return parse_index(path.read_bytes())  # One bad read proves nothing.
+    return retry_at_once(lambda: parse_index(path.read_bytes()), (FormatError, OSError))
 
 
 def _describe(path: Path) -> StagedFile:
     size = path.stat().st_size
-    return StagedFile(path.name, size, crc.crc32c_of_chunks(read_file_range(path, 0, size)))
+    checksum = retry_at_once(lambda: Body.of_file(path, 0, size).crc, (SourceError,))
+    return StagedFile(path.name, size, checksum or 0)

@@ -36,6 +36,7 @@ _PERMANENT = {
     errno.EACCES,
     errno.EEXIST,
     errno.EISDIR,
+    errno.ELOOP,
     errno.ENAMETOOLONG,
     errno.ENOTDIR,
     errno.EPERM,
@@ -92,6 +93,8 @@ class FolderStore(Store):
             chunks = (c for s in sources for c in self.read_chunks(s, 0, s.size))
             with self._spool(chunks) as (spool, written_crc), self._locked():
                 self._require(sources)
+                if written_crc != crc.concatenate((self.crc_of(s), s.size) for s in sources):
+                    raise NotFound(f"the parts of {self.url(name)} read differently each time")
                 info = self._install(spool, name, if_generation, written_crc)
                 for consumed in {source.name for source in sources if consume} - {name}:
                     self._unlink(consumed)
@@ -151,8 +154,10 @@ class FolderStore(Store):
     def _describe(self, name: str) -> ObjectInfo | None:
         try:
             status = os.stat(self.url(name))
-        except _NOT_THERE:
-            return None
+        except OSError as error:
+            if isinstance(error, _NOT_THERE) or error.errno == errno.ELOOP:
+                return None
+            raise
         if not stat.S_ISREG(status.st_mode):
             return None
         return ObjectInfo(name, status.st_size, _generation(status), None, status.st_mtime)

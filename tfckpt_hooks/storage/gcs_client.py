@@ -6,6 +6,7 @@ import email.utils
 import http.client
 import os
 import re
+import shlex
 import time
 from typing import Any, Mapping
 
@@ -148,7 +149,9 @@ class GcsClient:
             f"HTTP {status} {reason} {re.sub(r'[^ ]*/[^ ]*', '', detail)}"
         )
         if remedy:
-            return StoreError(f"{message}. {remedy}", status)
+            return StoreError(
+                f"{message}. {remedy.replace(' URL ', f' {shlex.quote(url)} ')}", status
+            )
         if status != 403:
             return StoreError(message, status)
         if "serviceusage" in detail:

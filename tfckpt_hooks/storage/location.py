@@ -21,8 +21,8 @@ class Location(NamedTuple):
         return f"gs://{self.bucket}/{self.path}".rstrip("/") if self.bucket else self.path
 
     def contains(self, path: Path) -> bool:
-        resolved = path.resolve()
-        return not self.bucket and Path(self.path).resolve() in (resolved, *resolved.parents)
+        own, inner = (Path(os.path.realpath(one)) for one in (self.path, path))
+        return not self.bucket and own in (inner, *inner.parents)
 
 
 def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") -> Location:

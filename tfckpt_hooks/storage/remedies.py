@@ -36,7 +36,7 @@ _REFUSAL = {
         "cloud-platform or storage-rw"
     ),
     r"objectUnderActiveHold|\b(temporary|event-based|active) hold\b": (
-        "The object is under a hold. Release it with `gcloud storage objects update "
+        "The object is under a hold. Release it with `gcloud storage objects update URL "
         "--no-temporary-hold --no-event-based-hold`"
     ),
     "retentionPolicyNotMet|retention policy|object retention": (

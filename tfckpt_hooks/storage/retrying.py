@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import math
 import random
 import threading
@@ -147,18 +148,16 @@ class RetryingStore(StoreWrapper):
     def compose(
         self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
     ) -> ObjectInfo:
-        compose = super().compose
-        return self._join(
-            name, sources, if_generation, lambda: compose(name, sources, if_generation, consume)
+        join = functools.partial(
+            super().compose, name, if_generation=if_generation, consume=consume
         )
+        return self._join(name, sources, if_generation, join)
 
     def copy(
         self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
     ) -> ObjectInfo:
-        copy = super().copy
-        return self._join(
-            name, [source], if_generation, lambda: copy(name, source, if_generation, consume)
-        )
+        copy = functools.partial(super().copy, name, if_generation=if_generation, consume=consume)
+        return self._join(name, [source], if_generation, lambda known: copy(known[0]))
 
     def delete(self, name: str, if_generation: int) -> None:
         try:
@@ -189,12 +188,13 @@ class RetryingStore(StoreWrapper):
         name: str,
         sources: Sequence[ObjectInfo],
         if_generation: int,
-        request: Callable[[], ObjectInfo],
+        request: Callable[[Sequence[ObjectInfo]], ObjectInfo],
     ) -> ObjectInfo:
+        sources = [source._replace(crc=self.crc_of(source)) for source in sources]
         size = sum(source.size for source in sources)
         expected = crc.concatenate((self.crc_of(source), source.size) for source in sources)
         try:
-            info = request()
+            info = request(sources)
         except (PreconditionFailed, NotFound) as error:
             info = self._find_own_write(name, size, expected, error)
             if info.generation == if_generation:

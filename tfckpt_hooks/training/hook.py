@@ -66,8 +66,9 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._stop_if_failed(session)
         if self._sigterm.requested:
             self.save(session)
+            self._host_summaries.let_the_host_call_finish()
             raise SystemExit(EXIT_STATUS)
-        self._host_summaries.fetch_if_due(session)
+        self._host_summaries.fetch_if_due(session, self._saver.last_step)
         dead_feed = self._sessions.dead_feed
         if dead_feed and not run_context.stop_requested:
             self.save_and_stage(session)
@@ -84,8 +85,9 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self.save(session)
         self._saver.wait_until_staged()
 
-    def may_evaluate(self) -> bool:
-        return not self._sigterm.requested and self._neighbours.wait_for_commit()
+    def evaluate(self, stock: Callable[[], None]) -> None:
+        if not self._sigterm.requested:
+            self._neighbours.read_after_commit("evaluate", stock)
 
     def before_save(self, session: Any, step: int) -> None:
         self._announced_in = session
@@ -113,6 +115,13 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             return None
         step = int(session.run(global_step) if tf.is_tensor(global_step) else global_step)
         prefix = f"{self._loop.basename}-{step:0{digits}d}"
+        is_direct = self._announced_in is not session and self._neighbours.is_called_by_the_user()
+        # Its weights may differ from those saved under this step, as after averaging.
+        if is_direct and (
+            step == self._saver.last_step or step != session.run(self._loop.global_step)
+        ):
+            self._neighbours.before_stock_save(prefix)
+            return None
         self._steps.current = max(self._steps.current, step)
         if self._announced_in is session:
             self._saver.save(session, prefix, step)

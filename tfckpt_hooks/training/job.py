@@ -23,6 +23,7 @@ from tfckpt_hooks.training import restore
 from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.hook import CheckpointHook
+from tfckpt_hooks.training.neighbours import Neighbours
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.settings import Settings
@@ -43,10 +44,11 @@ class TrainingJob:
         require_restorable(location)
         self.location = location
         self.finished = self._failed = False
-        self.hook: CheckpointHook | None = None  # These four come with the graph.
+        self.hook: CheckpointHook | None = None  # These come with the graph.
         self._sessions: Sessions | None = None
         self._saver: SnapshotSaver | None = None
         self._board: StatusBoard | None = None
+        self._neighbours: Neighbours | None = None
         self._unused_recovery: Recovery | None = None
         self._settings, self._deadline = settings, settings.retry.deadline
         retry, rate, project = settings.retry, settings.rate, settings.user_project
@@ -75,6 +77,8 @@ class TrainingJob:
 
     def latest(self) -> tuple[str | None, int | None]:
         """What TensorFlow would restore, and the global step in it if that is known."""
+        if self._neighbours:
+            self._neighbours.before_a_look_at_the_latest()
         return self._publisher.latest_path, self._publisher.latest_step
 
     def look(self) -> Outlook:
@@ -155,8 +159,17 @@ class TrainingJob:
     def _install(self, loop: TrainingLoop) -> Sessions:
         if has_doubled_slash(loop.save_dir):
             self.clear_doubled_slash()
-        self.hook, self._sessions, self._saver, self._board = self._patches.enter_context(
-            install(loop, self._settings, self._connection, self._parts, self._sigterm, self.wait)
+        parts = install(
+            loop,
+            self._settings,
+            self._connection,
+            self._parts,
+            self._sigterm,
+            self.wait,
+            lambda: bool(self.status().pending_steps),
+        )
+        self.hook, self._sessions, self._saver, self._board, self._neighbours = (
+            self._patches.enter_context(parts)
         )
         return self._sessions
 

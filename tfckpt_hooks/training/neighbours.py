@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import threading
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
@@ -11,22 +12,27 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.storage.location import Location, folder_within
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.patches import other_savers
 from tfckpt_hooks.training.patches.loop import TrainingLoop
+from tfckpt_hooks.training.restore import read_patiently
 
 
 class Neighbours:
     def __init__(
         self,
         loop: TrainingLoop,
-        location: Location,
+        connection: Connection,
         publisher: Publisher,
         after_save: str,
         wait_for_commit: Callable[[], bool],
+        has_pending_steps: Callable[[], bool],
     ) -> None:
         self._loop = loop
-        self._location = location
+        self._connection, self._location = connection, connection.location
+        self._has_pending_steps = has_pending_steps
+        self._trainer = threading.current_thread()
         self._publisher = publisher
         self.wait_for_commit = wait_for_commit
         self._waits = after_save == "committed"
@@ -46,7 +52,9 @@ class Neighbours:
                 "can still pause or roll back training. Turn it off, or raise "
                 "GCS_RETRY_CONFIG_MAX_RETRIES where it runs."
             )
-        return other_savers.around_state_file_updates(self._is_model_dir, self._update_state_file)
+        return other_savers.around_the_state_file(
+            self._is_model_dir, self.before_a_look_at_the_latest, self._update_state_file
+        )
 
     def is_our_prefix(self, save_path: str) -> bool:
         folder, basename = os.path.split(save_path)
@@ -56,7 +64,29 @@ class Neighbours:
         return f"{self._location}/{prefix}"
 
     def before_their_after_save(self) -> None:
-        self._wait_for(_acting(self._loop.other_listeners))
+        subclass = other_savers.overriding_class(self._loop.saver_hook)
+        self._wait_for([*_acting(self._loop.other_listeners), *subclass])
+
+    def before_a_look_at_the_latest(self) -> None:
+        """By a hook, which with stock would find the last save there."""
+        if threading.current_thread() is self._trainer and self._has_pending_steps():
+            with contextlib.suppress(tf.errors.AbortedError):  # A loss is reported elsewhere.
+                self._wait_for(["a hook that asks for the latest checkpoint"])
+
+    def read_after_commit(self, doing: str, read: Callable[[], None]) -> None:
+        if self.wait_for_commit():
+            read_patiently(self._connection, doing, read)
+
+    def is_called_by_the_user(self) -> bool:
+        return other_savers.listeners_of_calling_hook() is None
+
+    def before_stock_save(self, prefix: str) -> None:
+        logger.warning(
+            "Saver.save writes %s straight to model_dir, with no protection from an outage: that "
+            "step is saved already, or the number is not the global step.",
+            prefix,
+        )
+        self.wait_for_commit()
 
     def after_direct_save(self) -> None:
         """Whoever calls `Saver.save` gets a path, and may read it next."""

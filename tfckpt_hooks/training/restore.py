@@ -21,7 +21,7 @@ from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
 from tfckpt_hooks.storage.connection import IAM_SECONDS, Connection
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import TransientError
-from tfckpt_hooks.training.tf_errors import BadReads, brief, may_pass
+from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket, may_pass
 
 _DENIED = re.compile(r"HTTP response code 40[13]")
 _UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
@@ -85,6 +85,23 @@ def keep_trying(connection: Connection, attempt: Callable[[], Any]) -> Any:
         return connection.new_retrier(max_attempts=None).call(attempt)
     except RetriesExhausted as error:
         raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
+
+
+def read_patiently(connection: Connection, doing: str, read: Callable[[], object]) -> None:
+    """Has TensorFlow read files that are known to be there, through an outage or a bad read."""
+    bad_reads = BadReads()
+
+    def attempt() -> None:
+        try:
+            read()
+        except (tf.errors.OpError, ValueError) as error:
+            # TensorFlow takes a file that it cannot list for one that is not there.
+            unseen = "not a valid checkpoint" in str(error)
+            if not (is_from_bucket(error) or unseen or bad_reads.excuse(error)):
+                raise
+            raise TransientError(f"cannot {doing}: {brief(error)}") from error
+
+    keep_trying(connection, attempt)
 
 
 def warn_if_tensorflow_cannot_pay(project: str | None) -> None:

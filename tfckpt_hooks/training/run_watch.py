@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from concurrent.futures import Future
-from typing import Callable
+from typing import Callable, TypeVar
 
 import tensorflow.compat.v1 as tf
 
@@ -12,8 +12,10 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
-from tfckpt_hooks.runtime.waiting import StallLimit, Stuck
+from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, StallLimit, Stuck, wait_until
 from tfckpt_hooks.training.tf_errors import brief
+
+T = TypeVar("T")
 
 _ROLL_CALL_INTERVAL = 10.0
 _UNFED_SECONDS = 5.0  # A loop may still end on what its feeds have queued, and can then be saved.
@@ -42,7 +44,20 @@ class RunWatch:
             self.dead_feed = tf.errors.AbortedError(None, None, cause)
             self._unfed_since = self._clock.monotonic()
 
-    def check(self, started: float, saving: bool) -> None:
+    def outlive(self, task: Callable[[], T], is_saving: Callable[[], bool]) -> T:
+        """Runs it on a thread that can be left behind. `is_saving` may raise to end the wait."""
+        started, result = self._clock.monotonic(), in_background(self._clock, "run", task)
+        wait_until(
+            self._clock, result.done, LIMITED_ELSEWHERE, lambda: self._check(started, is_saving())
+        )
+        return result.result()
+
+    def wait_for_every_host(self) -> None:
+        """For `outlive`, which gives the limit."""
+        while self._silent_hosts() and not self.gave_up:
+            self._clock.sleep(1)
+
+    def _check(self, started: float, saving: bool) -> None:
         """Call while a run that began at `started` goes on. A save has a watch of its own."""
         self._clock.check()
         now = self._clock.monotonic()

@@ -98,6 +98,13 @@ class Sessions:
             self._saver.warm_up(session, step)
         self.has_worked = True
 
+    def watched(self, task: Callable[[], Any]) -> Any:
+        return self._watch.outlive(task, self._saver.is_saving_still) if self._watch else task()
+
+    def wait_for_every_host(self) -> None:
+        if self._watch:
+            self._watch.wait_for_every_host()
+
     def handle_feed_error(self, feed: str, error: Exception, session: Any) -> bool:
         if self._guard is None or not self._guard.is_guarding(session):
             return True  # Closing its session is what ended the thread.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 import os
 import signal
 import threading
@@ -38,13 +37,8 @@ class SigtermHandler:
         self._clock = clock
         self._report_losses = report_losses
         self._exit_now = exit_now
-        self._exit_at = math.inf
         self._is_over = False
         self._previous: Any = None
-
-    def time_left(self) -> float:
-        """Infinite until SIGTERM comes."""
-        return self._exit_at - self._clock.monotonic()
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -62,9 +56,9 @@ class SigtermHandler:
     def count_down(self) -> None:
         """From the signal until `conclude`, or else the forced exit."""
         clock, grace = self._clock, format_seconds(self._grace)
-        self.requested, self._exit_at = True, clock.monotonic() + self._grace
+        self.requested = True
         logger.warning("SIGTERM: saving at the next step, and exiting within %s.", grace)
-        clock.hurry()
+        clock.hurry(self._grace)
         if not wait_until(clock, lambda: self._is_over, self._grace):
             clock.cancel()
             if not wait_until(clock, lambda: self._is_over, _UNWIND_SECONDS):

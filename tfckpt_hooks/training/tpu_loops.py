@@ -47,7 +47,8 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     def installed(self) -> Iterator[None]:
         self._loop.add_hook(self, first=True)
         # The saver hook saves at the first loop end that is late enough, so it sees no new ones.
-        with self._setter.deciding(self._choose), self._loop.saving_only_while(self._ends_as_stock):
+        saving = self._loop.saving_only_while(self._ends_as_stock)
+        with self._setter.deciding(self._choose), saving, self._loop.sharing_readiness_checks():
             yield
 
     def share_reads(self, session: Any) -> None:

@@ -43,12 +43,15 @@ def install(
     parts: Publishing,
     sigterm: SigtermHandler,
     wait_for_commit: Callable[[], bool],
-) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard]]:
+    has_pending_steps: Callable[[], bool],
+) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard, Neighbours]]:
     reader, stage, queue, _, publisher, health, commits, sender, background = parts
     location, clock, grace = connection.location, connection.clock, settings.shutdown_grace
     stock_saver, steps = loop.build_saver(), Steps()
     with contextlib.ExitStack() as undo:
-        neighbours = Neighbours(loop, location, publisher, settings.after_save, wait_for_commit)
+        neighbours = Neighbours(
+            loop, connection, publisher, settings.after_save, wait_for_commit, has_pending_steps
+        )
         undo.enter_context(neighbours.in_step_with(stock_saver))
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
         undo.enter_context(summaries.staging_side_files(loop, location, event_files, sender))
@@ -74,8 +77,7 @@ def install(
                 placer, saved, route_name, settings.snapshot, masters, inputs, meta_graph
             )
             route = build_route(route_name, graph, settings.rate, connection, reader, health)
-            # Without a snapshot, a call on the saves' board would read every variable.
-            switchboard = graph.board if settings.snapshot else Switchboard()
+            switchboard = graph.board if graph.is_cheap_to_call else Switchboard()
             host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
         queue.require_room_for(graph.tensor_bytes + graph.other_bytes)
         kept = stock_saver.saver_def
@@ -88,9 +90,7 @@ def install(
         )
 
         stalls = StallDetector(clock, settings.retry.deadline, graph.shards, stage.steps)
-        saver = SnapshotSaver(
-            graph, route, background, health, stalls, connection, sigterm.time_left
-        )
+        saver = SnapshotSaver(graph, route, background, health, stalls, connection)
         commits.on_lost = saver.forget
         board = StatusBoard(background, saver, steps, clock, event_writer.add_status)
         setter, tpu_loops = tpu.LoopSetter.among(loop.hooks), None
@@ -110,13 +110,16 @@ def install(
         if inputs:  # One of the other hooks initialises the iterators.
             hook.first_save = undo.enter_context(loop.putting_off_the_first_save())
         tpu.intercept_feed_errors(loop.hooks, sessions.handle_feed_error)
+        undo.enter_context(
+            tpu.watching_their_waits(loop.hooks, sessions.watched, sessions.wait_for_every_host)
+        )
         undo.enter_context(loop.wrapping_restore(sessions.restore))
         undo.enter_context(loop.with_our_listener_first())
-        undo.enter_context(loop.gating_evaluation(hook.may_evaluate))
+        undo.enter_context(loop.gating_evaluation(hook.evaluate))
         undo.enter_context(loop.saving_at_graceful_shutdown(hook.save_and_stage))
         # They use neither bucket nor disk, which can hang.
         undo.enter_context(repeating(clock, "stalls", _TICK, saver.supervise, health.fail))
         undo.enter_context(repeating(clock, "status", _TICK, board.record_if_due, health.fail))
         undo.callback(sessions.close)
         loop.add_hook(hook)
-        yield hook, sessions, saver, board
+        yield hook, sessions, saver, board, neighbours

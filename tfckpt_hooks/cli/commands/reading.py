@@ -34,7 +34,7 @@ def ls(deadline: float | None, **where: Any) -> Report:
     deadline = deadline or (_DEADLINE_WITH_A_STAGE if has_news else _DEADLINE)
     with open_run(deadline=deadline, **where) as run:
         try:
-            return _report_listing(run.dir, run.listing())
+            return _report_listing(run.dir, run.listing(), _billing(where))
         except RetriesExhausted as error:
             if stage is None or not has_news:
                 raise
@@ -42,7 +42,7 @@ def ls(deadline: float | None, **where: Any) -> Report:
     note(f"error: {message}")
     failure = {"kind": "fault", "message": message}
     data = {"dir": run.dir, "stage": _stage_data(stage), "error": failure}
-    return Report(False, _stage_lines(run.dir, stage), data)
+    return Report(False, _stage_lines(run.dir, stage, _billing(where)), data)
 
 
 @click.command(short_help="Check the checkpoints against their indexes, and the state file.")
@@ -66,7 +66,7 @@ def verify(step: str | None, deep: bool, **where: Any) -> Report:
     if result.ok and result.latest:
         lines.append(f"The state file names {result.latest}.")
     if result.remedy:
-        lines.append(f"For a plan to mend it: {result.remedy}")
+        lines.append(f"For a plan to mend it: {result.remedy}{_billing(where)}")
     steps = [fields(one, "step prefix=name whole problems unknown") for one in found]
     data = {"dir": run.dir, "deep": deep, "steps": steps, "problems": result.problems}
     return Report(result.ok, lines, data)
@@ -88,7 +88,12 @@ def doctor(**where: Any) -> Report:
     return Report(all(check.status != "failed" for check in checks), lines, data)
 
 
-def _report_listing(dir: str, listing: Listing) -> Report:
+def _billing(where: dict[str, Any]) -> str:
+    """What a command that we advise needs too."""
+    return f" --user-project {shlex.quote(where['user_project'])}" if where["user_project"] else ""
+
+
+def _report_listing(dir: str, listing: Listing, billing: str) -> Report:
     found, stage = listing.checkpoints, listing.stage
     lines = [f"{dir} has no step of its own."]
     if found:
@@ -102,9 +107,9 @@ def _report_listing(dir: str, listing: Listing) -> Report:
         lines.append(f"It starts from {listing.starts_from}.")
     if listing.unchecked:
         lines.append(f"Not checked: {listing.unchecked}.")
-    lines += [*(_stage_lines(dir, stage) if stage else ()), *listing.problems]
+    lines += [*(_stage_lines(dir, stage, billing) if stage else ()), *listing.problems]
     if listing.remedy:
-        lines.append(f"Unless a job is saving right now: {listing.remedy}")
+        lines.append(f"Unless a job is saving right now: {listing.remedy}{billing}")
     data = {
         "dir": dir,
         "steps": [fields(one, _LISTED) for one in found],
@@ -115,7 +120,7 @@ def _report_listing(dir: str, listing: Listing) -> Report:
 
 
 def _row(one: CheckpointInfo) -> list[str]:
-    state = "V1 format" if one.format == "V1" else "whole" if one.whole else "partial"
+    state = "partial" if not one.whole else "V1 format" if one.format == "V1" else "whole"
     marks = [mark for mark in ("latest", "pinned", "retiring") if getattr(one, mark)]
     handle = one.name if one.label == one.name else str(one.step)
     shards = str(one.shards or "?")
@@ -131,7 +136,7 @@ def _stage_data(stage: StageInfo) -> dict[str, Any]:
     }
 
 
-def _stage_lines(dir: str, stage: StageInfo) -> list[str]:
+def _stage_lines(dir: str, stage: StageInfo, billing: str) -> list[str]:
     lines = []
     for one in stage.checkpoints:
         size = "not fully written" if one.size is None else format_size(one.size)
@@ -145,5 +150,5 @@ def _stage_lines(dir: str, stage: StageInfo) -> list[str]:
         lines.append(f"A job is running here, with its stage in {stage.folder}.")
     elif any(one.size is not None and not one.refusal for one in stage.checkpoints):
         command = shlex.join(["tfckpt", "push", stage.folder, dir])
-        lines.append(f"No job holds the stage. Restart the job, or run: {command}")
+        lines.append(f"No job holds the stage. Restart the job, or run: {command}{billing}")
     return lines

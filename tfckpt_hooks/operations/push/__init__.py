@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from typing import Callable
@@ -48,7 +49,7 @@ def push(
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:
     """None if `source` has nothing to do with stages. Raises if it is another run's."""
-    source = source.resolve()
+    source = Path(os.path.realpath(source))
     if source.parent.name == "steps" and _is_stage(source.parent.parent):
         source = source.parent.parent
     elif source.name == "steps" and _is_stage(source.parent):

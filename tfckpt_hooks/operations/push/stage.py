@@ -39,7 +39,7 @@ def push_stage(
 
 
 def _require_true_manifests(stage: Stage) -> None:
-    for staged in stage.sealed_steps():
+    for staged in stage.sealed_steps(edited_too=True):
         problem = find_contradiction(staged)
         if problem and not find_local_damage(staged, read=False) and "manifest" in problem:
             raise CheckpointError(

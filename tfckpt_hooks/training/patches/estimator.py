@@ -25,6 +25,9 @@ class _Attachment:
     def __deepcopy__(self, memo: object) -> _Attachment:
         return self
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return type(None), ()  # A pickled config is attached to nothing.
+
 
 def mark_attached(estimator: Any, listener: object) -> None:
     """In its config, which `add_metrics` and the like pass on to the Estimator that they make."""

@@ -19,6 +19,7 @@ from tensorflow.python.training import monitored_session
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.training.patches import named, overriding
+from tfckpt_hooks.training.patches.signatures import share_reads
 
 _EVAL_FOLDER = re.compile("eval(_.*)?")
 
@@ -115,6 +116,25 @@ class TrainingLoop:
         saver.build()
         return saver
 
+    def sharing_readiness_checks(self) -> contextlib.AbstractContextManager[None]:
+        """Each new session makes two, which only read. As one signature they cost one pass."""
+        manager = self._creator._get_session_manager()
+        checks, stock = (
+            [manager._ready_op, manager._ready_for_local_init_op],
+            manager._restore_checkpoint,
+        )
+        if not all(
+            tf.is_tensor(c) and "report_uninitialized" in str(c.op.node_def) for c in checks
+        ):
+            return contextlib.nullcontext()
+
+        def restore_checkpoint(*args: Any, **kwargs: Any) -> Any:
+            session, is_restored = stock(*args, **kwargs)
+            share_reads(session, checks)
+            return session, is_restored
+
+        return overriding(manager, "_restore_checkpoint", restore_checkpoint)
+
     def replacing_save(
         self, saver: Any, save: Callable[[Any, Any, Any, int], str | None]
     ) -> contextlib.AbstractContextManager[None]:
@@ -182,11 +202,11 @@ class TrainingLoop:
         return overriding(self.saver_hook, "_listeners", [self._listener, *self.other_listeners])
 
     @contextlib.contextmanager
-    def gating_evaluation(self, may_evaluate: Callable[[], bool]) -> Iterator[None]:
+    def gating_evaluation(self, gate: Callable[[Callable[[], None]], None]) -> Iterator[None]:
         """`train_and_evaluate` evaluates right after a save, and fails if the step is not there."""
 
         def gated(evaluate: Callable[[int], None]) -> Callable[[int], None]:
-            return lambda step: evaluate(step) if may_evaluate() else None
+            return lambda step: gate(lambda: evaluate(step))
 
         with contextlib.ExitStack() as stack:
             for listener in named(self.listeners, "_NewCheckpointListenerForEvaluate"):

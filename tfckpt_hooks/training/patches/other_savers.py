@@ -6,12 +6,12 @@ import contextlib
 import inspect
 import os
 import traceback
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.training.patches import overriding
+from tfckpt_hooks.training.patches import named, overriding
 
 # TensorFlow's does nothing, mesh's only logs, and train_and_evaluate's has a gate of its own.
 _HARMLESS = (
@@ -24,15 +24,28 @@ _HARMLESS = (
 def acts_after_save(listener: Any) -> bool:
     owner = next((cls for cls in type(listener).__mro__ if "after_save" in vars(cls)), None)
     own = "after_save" in getattr(listener, "__dict__", ())
-    return own or owner is None or owner.__name__ not in _HARMLESS
+    return own or owner is None or not (_is_stock(owner) and owner.__name__ in _HARMLESS)
+
+
+def overriding_class(saver_hook: Any) -> list[str]:
+    """The name of a subclass that may read each checkpoint as soon as it has saved it."""
+    own = [cls for cls in type(saver_hook).__mro__ if not _is_stock(cls)]
+    return [cls.__name__ for cls in own if {"_save", "after_run"} & set(vars(cls))]
+
+
+def _is_stock(cls: type) -> bool:
+    return cls.__module__.startswith(("tensorflow", "mesh_tensorflow"))
 
 
 def listeners_of_calling_hook() -> list[Any] | None:
-    """None unless a CheckpointSaverHook is what has called the Saver."""
+    """None unless one of TensorFlow's hooks is what has called the Saver."""
     for frame, _ in traceback.walk_stack(None):
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "_save" else None
-        if isinstance(caller, tf.train.CheckpointSaverHook):
+        method = frame.f_code.co_name
+        caller = frame.f_locals.get("self") if method in ("_save", "after_run") else None
+        if method == "_save" and isinstance(caller, tf.train.CheckpointSaverHook):
             return list(caller._listeners)
+        if named([caller], "GracefulShutdownHook"):
+            return []
     return None
 
 
@@ -44,12 +57,20 @@ def prefixes_of_other_savers(hooks: list[Any], saver: Any) -> list[str]:
     ]
 
 
-def around_state_file_updates(
-    is_ours: Callable[[str], bool], around: Callable[[Callable[[], None]], None]
-) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def around_the_state_file(
+    is_ours: Callable[[str], bool],
+    before_use: Callable[[], None],
+    around: Callable[[Callable[[], None]], None],
+) -> Iterator[None]:
     """Has TensorFlow rewrite the state file of a folder that `is_ours` by `around(stock)`."""
     module: Any = inspect.getmodule(tf.train.latest_checkpoint)
-    stock = module.update_checkpoint_state_internal
+    stock, stock_name = module.update_checkpoint_state_internal, module._GetCheckpointFilename
+
+    def name(folder: Any, latest_filename: str | None) -> Any:
+        if latest_filename in (None, names.STATE) and is_ours(folder):
+            before_use()
+        return stock_name(folder, latest_filename)
 
     def update(*args: Any, **kwargs: Any) -> None:
         given = inspect.signature(stock).bind(*args, **kwargs).arguments
@@ -58,4 +79,6 @@ def around_state_file_updates(
         else:
             stock(*args, **kwargs)
 
-    return overriding(module, "update_checkpoint_state_internal", update)
+    with overriding(module, "update_checkpoint_state_internal", update):  # noqa: SIM117
+        with overriding(module, "_GetCheckpointFilename", name):
+            yield

@@ -9,7 +9,7 @@ from typing import Any, Callable
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
-from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
+from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.training.run_watch import RunWatch
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 
@@ -77,13 +77,4 @@ class SessionGuard:
         run = functools.partial(self._stock_run, fetches, *args, **kwargs)
         if self._watch is None or threading.current_thread() is not self._trainer:
             return run()
-        watch, started = self._watch, self._clock.monotonic()
-
-        def check() -> None:
-            if self._saver.stuck:
-                raise self._saver.stuck
-            watch.check(started, self._saver.is_saving)
-
-        result = in_background(self._clock, "run", run)
-        wait_until(self._clock, result.done, LIMITED_ELSEWHERE, check)
-        return result.result()
+        return self._watch.outlive(run, self._saver.is_saving_still)

@@ -81,18 +81,21 @@ def _stand_in(old: Any) -> list[Any]:
     """Nodes that do `old`'s work, the last one last. An input "$N" is its N-th, else a node's."""
     if old.op in _IDLE:
         return [tf.NodeDef(name="idle", op="NoOp")]
-    nodes, step, kind, payload = [], "$1", SUMMARY, "encode"
+    step, kind, payload = "step", SUMMARY, "encode"
+    nodes = _first_element(step, "$1", tf.AttrValue(type=tf.int64.as_datatype_enum))
     if old.op in _ENCODERS:
         encoder = _ENCODERS[old.op]
         given = {**old.attr, "N": tf.AttrValue(i=1)}
         attributes = {name: given[name] for name in encoder.attributes if name in given}
         inputs = [f"${position}" for position in encoder.inputs]
+        if old.op == "WriteScalarSummary":
+            nodes += _first_element("value", inputs[1], attributes["T"])
+            inputs[1] = "value"
         nodes.append(tf.NodeDef(name=payload, op=encoder.type, input=inputs, attr=attributes))
     elif old.op == "WriteGraphSummary":
         kind, payload = GRAPH, "$2"
     else:
-        step, kind, payload = "step", EVENT, "$1"
-        nodes.append(_constant(step, 0, tf.int64))
+        nodes, kind, payload = [_constant(step, 0, tf.int64)], EVENT, "$1"
     types = tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in QUEUED_TYPES]})
     after = [f"^{node.name}" for node in nodes]
     return [
@@ -105,6 +108,22 @@ def _stand_in(old: Any) -> list[Any]:
             input=["$0", "time", step, "kind", payload],
             attr={"Tcomponents": types},
         ),
+    ]
+
+
+def _first_element(name: str, source: str, dtype: Any) -> list[Any]:
+    """As a scalar. The writing ops take a tensor of any shape for one."""
+    index = tf.AttrValue(type=tf.int32.as_datatype_enum)
+    flat, first, shaping = f"{name}_flat", f"{name}_first", {"T": dtype, "Tshape": index}
+    constants = {f"{name}_{n}": value for n, value in enumerate([[-1], [0], [1], []])}
+    any_length, start, length, no_dimensions = constants
+    return [
+        *(_constant(*constant, tf.int32) for constant in constants.items()),
+        tf.NodeDef(name=flat, op="Reshape", input=[source, any_length], attr=shaping),
+        tf.NodeDef(
+            name=first, op="Slice", input=[flat, start, length], attr={"T": dtype, "Index": index}
+        ),
+        tf.NodeDef(name=name, op="Reshape", input=[first, no_dimensions], attr=shaping),
     ]
 
 
@@ -207,13 +226,17 @@ def _rename_calls(node: Any, renamed: dict[str, str]) -> set[str]:
 
 def _replace_node(definition: Any, old: Any) -> None:
     """The last node takes the old one's name, and so its place."""
-    outputs = {"encode": "summary", "time": "ts", "kind": "output", "step": "output"}
+    outputs = {"encode": "summary", "time": "ts"}
     given, device, stem = list(old.input), old.device, old.name
 
     def resolve(name: str) -> str:
         if name[0] == "$":
             return str(given[int(name[1:])])
-        return f"^{stem}/{name[1:]}" if name[0] == "^" else f"{stem}/{name}:{outputs[name]}:0"
+        return (
+            f"^{stem}/{name[1:]}"
+            if name[0] == "^"
+            else f"{stem}/{name}:{outputs.get(name, 'output')}:0"
+        )
 
     nodes = _stand_in(old)
     for node in nodes:

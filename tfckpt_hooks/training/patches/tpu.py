@@ -25,6 +25,40 @@ def _record_error(stock: Any, handle: Any, source: str, exc_info: Any, session: 
         stock(source, exc_info, session)
 
 
+@contextlib.contextmanager
+def watching_their_waits(
+    hooks: list[Any], watched: Callable[[Callable[[], Any]], Any], call_roll: Callable[[], None]
+) -> Iterator[None]:
+    """A frozen host would hold one hook's end for ever, and another's start, with the GIL."""
+
+    def start(stock: Any, *args: Any) -> None:
+        watched(call_roll)
+        stock(*args)
+
+    def end(stock: Any, session: Any) -> None:
+        watched(lambda: stock(session))
+
+    with contextlib.ExitStack() as stack:
+        for kind, name, wrapper in [
+            ("GracefulShutdownHook", "after_create_session", start),
+            ("TPUInfeedOutfeedSessionHook", "end", end),
+        ]:
+            for hook in named(hooks, kind):
+                stack.enter_context(
+                    overriding(hook, name, functools.partial(wrapper, getattr(hook, name)))
+                )
+        yield
+
+
+def empty_outfeed(hooks: list[Any], limit: float) -> bool:
+    """Lets the host_call catch up with the last loop. No further loop may follow."""
+    feeds = [hook._outfeed_controller for hook in named(hooks, "TPUInfeedOutfeedSessionHook")]
+    for feed in feeds:
+        feed.stop()
+        feed._thread.join(limit)
+    return not any(feed._thread.is_alive() for feed in feeds)
+
+
 class LoopSetter:
     """The hook that sets the number of steps in each of the TPU's loops."""
 

@@ -70,17 +70,17 @@ class DirectRoute(Route):
         if snapshot.session is not self._session:  # Its workers may be new ones.
             self._session = snapshot.session
             self._hosts = collections.defaultdict(lambda: Turns(self._clock))
-        # Or in an outage each save would add to a host's hung writes, and to its temporary files.
-        free = [shard for shard in self._shards if not self._hosts[shard.host].taken]
+        # Their shards wait, or in an outage each save would add to a host's hung writes.
+        busy = {host for host, turns in self._hosts.items() if turns.taken}
         if self._health.failure:
             self._gather.fill(pending, snapshot)
             return
         writes = DirectRound(pending, snapshot, self._connection, self._reader)
         with contextlib.closing(writes):
-            running = [
-                writes.start(shard, self._host_writers[shard.number], self._hosts[shard.host])
-                for shard in free
-            ]
+            running = {
+                writes.start(s, self._host_writers[s.number], self._hosts[s.host]): s.host in busy
+                for s in self._shards
+            }
             reason = self._wait_for_hosts(pending, snapshot, running, writes)
             missing = self._missing(pending)
             self._fell_back = bool(missing)
@@ -99,7 +99,7 @@ class DirectRoute(Route):
         self,
         pending: PendingCheckpoint,
         snapshot: Snapshot,
-        running: list[Future[None]],
+        running: dict[Future[None], bool],  # With whether its host was busy.
         writes: DirectRound,
     ) -> str:
         """Returns once waiting alone will not do, with the reason why any shard is missing."""
@@ -109,7 +109,7 @@ class DirectRoute(Route):
             nonlocal reason
             snapshot.check()
             for task in [task for task in running if task.done()]:
-                running.remove(task)
+                del running[task]
                 try:
                     task.result()
                 except Refused as error:
@@ -122,6 +122,9 @@ class DirectRoute(Route):
                     reason = str(error)
             if writes.is_being_paced:
                 snapshot.note_progress()
+            # After SIGTERM a busy host is waited for, since a gather may take too long.
+            if all(running.values()) and math.isinf(self._clock.exit_at):
+                return True
             doubt = self._doubt(pending, snapshot) if running else None
             reason = doubt or reason
             return bool(doubt) or not running
@@ -131,7 +134,7 @@ class DirectRoute(Route):
 
     def _doubt(self, pending: PendingCheckpoint, snapshot: Snapshot) -> str | None:
         sizes = [snapshot.size_of(shard) for shard in self._missing(pending)]
-        idle, time_left = self._clock.monotonic() - snapshot.last_progress, snapshot.time_left()
+        idle, time_left = self._clock.monotonic() - snapshot.last_progress, self._clock.time_left()
         if fallback.is_last_chance(sizes, time_left):
             return f"only {format_seconds(time_left)} are left"
         patience = min(self._retry.deadline, snapshot.idle_limit or math.inf)

@@ -30,7 +30,7 @@ class Shard(NamedTuple):
     def beside(self, item: Saved) -> Any:
         """Places ops with `item`. T5's TPU config has no soft placement to set things right."""
         if self.placer.is_left_open(item):
-            return tf.colocate_with(item.tensor)
+            return tf.get_default_graph().colocate_with(item.tensor)
         return tf.device(self.host)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.patches.masters import Masters
@@ -40,6 +41,8 @@ class SnapshotGraph:
         self.tensor_bytes = sum(item.fixed_size for item in saved)
         index_bytes = sum(2 * len(item.name) + _INDEX_BYTES_PER_TENSOR for item in saved)
         self.other_bytes = index_bytes + _MANIFEST_BYTES + len(meta_graph or b"")
+        live = sum(item.fixed_size for item in saved if not (copies or masters.hold(item.tensor)))
+        self.is_cheap_to_call = live < MIB  # Every call on the board reads what has no copy.
         groups = placer.shards(saved, route_name)
         self.shards = still.add(groups, lambda item: copies and not masters.hold(item.tensor))
         self.input_pipelines = []

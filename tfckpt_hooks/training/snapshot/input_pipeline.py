@@ -17,15 +17,13 @@ from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.patches.input_hook import InputHook
-from tfckpt_hooks.training.restore import keep_trying
+from tfckpt_hooks.training.restore import read_patiently
 from tfckpt_hooks.training.routes.gather import Fetcher
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.copies import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
-from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket
 
 
 def serialized_states(hook: InputHook) -> list[plan.Saved]:
@@ -60,20 +58,8 @@ class InputPipeline:
     def restore(self, session: Any, step: int, connection: Connection, reader: RunReader) -> None:
         """Waits out an outage, where the hook's own restore would end the session."""
         path = self._find(reader, step)
-        bad_reads = BadReads()
-
-        def attempt() -> None:
-            try:
-                self._hook.restore(session, path)
-            except (tf.errors.OpError, ValueError) as error:
-                # TensorFlow takes a file that it cannot list for one that is not there.
-                unseen = "not a valid checkpoint" in str(error)
-                if not (is_from_bucket(error) or unseen or bad_reads.excuse(error)):
-                    raise
-                raise TransientError(f"cannot restore {path}: {brief(error)}") from error
-
         if path is not None:
-            keep_trying(connection, attempt)
+            read_patiently(connection, f"restore {path}", lambda: self._hook.restore(session, path))
 
     def _find(self, reader: RunReader, step: int) -> str | None:
         """Failing the state of this very step, the one that stock TensorFlow would take."""

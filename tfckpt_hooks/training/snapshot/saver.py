@@ -39,7 +39,6 @@ class SnapshotSaver:
         health: Health,
         stalls: StallDetector,
         connection: Connection,
-        time_left: Callable[[], float],
     ) -> None:
         self.last_step: int | None = None  # Restored, or saved and not lost.
         self.last_was_lost = False
@@ -51,7 +50,6 @@ class SnapshotSaver:
         self._health = health
         self._stalls = stalls
         self._clock, self._events = connection.clock, connection.events
-        self._time_left = time_left
         self._snapshot: Snapshot | None = None
         self._staging: Future[None] | None = None
         self._paused_at = math.nan
@@ -69,7 +67,13 @@ class SnapshotSaver:
     @property
     def should_not_linger(self) -> bool:
         """Whether waiting for the session to close would be long, or cost a hurried exit."""
-        return self._must_stop() or self._route.is_writing or math.isfinite(self._time_left())
+        return self._must_stop() or self._route.is_writing or math.isfinite(self._clock.exit_at)
+
+    def is_saving_still(self) -> bool:
+        """Raises once the save is stuck."""
+        if self.stuck:
+            raise self.stuck
+        return self.is_saving
 
     def start_session(self, restored: int | None, silent_hosts: Callable[[], list[str]]) -> None:
         self.last_step, self.last_was_lost = restored, False
@@ -100,7 +104,7 @@ class SnapshotSaver:
             self._paused_at = self._clock.monotonic()
             self.wait_until_staged()
             self._check()
-            snapshot = self._snapshot = Snapshot(session, step, self._clock, self._time_left)
+            snapshot = self._snapshot = Snapshot(session, step, self._clock)
         return snapshot
 
     def save(self, session: Any, prefix: str, step: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import math
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
+from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 
 from tfckpt_hooks.runtime.clock import Clock
 
@@ -30,16 +30,9 @@ class Measure(NamedTuple):
 
 
 class Snapshot:
-    def __init__(
-        self,
-        session: Any,
-        step: int,
-        clock: Clock,
-        time_left: Callable[[], float] = lambda: math.inf,
-    ) -> None:
+    def __init__(self, session: Any, step: int, clock: Clock) -> None:
         self.session = session
         self.step = step
-        self.time_left = time_left  # Until the process must be gone.
         self.sleep = clock.sleep
         self.phase = Phase.TAKING
         self.measures: list[list[Measure]] = []  # Of each shard's tensors.

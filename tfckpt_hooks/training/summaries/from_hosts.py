@@ -9,13 +9,14 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.training.patches import signatures, summary_ops
+from tfckpt_hooks.training.patches import signatures, summary_ops, tpu
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard
 from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.summaries.event_writers import NullEventWriter
 from tfckpt_hooks.training.tf_errors import brief
 
 _FETCH_INTERVAL = 2.0
+_CATCH_UP_LIMIT = 5.0
 
 
 class HostSummaries:
@@ -29,6 +30,8 @@ class HostSummaries:
         logdirs = summary_ops.find_writers(graph)
         self._lines: list[tuple[Line, NullEventWriter]] = []
         self._fetched = -math.inf
+        self._saved: int | None = None
+        self._hooks = hooks
         if all(
             logdir and not logdir.startswith("gs://") and not event_files.is_in_model_dir(logdir)
             for logdir in logdirs.values()
@@ -51,15 +54,23 @@ class HostSummaries:
                     op.name,
                 )
 
-    def fetch_if_due(self, session: Any) -> None:
-        if self._clock.monotonic() - self._fetched >= _FETCH_INTERVAL:
+    def fetch_if_due(self, session: Any, saved_step: int | None) -> None:
+        """Also after each save, so that a host that dies takes none of a saved step along."""
+        if saved_step != self._saved or self._clock.monotonic() - self._fetched >= _FETCH_INTERVAL:
+            self._saved = saved_step
             self._fetch(session)
+
+    def let_the_host_call_finish(self) -> None:
+        """For an exit that skips the hooks' `end`."""
+        limit = min(_CATCH_UP_LIMIT, max(0, self._clock.time_left() / 4))
+        if self._lines and not tpu.empty_outfeed(self._hooks, limit):
+            logger.warning("The last steps' summaries are dropped: the host_call is still behind.")
 
     def fetch_last(self, session: Any) -> None:
         try:
             self._fetch(session)
         except (tf.errors.OpError, RuntimeError) as error:
-            logger.warning("The last loop's summaries were lost with a host: %s.", brief(error))
+            logger.warning("Summaries that were still on a host are lost: %s.", brief(error))
 
     def _fetch(self, session: Any) -> None:
         self._fetched = self._clock.monotonic()
