@@ -17,7 +17,6 @@ setup(
     install_requires=[
         "click>=7",
         "google-auth>=1.18",
-        "google-cloud-storage>=1.29",
         "google-crc32c>=1.1",
         "protobuf>=3.12",
         "requests",

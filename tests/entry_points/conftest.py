@@ -24,7 +24,7 @@ def emulator(lasting_emulator):
 
 @pytest.fixture(scope="session")
 def launcher(lasting_emulator, tmp_path_factory):
-    modules = ["tensorflow.compat.v1", "google.cloud.storage"]
+    modules = ["tensorflow.compat.v1", "google.auth.transport.requests"]
     if HAS_T5:
         modules += ["t5.models.mesh_transformer", "t5.data.mixtures"]
     scratch = tmp_path_factory.mktemp("jobs")

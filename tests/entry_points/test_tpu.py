@@ -118,6 +118,8 @@ def test_t5_stopped_and_killed_ends_with_the_weights_of_an_unbroken_stock_run(
     (stopped_at,) = steps_committed(job.output())
     with launcher.running(command, cwd=ROOT) as job:
         job.wait_for(f"step {stopped_at + 200} staged")
-    output = launcher.run(*command, cwd=ROOT)
+    passes_before = pod.graph_passes()
+    output = launcher.run(*command, bind("StagedCheckpointListener.snapshot", False), cwd=ROOT)
+    assert pod.graph_passes() - passes_before <= 14
     assert int(re.findall(r"from \S+/input.ckpt-(\d+)", output)[0]) >= stopped_at + 200
     assert launcher.stock_view(broken).weights[900] == launcher.stock_view(unbroken).weights[900]

@@ -15,16 +15,8 @@ from tfckpt_hooks.testing import Emulator
 pytestmark = pytest.mark.needs_index
 full = pytest.mark.full
 
-FRAGILE = {"tensorflow", "tensorflow-estimator", "protobuf", "numpy", "gin-config"}
 # What only this package brings into a T5 environment.
-STORAGE_CLIENT = {
-    "google_api_core",
-    "google_cloud_core",
-    "google_cloud_storage",
-    "google_crc32c",
-    "google_resumable_media",
-    "proto_plus",
-}
+OUR_NEEDS = {"google_crc32c"}
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
@@ -75,13 +67,6 @@ def test_installing_into_a_t5_stack_changes_nothing_else(wheel, tmp_path):
 
 @full
 @needs_t5
-def test_the_documented_install_finds_a_storage_client_that_fits(wheel, tmp_path):
-    """Without the constraints, pip takes the newest client, and upgrades protobuf for it."""
-    environment = Environment(tmp_path / "venv", hidden=STORAGE_CLIENT)
-    installed = tmp_path / "installed.txt"
-    installed.write_text(
-        run(environment.python, "-m", "pip", "list", "--format=freeze", cwd=tmp_path)
-    )
-    added = environment.would_install("--constraint", installed, wheel)
-    assert "google-cloud-storage" in added
-    assert not added & FRAGILE
+def test_what_a_t5_stack_lacks_is_added_without_upgrading_it(wheel, tmp_path):
+    environment = Environment(tmp_path / "venv", hidden=OUR_NEEDS)
+    assert environment.would_install(wheel) == {"tfckpt-hooks", "google-crc32c"}

@@ -1,5 +1,8 @@
 """A record that is bad or missing costs no whole step, and one bad read proves nothing."""
 
+import builtins
+import errno
+import io
 import itertools
 import json
 
@@ -11,6 +14,9 @@ from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import DT_STRING, serialize_index
 from tfckpt_hooks.run.integrity import examine
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.storage.folder import FolderStore
+from tfckpt_hooks.storage.store import ABSENT, Body, NotFound
 
 _GARBAGE = [None, b"", b"[]", b"[" * 100_000, b'{"format": 1, "run_id": [], "step": "x"}', b"\xff"]
 
@@ -37,6 +43,8 @@ def test_a_restart_goes_on_from_the_newest_staged_step(world, record, garbage):
         lambda record: record["files"][0].update(crc="1"),
         lambda record: record["files"][0].update(remote="model.ckpt-10.index"),
         lambda record: record.update(part_size=0),
+        lambda record: record.update(prefix="medel.ckpt-20"),
+        lambda record: record["files"][-1].update(crc=1),
         lambda record: record.update(id="../.."),
         lambda record: record.update(time=float("nan")),
         lambda record: record.update(step=30, prefix="model.ckpt-30"),
@@ -56,6 +64,58 @@ def test_a_step_is_checked_against_its_index_before_it_is_named(world):
     with pytest.raises(Exception, match="its manifest lacks data-00000"):
         job.publisher.publish(staged._replace(files=staged.files[1:]))
     assert world.oracle.steps() == [10]
+
+
+@pytest.mark.parametrize(
+    ("record", "field", "value"),
+    [
+        ("parent", "step", 11),
+        ("parent", "run_id", "0" * 16),
+        ("parent", "index_crc", 7),
+        ("owner", "run_id", "0" * 16),
+    ],
+)
+def test_one_wrong_value_in_a_record_costs_no_step(world, record, field, value):
+    world.train(10).stage(20)
+    parent = world.host.stage.folder / "parent.json"
+    if record == "owner":
+        changed = {**json.loads(world.bucket.data[names.OWNER]), field: value}
+        world.bucket.put(names.OWNER, json.dumps(changed).encode())
+    else:
+        parent.write_text(json.dumps({**json.loads(parent.read_text()), field: value}))
+    assert world.start().resume.step == 20
+
+
+def test_a_step_that_has_lost_every_record_is_kept(world):
+    folder = world.train(10).stage(20).save.folder
+    for path in (folder / "manifest.json", world.host.stage.folder / "parent.json"):
+        world.host.disk.remove(path)
+    assert (world.start().resume.step, world.host.aside()) == (10, [folder.name])
+    assert "all its records are gone" in world.events[-1].message
+
+
+@pytest.mark.parametrize("name", ["parent.json", "manifest.json", "index", "data-00000-of-00002"])
+def test_one_io_error_in_the_stage_costs_no_step(world, monkeypatch, name):
+    world.train(10).stage(20)
+    stock, errors = io.open, [OSError(errno.EIO, "Input/output error")]
+
+    def failing_open(path, *arguments, **options):
+        if errors and str(path).endswith(name):
+            raise errors.pop()
+        return stock(path, *arguments, **options)
+
+    for module in (io, builtins):
+        monkeypatch.setattr(module, "open", failing_open)
+    assert (world.start().resume.step, errors) == (20, [])
+
+
+def test_a_folder_joins_no_parts_that_it_has_read_badly(tmp_path, monkeypatch):
+    store = FolderStore(tmp_path, Clock())
+    parts = [store.write(name, Body.of_bytes(b"part"), ABSENT) for name in "ab"]
+    monkeypatch.setattr(store, "read", lambda *_: b"pert")
+    with pytest.raises(NotFound, match="read differently"):  # Which makes a commit look again.
+        store.compose("joined", parts, ABSENT, consume=True)
+    assert [info.name for info in store.list("")] == ["a", "b"]
 
 
 def flipping(positions):

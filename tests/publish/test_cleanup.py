@@ -170,3 +170,19 @@ def test_parts_that_cannot_be_deleted_only_warn(world, caplog):
     world.train(10, gate=refusing_deletes(names.PARTS, StoreError("held", 403)))
     assert world.oracle.latest() == 10
     assert "Leftover parts are not deleted yet" in caplog.text
+
+
+def test_held_steps_are_tried_once_at_the_end_however_long_that_takes(world):
+    job = world.train(*range(70), keep=1, grace=10**6)
+    for name in world.bucket.names("model.ckpt"):
+        world.bucket.infos[name] = world.bucket.infos[name]._replace(held=True)
+    began = world.clock.now
+
+    def slowly(operation):
+        world.clock.sleep(5)
+        assert world.clock.now < began + 500
+        return operation.apply()
+
+    job.gate = slowly
+    job.publisher.retire(waive_grace=True)
+    assert len(world.oracle.steps()) == 70

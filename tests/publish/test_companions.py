@@ -56,3 +56,15 @@ def test_a_manifest_cannot_make_one_overwrite_weights(world, name):
     world.start()
     assert world.oracle.whole(10)
     assert world.oracle.latest() in (10, 20) and world.oracle.whole(world.oracle.latest())
+
+
+def test_a_step_that_was_passed_does_not_move_their_state_file_back(world):
+    world.oracle.unjudged = _NAMES
+    job = world.start()
+    for step in (10, 20):
+        job.stage(step, companions=companions(step))
+    job.clock.hurried = True
+    while job.queue:
+        job.commit_next()
+    assert world.told("committed") == [20, 10]
+    assert in_bucket(world) == {**companions(10), **companions(20)}

@@ -61,3 +61,27 @@ def test_events_go_on_in_a_new_file_if_theirs_is_deleted(start, tmp_path):
     job.append("events", b"two")
     job.send()
     assert [path.read_bytes() for path in (tmp_path / "run").glob("events*")] == [b"two"]
+
+
+def test_that_new_file_is_then_appended_to(start, tmp_path):
+    job = start()
+    for data in (b"one", b"two", b"three"):
+        (tmp_path / "run/events").unlink(missing_ok=True)
+        job.append("events", data)
+        job.send()
+    assert [path.read_bytes() for path in (tmp_path / "run").glob("events*")] == [b"twothree"]
+
+
+def test_a_held_file_stays_and_holds_no_other_up(world, caplog):
+    job = world.start()
+    world.oracle.unjudged = ("graph", "operative")
+    world.bucket.infos["graph.pbtxt"] = world.bucket.put("graph.pbtxt", b"old")._replace(held=True)
+    files = SideFiles(job.connection, world.host.stage, lambda: None)
+    files.put("graph.pbtxt", b"new")
+    files.put("operative_config.gin", b"new")
+    files.send()
+    assert [world.bucket.data[n] for n in ("graph.pbtxt", "operative_config.gin")] == [
+        b"old",
+        b"new",
+    ]
+    assert "is under a hold" in caplog.text and not files.has_unsent

@@ -47,6 +47,19 @@ def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang)
     assert_exact(folder, [0])
 
 
+def test_a_disk_that_hangs_while_a_save_waits_for_room_is_given_up_on(folder, monkeypatch, hang):
+    listener, answers = Listener(retry=quick_retry(deadline=1)), [(0, 10**9)] * 3
+
+    def fill_disk():
+        listener.wait()
+        monkeypatch.setattr(
+            Disk, "space", lambda *_: answers.pop() if answers else hang() and 1 / 0
+        )
+
+    with pytest.raises(CheckpointError, match="step 2 is in its staging phase"):
+        train(estimator(folder), listener, 4, {1: fill_disk})
+
+
 def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
     train(estimator(folder), Listener(), 2)
     monkeypatch.setattr(waiting, "REPORT_INTERVAL", 0.5)

@@ -7,17 +7,19 @@ import threading
 import pytest
 import tensorflow.compat.v1 as tf
 
+from tests.training import usages
 from tests.training.support import (
     OUTAGE,
     Listener,
     assert_exact,
     estimator,
     eventually,
+    input_fn,
     quick_retry,
     stored_steps,
     train,
 )
-from tfckpt_hooks import CheckpointError, RateLimit, RetryPolicy
+from tfckpt_hooks import CheckpointError, RateLimit, RetryPolicy, attach
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.transfer import upload
 
@@ -124,6 +126,20 @@ def test_a_restore_that_tensorflow_reads_badly_once_is_tried_again(folder, monke
 
     monkeypatch.setattr(tf.train.Saver, "restore", restore)
     assert train(estimator(folder), Listener(), 3) == [3]
+
+
+def test_so_is_an_evaluation_between_steps(folder, monkeypatch):
+    model = usages.Bench(folder, lambda model: attach(model, Listener())).estimator()
+    stock, errors = tf.train.Saver.restore, [tf.errors.DataLossError(None, None, "Checksum")]
+
+    def restore(*arguments):
+        if errors:
+            raise errors.pop()
+        stock(*arguments)
+
+    monkeypatch.setattr(tf.train.Saver, "restore", restore)
+    specs = tf.estimator.TrainSpec(input_fn, 10), tf.estimator.EvalSpec(input_fn, 1)
+    assert (tf.estimator.train_and_evaluate(model, *specs)[0]["w"], errors) == (10, [])
 
 
 @pytest.mark.parametrize(

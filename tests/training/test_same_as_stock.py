@@ -39,7 +39,12 @@ def test_in_a_folder(usage, tmp_path):
 
 @pytest.mark.parametrize(
     "usage",
-    [usages.evaluate_after_each_save, usages.two_saver_hooks, usages.pruned_into_the_folder],
+    [
+        usages.evaluate_after_each_save,
+        usages.two_saver_hooks,
+        usages.pruned_into_the_folder,
+        usages.a_hook_looks_at_the_latest_checkpoint,
+    ],
     ids=lambda f: f.__name__,
 )
 def test_in_a_slow_bucket(usage, tmp_path, emulator, bucket_dir):
@@ -70,6 +75,16 @@ def test_a_state_file_that_names_what_is_gone_is_refused_with_a_command_that_wor
     assert tfckpt(shlex.split(str(refusal.value).rpartition("tfckpt ")[2])) == 0
     bench.train(steps=1)
     assert bench.latest() == [21, 21]
+
+
+def test_a_checkpoint_without_a_state_file_in_a_new_folder_is_refused_with_both_choices(folder):
+    bench = attached(folder)
+    bench.save("model.ckpt", w=100, step=50, number=50, write_state=False)
+    with pytest.raises(CheckpointError, match="use an empty model_dir") as refusal:
+        bench.train(max_steps=20)
+    assert tfckpt(shlex.split(str(refusal.value).rpartition("tfckpt ")[2])) == 0
+    bench.train(steps=1)
+    assert bench.latest() == [51, 101]
 
 
 @pytest.mark.parametrize("sharded", [False, True])

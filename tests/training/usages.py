@@ -5,6 +5,7 @@ Each is given a `Bench`, and returns what its hooks saw. The model's `w` grows b
 
 import copy
 import os
+import pickle
 
 import tensorflow.compat.v1 as tf
 
@@ -108,6 +109,71 @@ def read_what_a_direct_save_returns(bench):
     hook = AtStep(7, save)
     bench.train(hooks=[hook], max_steps=12)
     return hook.saw
+
+
+def average_the_weights_and_save_the_last_step_again(bench):
+    class Averaging(tf.train.SessionRunHook):
+        def begin(self):
+            self.halve = tf.assign(tf.global_variables("w")[0], tf.global_variables("w")[0] / 2)
+
+        def end(self, session):
+            session.run(self.halve)
+            tf.get_collection(tf.GraphKeys.SAVERS)[0].save(
+                session, f"{bench.folder}/model.ckpt", 20
+            )
+
+    bench.train(hooks=[Averaging()], max_steps=20)
+    bench.train(steps=1)
+    assert bench.latest() == [21, 11]
+
+
+def number_a_direct_save_by_the_epoch(bench):
+    def save(hook, session):
+        (saver,) = tf.get_collection(tf.GraphKeys.SAVERS)
+        return tf.train.load_variable(saver.save(session, f"{bench.folder}/model.ckpt", 1), "w")
+
+    hook = AtStep(15, save)
+    bench.train(hooks=[hook], max_steps=20)
+    return hook.saw
+
+
+def a_hook_looks_at_the_latest_checkpoint(bench):
+    model = bench.estimator()
+    hooks = [
+        AtStep(11, lambda *_: bench.latest()),
+        AtStep(21, lambda *_: model.evaluate(input_fn, steps=1)["w"]),
+        AtStep(31, lambda *_: model.get_variable_value("global_step")),
+    ]
+    model.train(input_fn, hooks, max_steps=32)
+    return [hook.saw for hook in hooks]
+
+
+def a_saver_hook_of_ones_own_reads_each_save(bench):
+    saw = []
+
+    class Reading(tf.train.CheckpointSaverHook):
+        def _save(self, session, step):
+            super()._save(session, step)
+            saw.append(tf.train.load_variable(f"{bench.folder}/model.ckpt-{step}", "w"))
+
+    bench.train(hooks=[Reading(bench.folder, save_steps=10)], max_steps=20)
+    return saw
+
+
+def a_listener_is_named_like_its_base(bench):
+    saw = []
+
+    class CheckpointSaverListener(tf.train.CheckpointSaverListener):
+        def after_save(self, session, step):
+            saw.append(tf.train.load_variable(f"{bench.folder}/model.ckpt-{step}", "w"))
+
+    bench.train(saving_listeners=[CheckpointSaverListener()], max_steps=10)
+    return saw
+
+
+def pickle_the_config(bench):
+    config = pickle.loads(pickle.dumps(bench.estimator().config))
+    tf.estimator.Estimator(model_fn, config=config).train(input_fn, max_steps=1)
 
 
 def read_a_flushed_summary(bench):
@@ -229,6 +295,12 @@ USAGES = [
     evaluate_after_each_save,
     read_and_export_after_each_save,
     read_what_a_direct_save_returns,
+    average_the_weights_and_save_the_last_step_again,
+    number_a_direct_save_by_the_epoch,
+    a_hook_looks_at_the_latest_checkpoint,
+    a_saver_hook_of_ones_own_reads_each_save,
+    a_listener_is_named_like_its_base,
+    pickle_the_config,
     read_a_flushed_summary,
     stop_early_after_a_first_evaluation,
     two_saver_hooks,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import dataclasses
 import math
@@ -116,34 +115,4 @@ class Credit:
         if not self._retries:
             return False
         self._retries -= 1
-        return True
-
-
-class Spells:
-    """Numbers the spells of trouble, so that no backoff outlasts the one that it grew in.
-
-    A spell ends when most recent requests have got through. One is too few: a throttled bucket
-    lets some through, and backoff would never grow. A request that had failed must be among them,
-    since reads may work all through an outage of writes.
-    """
-
-    _RECENT = 8
-    _SUCCESSES_TO_END = 6
-
-    def __init__(self) -> None:
-        self.current = 0
-        self._outcomes: collections.deque[bool] = collections.deque(maxlen=self._RECENT)
-        self._retry_worked = False
-
-    def failed(self) -> None:
-        self._outcomes.append(False)
-
-    def succeeded(self, had_failed: bool) -> bool:
-        """Returns whether this ends a spell."""
-        self._outcomes.append(True)
-        self._retry_worked |= had_failed
-        if not self._retry_worked or sum(self._outcomes) < self._SUCCESSES_TO_END:
-            return False
-        self._retry_worked = False
-        self.current += 1
         return True

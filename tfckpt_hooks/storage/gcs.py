@@ -102,7 +102,7 @@ class GcsStore(Store):
             watch=watch,
             upload=True,
             data=upload,
-            content_type=upload.content_type,
+            headers={"Content-Type": upload.content_type},
         )
         return self._info(reply)
 
@@ -119,7 +119,7 @@ class GcsStore(Store):
         }
         query = {"ifGenerationMatch": if_generation, "fields": _FIELDS}
         path = self._path(name) + "/compose"
-        return self._info(self._request("write", name, "POST", path, query, data=request))
+        return self._info(self._request("write", name, "POST", path, query, json=request))
 
     def copy(
         self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False

@@ -1,4 +1,8 @@
-"""Single attempts at Cloud Storage's JSON API, with failures sorted by what to do next."""
+"""Single attempts at Cloud Storage's JSON API, with failures sorted by what to do next.
+
+Not through google-cloud-storage: its methods buffer whole bodies, retry by themselves, and before
+1.40 lack the preconditions that we need.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +19,7 @@ import google.auth.credentials
 import google.auth.exceptions
 import requests
 import urllib3
-from google.api_core.exceptions import GoogleAPICallError
 from google.auth.transport.requests import AuthorizedSession, Request
-from google.cloud import storage
 
 from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.storage import remedies
@@ -61,21 +63,10 @@ class GcsClient:
         for session in (self._session, self._token_session):
             for scheme in ("http://", "https://"):
                 session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
-        try:
-            client = storage.Client(
-                project=None,
-                credentials=self._credentials,
-                _http=self._session,
-                client_options={"api_endpoint": emulator} if emulator else None,
-            )
-        except (google.auth.exceptions.GoogleAuthError, OSError, ValueError) as error:
-            raise StoreError(
-                f"The Cloud Storage client cannot be set up ({_redact(error)}). Check the "
-                "credentials, and the GOOGLE_* variables in the environment."
-            ) from None
-        # Blob's methods buffer whole bodies, retry by themselves, and before 1.40 lack the
-        # preconditions we need. The connection under them is the same from 1.29 to 3.x.
-        self._connection = client._connection
+        universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "googleapis.com")
+        self._endpoint = (
+            emulator or os.environ.get("API_ENDPOINT_OVERRIDE") or f"https://storage.{universe}"
+        )
 
     def request(
         self,
@@ -86,23 +77,19 @@ class GcsClient:
         query: Mapping[str, object],
         watch: Watch | None = None,
         upload: bool = False,
+        expect_json: bool = True,
         **options: Any,
     ) -> Any:
         """Makes one attempt. `action` and `url` say what it is for, in errors."""
         watch = watch or Watch(self.stall_timeout)
-        if upload:
-            options["api_base_url"] = f"{self._connection.API_BASE_URL}/upload"
+        address = f"{self._endpoint}{'/upload' if upload else ''}/storage/v1{path}"
+        options.update(params={**query, **self._billing}, timeout=self.stall_timeout)
         try:
             with self._watchdog.watching(watch):
-                reply = self._connection.api_request(
-                    method=method,
-                    path=path,
-                    query_params={**query, **self._billing},
-                    timeout=self.stall_timeout,
-                    **options,
-                )
-        except GoogleAPICallError as error:
-            raise self._refusal(action, url, error.response) from None
+                response = self._session.request(method, address, **options)
+            if not 200 <= response.status_code < 300:
+                raise self._refusal(action, url, response)
+            reply = response.json() if expect_json and response.content else response.content
         except google.auth.exceptions.GoogleAuthError as error:
             remedy = remedies.for_token(str(error))
             message = f"cannot {action} {url}: no access token ({_redact(error)})"

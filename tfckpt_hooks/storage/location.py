@@ -26,7 +26,9 @@ class Location(NamedTuple):
 
 
 def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") -> Location:
-    text = os.fspath(value)
+    text = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(text, str):
+        raise SettingError(f"{setting} must be a str or a path, not {value!r}.")
 
     def refuse(problem: str) -> SettingError:
         return SettingError(f"{setting}={text!r} {problem}")

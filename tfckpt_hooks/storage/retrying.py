@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import functools
 import math
@@ -12,7 +11,7 @@ from typing import Callable, Sequence, TypeVar
 
 from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.policy.retry import Credit, RetryPolicy, Spells, next_delay
+from tfckpt_hooks.policy.retry import Credit, RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.store import (
@@ -35,8 +34,8 @@ _GOOD_NEWS_SECONDS = 2.0
 class Retrier:
     """Repeats what raises TransientError, and tells `on_retry` of each failure it follows up.
 
-    After an outage, each waiting request would sleep out a delay of up to a minute. So they
-    share what they learn, and all backoff starts afresh once the bucket is well again.
+    After an outage, each waiting request would sleep out a delay of up to a minute. So the first
+    retry that works wakes the others, and their backoff starts afresh.
     """
 
     def __init__(
@@ -54,79 +53,57 @@ class Retrier:
         self._on_retry = on_retry
         self._on_success = on_success
         self._lock = threading.Lock()
-        self._spells = Spells()
         self._credit = Credit()
+        self._recoveries = 0
 
     def call(self, attempt: Callable[[], T]) -> T:
-        failures = quick_retries = 0
+        clock, failures, quick_retries, backoffs = self._clock, 0, 0, 0
         failing_since = forbidden_since = math.inf
-        by_spell: collections.Counter[int] = collections.Counter()
         while True:
-            self._clock.check()
+            clock.check()
             try:
                 result = attempt()
             except (TransientError, Forbidden) as error:
-                self._clock.check()
-                now = self._clock.monotonic()
+                clock.check()
+                now, retry_after = clock.monotonic(), getattr(error, "retry_after", None)
                 failures, failing_since = failures + 1, min(failing_since, now)
                 if isinstance(error, Forbidden):
                     forbidden_since = min(forbidden_since, now)
                     if now - forbidden_since >= self.forbidden_limit:
                         raise
-                failing_for = now - failing_since
-                spell, retry_after = self._note_failure(), getattr(error, "retry_after", None)
-                quick = failures == quick_retries + 1 <= Credit.QUICK_RETRIES and self._may_hurry(
-                    error
-                )
-                quick_retries += quick
-                by_spell[spell] += not quick
-                delay = next_delay(
-                    self._policy,
-                    1 if quick else by_spell[spell],
-                    failing_for,
-                    self._rng,
-                    retry_after,
-                )
-                if delay and quick:
-                    delay *= Credit.SHARE_OF_DELAY
+                may_hurry = not (retry_after or error.status in (403, 429))
+                is_early = failures == quick_retries + 1 <= Credit.QUICK_RETRIES
+                with self._lock:
+                    quick = may_hurry and is_early and self._credit.spend()
+                quick_retries, backoffs = quick_retries + quick, backoffs + (not quick)
+                spent = now - failing_since
+                delay = next_delay(self._policy, max(1, backoffs), spent, self._rng, retry_after)
                 if delay is None:
-                    spent = f"{failures} attempts in {format_seconds(failing_for)}"
+                    tries = f"{failures} attempts in {format_seconds(spent)}"
                     raise RetriesExhausted(
-                        f"{error}; gave up after {spent}", error.status
+                        f"{error}; gave up after {tries}", error.status
                     ) from None
                 self._on_retry(error)
             else:
-                self._on_success()
                 self._note_success(had_failed=failures > 0)
                 return result
-            self._back_off(delay, retry_after or 0, spell)
-
-    def _note_failure(self) -> int:
-        with self._lock:
-            self._spells.failed()
-            return self._spells.current
-
-    def _may_hurry(self, error: StoreError) -> bool:
-        """Not when the bucket has asked for fewer requests."""
-        asked = not isinstance(error, TransientError) or error.status == 429 or error.retry_after
-        with self._lock:
-            return not asked and self._credit.spend()
+            if self._back_off(delay * (Credit.SHARE_OF_DELAY if quick else 1), may_hurry):
+                backoffs = 0
 
     def _note_success(self, had_failed: bool) -> None:
+        self._on_success()
         if self._policy.max_attempts is None:  # Or shorter waits would use the attempts up sooner.
             with self._lock:
                 self._credit.earn()
-                if self._spells.succeeded(had_failed):
-                    self._clock.wake()
+                self._recoveries += had_failed
+            if had_failed:
+                self._clock.wake()
 
-    def _back_off(self, delay: float, retry_after: float, spell: int) -> None:
-        started = self._clock.monotonic()
-        self._clock.back_off(delay, until=lambda: self._spells.current != spell)
-        slept = self._clock.monotonic() - started
-        if self._spells.current != spell and slept < delay:
-            # Drawn anew, or all waiters would return at once.
-            rest = max(0, retry_after - slept) + self._rng.uniform(0, self._policy.initial_delay)
-            self._clock.back_off(min(rest, delay - slept))
+    def _back_off(self, delay: float, may_hurry: bool) -> bool:
+        """Returns whether another request has got over its failure meanwhile."""
+        before = self._recoveries
+        self._clock.back_off(delay, until=lambda: may_hurry and self._recoveries != before)
+        return may_hurry and self._recoveries != before
 
 
 class RetryingStore(StoreWrapper):

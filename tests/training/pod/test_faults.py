@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import tensorflow.compat.v1 as tf
 from tensorflow.python.tpu import session_support
+from tensorflow_estimator.python.estimator.tpu.tpu_estimator import TPUInfeedOutfeedSessionHook
 
 from tests.training.pod import model
 from tests.training.pod.model import assert_as_if_unbroken
@@ -48,6 +49,7 @@ def test_a_host_lost_and_back_costs_the_steps_since_the_last_save(tpu, cluster, 
 
     loops = model.train(tpu(listener), 12, {6: lose_host})
     assert loops.starts_of_sessions == [0, 4]
+    assert {1, 2} <= {step for step, _ in model.summaries(bucket_dir)}
     assert_as_if_unbroken(bucket_dir, [0, 4, 8, 12])
 
 
@@ -57,6 +59,26 @@ def test_a_host_frozen_between_saves_is_named_and_stops_the_job(tpu, cluster, bu
         model.train(tpu(listener), 12, {6: lambda: (listener.wait(), cluster.freeze(2))})
     assert "Training stands still" in log.text
     assert_as_if_unbroken(bucket_dir, [0, 4])
+
+
+@pytest.mark.parametrize("name", ["after_create_session", "end"])
+def test_so_is_one_that_freezes_as_tpuestimators_own_hooks_start_or_end(
+    tpu, cluster, monkeypatch, name
+):
+    listener = Listener(route="direct", retry=quick_retry(deadline=3))
+    stock = getattr(TPUInfeedOutfeedSessionHook, name)
+
+    def freezing(feeds, session, *rest):
+        if name == "end":
+            listener.wait()
+            cluster.freeze(2)
+            session.run("w2/Read/ReadVariableOp:0")  # As a feed that is still at work would.
+        stock(feeds, session, *rest)
+        cluster.freeze(2)
+
+    monkeypatch.setattr(TPUInfeedOutfeedSessionHook, name, freezing)
+    with pytest.raises(CheckpointError, match=r"no answer from .*/job:worker/task:2"):
+        model.train(tpu(listener), 2)
 
 
 @every_stack

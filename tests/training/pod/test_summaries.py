@@ -24,6 +24,7 @@ def every_kind(folder, step, batch):
     old = contrib_summary.create_file_writer(f"{folder}/old")
     with old.as_default(), contrib_summary.always_record_summaries():
         contrib_summary.scalar("scalar", value, step=step)
+        contrib_summary.scalar("unsqueezed", [value, 7], step=step[None])
         contrib_summary.histogram("histogram", [value, 7], step=step)
         contrib_summary.image("image", tf.fill([2, 3, 3, 1], value), max_images=1, step=step)
         contrib_summary.audio("audio", tf.fill([1, 8, 1], value / 9), 100.0, 1, step=step)
@@ -62,7 +63,7 @@ def test_every_kind_of_summary_equals_stock(cluster, bucket_dir, emulator, funct
             cluster.addresses, f"{bucket_dir}/{name}", host_call=host_call
         )
         estimator.train(model.batches(), max_steps=4, saving_listeners=listeners)
-    for folder, count in [("new", 3 * 4 + 2), ("old", 6 * 4)]:
+    for folder, count in [("new", 3 * 4 + 2), ("old", 7 * 4)]:
         ours = recorded(f"{bucket_dir}/ours/{folder}")
         assert len(ours) == count
         assert ours == recorded(f"{bucket_dir}/stock/{folder}")
