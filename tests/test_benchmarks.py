@@ -8,6 +8,7 @@ import pytest
 pytestmark = pytest.mark.tensorflow
 
 
+@pytest.mark.full
 def test_a_tiny_comparison_is_reported_whole_and_restores_exactly(tmp_path):
     for module in ("matplotlib", "psutil"):
         pytest.importorskip(module)

@@ -13,6 +13,7 @@ EXAMPLES = ROOT / "examples"
 
 
 @needs_t5
+@pytest.mark.full
 def test_the_gin_example_trains_t5(launcher, tmp_path):
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
     command = [TINY_T5 / "train.sh", "my run"]
@@ -29,6 +30,7 @@ def test_the_listener_example_trains_a_tpu_estimator(launcher, model_dir):
     assert launcher.stock_view(model_dir).steps == [0, 10, 20, 30]
 
 
+@pytest.mark.full
 def test_the_pytest_example_passes(launcher):
     example = EXAMPLES / "test_checkpointing.py"
     assert "2 passed" in launcher.run("-m", "pytest", "-p", "no:cacheprovider", example)

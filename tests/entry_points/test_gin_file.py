@@ -67,6 +67,7 @@ def test_it_takes_effect_in_t5s_program(launcher, model_dir, assert_ours, progra
 
 
 @either_order
+@pytest.mark.full
 def test_it_takes_effect_with_use_model_api(launcher, model_dir, assert_ours, gin_files):
     assert_ours(launcher.run(*t5(model_dir, *gin_files, *MODEL_API, "--mode=train")))
 
@@ -99,6 +100,7 @@ def test_finetuning_with_use_model_api_is_broken_in_stock_t5(launcher, model_dir
     assert "finetune() got an unexpected keyword argument 'steps'" in output
 
 
+@pytest.mark.full
 def test_the_large_pod_file_has_tensorflow_write_the_shards(
     emulator, launcher, model_dir, assert_ours
 ):

@@ -32,7 +32,7 @@ _FAULTS = [
 ]
 
 
-@pytest.mark.parametrize("first", [0, 200])
+@pytest.mark.parametrize("first", [0, pytest.param(200, marks=pytest.mark.full)])
 def test_promises_hold_under_every_kind_of_fault(first):
     totals = collections.Counter()
     for seed in range(first, first + 200):

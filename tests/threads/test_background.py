@@ -4,9 +4,12 @@ import logging
 
 import pytest
 
+from tests.publish.rig.memory_store import MemoryStore, Wire
 from tests.threads.gates import down, slow
 from tests.threads.trainer import Trainer
 from tfckpt_hooks import CheckpointError, RetryPolicy, WriterConflictError
+from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.publish.outside_files import OutsideFiles
 
 
 def test_uploads_that_lag_behind_the_saves_go_oldest_first(world, start):
@@ -71,3 +74,23 @@ def test_a_job_that_a_bad_launch_has_stopped_stages_its_step_for_the_restart(wor
     job.close()
     world.host = home
     assert (job.told("failed"), Trainer(world).open_session()) == ([(5, "failed", None)], 7)
+
+
+def test_summaries_reach_the_bucket_every_30_seconds(world, start):
+    world.oracle.unjudged, job, seen = ("events",), start(), []
+    for time in (10, 29, 31, 59, 61):
+        job.run_until(time)
+        seen.append(world.bucket.data.get("events"))
+        job.sender.append("events", b".")
+    assert seen == [None, None, b"..", b"..", b"...."]
+
+
+def test_those_for_another_folder_wait_in_memory_through_an_outage(world, start):
+    job, logs, seen = start(), MemoryStore(), []
+    job.connection.open_unretried = lambda folder: Wire(logs, down(world, 200))
+    files = OutsideFiles("gs://logs", job.connection)
+    for time, data in [(10, bytes(8 * MIB)), (239, b"."), (241, b"."), (361, b"")]:
+        job.run_until(time)
+        seen.append([len(data) for data in logs.data.values()])
+        files.append("events", data)
+    assert seen == [[], [], [8 * MIB + 1], [8 * MIB + 1, 1]]

@@ -138,7 +138,7 @@ class Trainer:
         queue = self.queue = StageQueue(stage, clock, connection.events, **room)
         parts = assemble(connection, reader, stage, queue, ThreadPool(clock, 4, "delete"), 0)
         parts.publisher.retention = Retention(keep)
-        self.background, self.health = parts.background, parts.health
+        self.background, self.health, self.sender = parts.background, parts.health, parts.sender
         self.hosts = [Host(world, number) for number in range(hosts)]
         chosen = self.gather = Gather(graph.shards, clock, staging_seconds)
         if route == "direct":

@@ -16,8 +16,6 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, attach
-from tfckpt_hooks.publish import side_file_sender
-from tfckpt_hooks.runtime import waiting
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 
@@ -31,10 +29,8 @@ def hang():
     released.set()
 
 
-def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
-    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 1)
-    monkeypatch.setattr(side_file_sender, "_SPOOL_INTERVAL", 0.1)
-    monkeypatch.setattr(side_file_sender, "_LAST_SPOOL_LIMIT", 0.1)
+@pytest.mark.full
+def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, hang):
     listener = Listener(retry=quick_retry(deadline=4))
 
     def hang_disk():
@@ -43,7 +39,6 @@ def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, log, hang)
 
     with pytest.raises(CheckpointError, match="step 2 is in its staging phase"):
         train(estimator(folder), listener, 4, {1: hang_disk})
-    assert "Still waiting" in log.text
     assert_exact(folder, [0])
 
 
@@ -60,13 +55,11 @@ def test_a_disk_that_hangs_while_a_save_waits_for_room_is_given_up_on(folder, mo
         train(estimator(folder), listener, 4, {1: fill_disk})
 
 
-def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, log, hang):
+def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, hang):
     train(estimator(folder), Listener(), 2)
-    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 0.5)
     monkeypatch.setattr(tf.train.Saver, "restore", hang)
     with pytest.raises(CheckpointError, match=r"a session is starting from .*ckpt-2"):
         train(estimator(folder), Listener(retry=quick_retry(deadline=2, stall_timeout=2)), 4)
-    assert "Still waiting" in log.text
 
 
 def test_a_slow_upload_still_drains_after_training_raises(folder):

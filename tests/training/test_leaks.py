@@ -32,6 +32,7 @@ def our_threads():
     return [thread.name for thread in threading.enumerate() if thread.name.startswith("tfckpt")]
 
 
+@pytest.mark.full
 def test_200_saves_leave_memory_threads_and_descriptors_flat(bucket_dir, monkeypatch):
     monkeypatch.setattr(connection, "_GCS_NAME_INTERVAL", 0)
     listener, samples = Listener(rate=RateLimit(max_concurrency=4, requests_per_second=None)), []

@@ -20,7 +20,6 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, WriterConflictError, attach
-from tfckpt_hooks.publish import side_file_sender
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
@@ -80,28 +79,6 @@ def test_every_kind_of_fault_at_once_changes_nothing(bucket_dir, emulator):
     assert len({request.fault for request in emulator.requests()}) >= 5
     assert_exact(bucket_dir, [2, 4])
     assert [step for step, _ in scalars(bucket_dir)["loss"]] == [1, 2, 3, 4]
-
-
-def test_tensorboard_follows_while_training_runs(bucket_dir, emulator, monkeypatch):
-    assert side_file_sender._SEND_INTERVAL + side_file_sender._OWNER_CHECK_INTERVAL < 60
-    monkeypatch.setattr(side_file_sender, "_SEND_INTERVAL", 0.2)
-    monkeypatch.setattr(side_file_sender, "_OWNER_CHECK_INTERVAL", 0.1)
-    sizes = []
-
-    def await_growth():
-        def size():
-            return sum(len(emulator.read(f"gs://bucket/{name}")) for name in emulator.names(events))
-
-        events = f"{bucket_dir}/events"
-        eventually(lambda: size() > max(sizes, default=0))
-        sizes.append(size())
-
-    model = estimator(bucket_dir, every=100)
-    attach(model, Listener())
-    model.train(input_fn, [Script({2: await_growth, 4: await_growth})], max_steps=5)
-    assert len(sizes) == 2
-    assert len(emulator.names(f"{bucket_dir}/events")) == 2  # One holds only the graph.
-    assert [step for step, _ in scalars(bucket_dir)["loss"]] == [1, 2, 3, 4, 5]
 
 
 @pytest.mark.parametrize(
@@ -214,7 +191,7 @@ def test_a_session_rebuilt_in_an_outage_goes_on_from_the_stage(bucket_dir, emula
 
     def our_threads():
         names = [thread.name for thread in threading.enumerate()]
-        threads.append([names.count(f"tfckpt-{n}") for n in ("commit", "side-files", "monitor")])
+        threads.append([names.count(f"tfckpt-{n}") for n in ("commit", "side-files", "stalls")])
 
     def preempt():
         retries = listener.status().retries

@@ -19,6 +19,7 @@ def start(bucket_dir, tmp_path):
 
 
 @pytest.mark.every_stack
+@pytest.mark.full
 def test_after_sigkill_a_restart_resends_only_what_was_in_flight(start, emulator, bucket_dir):
     stuck_part = r"parts/5-\w+/data-00000-of-00001\.2097152-"
     emulator.set_faults(FaultPlan(Fault("stall", operations=["write"], name=stuck_part)))
@@ -43,6 +44,7 @@ def test_after_sigkill_a_restart_resends_only_what_was_in_flight(start, emulator
     assert_exact(bucket_dir, [0, 5, 10, 13])
 
 
+@pytest.mark.full
 def test_kills_at_odd_moments_lose_no_staged_step(start, bucket_dir):
     staged = set()
     for cue in ("saved to memory", "staged:", "committed:"):
@@ -68,6 +70,7 @@ def test_sigterm_saves_the_current_step_runs_earlier_handlers_and_exits(start, b
     assert_exact(bucket_dir, [0, job.trained[-1]])
 
 
+@pytest.mark.full
 def test_sigterm_in_an_outage_leaves_the_step_staged_for_the_restart(start, emulator, bucket_dir):
     job = start(every=10**6, shutdown_grace=4)
     job.wait_for("step 0 committed")
@@ -85,6 +88,7 @@ def test_sigterm_in_an_outage_leaves_the_step_staged_for_the_restart(start, emul
     assert_exact(bucket_dir, [0, job.trained[-1]])
 
 
+@pytest.mark.full
 def test_sigterm_ends_a_job_whose_step_never_returns(start):
     job = start(hang_at=2, shutdown_grace=1)
     job.wait_for("trained 2")
@@ -94,6 +98,7 @@ def test_sigterm_ends_a_job_whose_step_never_returns(start):
     assert "SIGTERM: steps 1 to 1 are lost" in job.log
 
 
+@pytest.mark.full
 def test_a_second_job_on_the_same_machine_takes_over(start, bucket_dir):
     older = start(every=100)
     older.wait_for("trained 1")
@@ -106,6 +111,7 @@ def test_a_second_job_on_the_same_machine_takes_over(start, bucket_dir):
     assert stored_steps(bucket_dir)[-1] == newer.trained[-1]
 
 
+@pytest.mark.full
 def test_a_requester_pays_bucket_is_saved_to_and_restored_from(start, tmp_path, monkeypatch):
     with Emulator(tmp_path / "paying", requester_pays=True) as paying:
         for variable, value in paying.environment().items():

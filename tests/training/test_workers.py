@@ -14,11 +14,12 @@ from tests.training.support import (
     estimator,
     eventually,
     input_fn,
+    quick_retry,
     train,
 )
 from tests.training.test_contents import contents, every_kind
 from tfckpt_hooks import CheckpointError, RateLimit
-from tfckpt_hooks.policy import fallback, pieces
+from tfckpt_hooks.policy import pieces
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.routes import choice as route_choice
@@ -179,12 +180,10 @@ def test_in_an_outage_shards_are_gathered_and_training_goes_on(
     assert_exact(bucket_dir, [0, 2, 4, 6, 8])
 
 
-def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(
-    pod, bucket_dir, emulator, log, monkeypatch
-):
-    monkeypatch.setattr(fallback, "_IDLE_LIMIT", 5)
+@pytest.mark.full
+def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(pod, bucket_dir, emulator, log):
     emulator.set_faults(FaultPlan(Fault("trickle", name=r"/2-\w+/shard1-", **WORKER_WRITES)))
-    listener = Listener(route="direct")
+    listener = Listener(route="direct", retry=quick_retry(deadline=12))
 
     def let_it_finish():
         listener.wait()
@@ -221,12 +220,12 @@ def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
     assert not shards_sent_by_the_client(emulator)
 
 
+@pytest.mark.full
 def test_hung_writes_do_not_pile_up_on_a_host(cluster, bucket_dir, emulator, monkeypatch):
     monkeypatch.setattr(plan, "_DIRECT_SHARD_BYTES", 1000)
-    monkeypatch.setattr(fallback, "_IDLE_LIMIT", 3)
     emulator.set_faults(FaultPlan(Fault("stall", name=r"/[24]-\w+/shard", **WORKER_WRITES)))
     model = cluster.estimator(bucket_dir, counter_model(devices=[cluster.devices[1]] * 12))
-    listener = Listener(route="direct")
+    listener = Listener(route="direct", retry=quick_retry(deadline=12))
     train(model, listener, 6, {6: lambda: (listener.wait(), emulator.set_faults(None))})
     assert len(attempts(emulator, 0)) == 13
     assert len(attempts(emulator, 2)) == 2  # One on that host, and the global step's.

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.tensorflow
 
 
 @pytest.mark.every_stack
+@pytest.mark.full
 def test_a_run_moves_from_us_to_stock_and_back_on_the_same_batches(tpu, bucket_dir):
     for last, listener in [(4, Listener()), (8, None), (12, Listener())]:
         model.train(tpu(listener), last)
@@ -55,6 +56,7 @@ def test_the_state_of_a_step_that_was_never_committed_is_not_used(
 
 @needs_short_retries
 @pytest.mark.parametrize("operation", ["list", "read"])
+@pytest.mark.full
 def test_its_restore_waits_out_an_outage_in_the_same_session(tpu, bucket_dir, emulator, operation):
     model.train(tpu(Listener()), 4)
     name = "input.ckpt" if operation == "read" else None

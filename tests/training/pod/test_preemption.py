@@ -51,6 +51,7 @@ def test_sigterm_and_a_kill_end_in_the_weights_of_an_unbroken_run(start, bucket_
     assert model.summaries(bucket_dir)[:last] == [(n + 1, n) for n in range(last)]
 
 
+@pytest.mark.full
 def test_writes_that_take_most_of_the_grace_are_not_given_up(start, bucket_dir, emulator):
     job = start(size=250_000, shutdown_grace=16, save_graph=False)
     job.wait_for("step 0 committed")

@@ -7,7 +7,6 @@ from tensorflow.python.ops import summary_ops_v2 as contrib_summary
 
 from tests.training.pod import model
 from tests.training.support import OUTAGE, Listener
-from tfckpt_hooks.publish import outside_files
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = pytest.mark.tensorflow
@@ -71,21 +70,15 @@ def test_every_kind_of_summary_equals_stock(cluster, bucket_dir, emulator, funct
     assert not [name for name in by_workers if "/ours/new/" in name or "/ours/old/" in name]
 
 
-def test_a_folder_outside_model_dir_gets_its_summaries_after_an_outage(
-    tpu, bucket_dir, emulator, monkeypatch
-):
-    monkeypatch.setattr(outside_files, "_INTERVAL", 0.05)
-    monkeypatch.setattr(outside_files, "_OBJECT_BYTES", 100)
+def test_a_folder_outside_model_dir_gets_its_summaries_after_an_outage(tpu, bucket_dir, emulator):
     estimator = tpu(Listener(), host_call=lambda f, *rest: model.write_scalar(f"{f}-logs", *rest))
     actions = {2: lambda: emulator.set_faults(OUTAGE), 6: lambda: emulator.set_faults(None)}
     assert model.train(estimator, 8, actions).starts_of_sessions == [0]
     assert model.summaries(f"{bucket_dir}-logs") == [(n + 1, n) for n in range(8)]
 
 
-def test_summaries_that_cannot_be_sent_are_dropped_with_a_warning(
-    tpu, bucket_dir, emulator, monkeypatch, log
-):
-    monkeypatch.setattr(outside_files, "_CLOSE_LIMIT", 0.5)
+@pytest.mark.full
+def test_summaries_that_cannot_be_sent_are_dropped_with_a_warning(tpu, bucket_dir, emulator, log):
     emulator.set_faults(FaultPlan(Fault("error", status=403, name="-logs/")))
 
     def host_call(folder, step, batch):
