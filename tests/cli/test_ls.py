@@ -105,7 +105,7 @@ def test_ten_thousand_checkpoints_in_a_folder(tfckpt, folder, monkeypatch):
     monkeypatch.setattr(FolderStore, "read", recording_read)
     result = tfckpt("ls", folder)
     assert (result.status, opened) == (0, {"checkpoint", "model.ckpt-9999.index"})
-    assert "10,000 steps" in result.out
+    assert "10,000 checkpoints" in result.out
 
 
 def test_does_not_advise_pushing_what_a_rollback_disowned(tfckpt, folder, staging_dir):

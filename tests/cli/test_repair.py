@@ -72,7 +72,11 @@ def test_rolls_back_a_step_committed_just_before_the_takeover(tfckpt, folder, mo
 
 @pytest.mark.parametrize(
     ("flags", "status", "words"),
-    [(["--step", 1], 1, "is not whole"), (["--step", 7], 2, "no step 7"), ([], 1, "no whole step")],
+    [
+        (["--step", 1], 1, "is not whole"),
+        (["--step", 7], 2, "no step 7"),
+        ([], 1, "no whole checkpoint"),
+    ],
 )
 def test_refuses_to_name_a_step_that_is_not_whole(tfckpt, folder, flags, status, words):
     folder.add_run(1).flip(shard_name(1))

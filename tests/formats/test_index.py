@@ -36,7 +36,7 @@ def table_of_blocks(blocks, order):
     out = bytearray()
     handles = [table._append_block(out, block, 1) for block in blocks]
     top = table._append_block(out, [(b"k", handles[number]) for number in order], 1)
-    return bytes(out) + (top + top).ljust(40, b"\0") + table._MAGIC
+    return bytes(out) + (top + top).ljust(40, b"\0") + table.MAGIC
 
 
 def test_every_truncation_is_refused():

@@ -1,4 +1,4 @@
-"""A record that is bad or missing costs no whole step, and one bad read proves nothing."""
+"""A record that is bad or missing costs no whole checkpoint, and one bad read proves nothing."""
 
 import builtins
 import errno

@@ -61,7 +61,7 @@ def test_a_bad_state_file_gives_the_newest_whole_step_and_a_warning(world, caplo
     world.train(10, 20)
     world.spoil_state(b" " * (MAX_STATE_BYTES + 1) if content == "oversized" else content)
     assert world.start().resume.step == world.oracle.latest() == 20
-    assert "DOES NOT NAME THE NEWEST WHOLE STEP" in caplog.text
+    assert "DOES NOT NAME THE NEWEST WHOLE CHECKPOINT" in caplog.text
 
 
 def test_a_garbled_state_file_is_kept(world):

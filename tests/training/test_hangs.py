@@ -42,6 +42,7 @@ def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, hang):
     assert_exact(folder, [0])
 
 
+@pytest.mark.full
 def test_a_disk_that_hangs_while_a_save_waits_for_room_is_given_up_on(folder, monkeypatch, hang):
     listener, answers = Listener(retry=quick_retry(deadline=1)), [(0, 10**9)] * 3
 

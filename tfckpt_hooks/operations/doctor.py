@@ -40,7 +40,7 @@ def _check_storage(
     found = [checkpoint for checkpoint in inventory.checkpoints if checkpoint.has_all_files]
     size = found[-1].size if found else 0
     if found:
-        checks.append(Check("list", OK, f"{count(len(found), 'step')} in {location}"))
+        checks.append(Check("list", OK, f"{count(len(found), 'checkpoint')} in {location}"))
     else:
         detail = f"{location} holds no checkpoints. For a new run that is as it should be."
         checks.append(Check("list", WARNING, detail))

@@ -49,7 +49,7 @@ def plan_gc(
         elif age < older_than:
             reason = f"it was touched {format_seconds(max(0, round(age)))} ago"
         elif age < _LIVE_SECONDS and any(int(match[1]) not in committed for match in from_workers):
-            reason = "for a day it may be the only copy of a step that a job is saving"
+            reason = "for a day it may be the only copy of what a job is saving"
         return Leftover(name, sum(info.size for info in objects), max(times), reason)
 
     def apply(progress: OnProgress) -> GcPlan:

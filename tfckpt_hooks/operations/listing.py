@@ -35,7 +35,7 @@ def list_run(reader: RunReader, location: Location, stage: Stage | None) -> List
         if not (info.whole or info.retiring)
     ]
     if partial:
-        problems.append(f"Steps that are not whole: {some_of(partial)}.")
+        problems.append(f"Checkpoints that are not whole: {some_of(partial)}.")
     every = itertools.chain.from_iterable(reader.pages(name, True) for name in inventory.folders)
     pages = list(itertools.islice(every, _MOST_PAGES + 1))
     whole = {info.name for info in checkpoints if info.whole}

@@ -106,7 +106,7 @@ class Repair:
         disowned = [] if self._choice is None else staged
         actions = [f"{moving(one)}: {why}" for one, why in diagnosis.unsound]
         actions += [f"{moving(one)}: rolled back" for one in diagnosis.rolled_back]
-        actions += [f"keep staged step {step} from being published" for step in disowned]
+        actions += [f"keep step {step}, which is staged, from being committed" for step in disowned]
         if newest and (actions or problem or applied or not diagnosis.state_names_newest):
             actions.insert(0, f"make the state file name {newest.prefix}")
         return RepairPlan(
@@ -136,7 +136,7 @@ def _find_obstacle(findings: _Findings, staged: list[int]) -> str | None:
     way = f", or add --step {inventory.handle(newest)} to give up what is staged" if newest else ""
     return (
         f"Still staged here: step {some_of(staged)}, which this repair could keep from being "
-        f"published. Run `tfckpt push` first{way}."
+        f"committed. Run `tfckpt push` first{way}."
     )
 
 
@@ -178,8 +178,8 @@ def _stay(
         raise CheckpointError(f"{check.problem} Choose what it should name, as in: {command}")
     why = damage[-1] if damage else check.problem
     raise CheckpointError(
-        f"{inventory.location} has no whole step{f' ({why})' if why else ''}, so there is nothing "
-        "to rebuild from. Put one back with `tfckpt push`, or start afresh in an empty model_dir."
+        f"{inventory.location} has no whole checkpoint{f' ({why})' if why else ''}, so there is "
+        "nothing to rebuild from. Put one back with `tfckpt push`, or start in an empty model_dir."
     )
 
 

@@ -29,7 +29,7 @@ def verify(
     check = check_state(reader, inventory)
     problems = [check.problem] if choice is None and check.problem else []
     if not findings:
-        problems.append(f"{inventory.location} has no step of its own to check.")
+        problems.append(f"{inventory.location} has no checkpoint of its own to check.")
     is_mendable = findings and (problems or any(verdict.problems for _, verdict in findings))
     whole = {checkpoint.prefix for checkpoint, verdict in findings if verdict.whole}
     return Verification(

@@ -102,7 +102,7 @@ class BackgroundPublisher:
             wait_until(self._clock, in_background(self._clock, "tidy", tidy).done, limit)
             return
         try:
-            self._despite_hangs("old steps are being deleted", tidy)
+            self._despite_hangs("old checkpoints are being deleted", tidy)
         except Stuck as error:
             logger.warning("%s The next job deletes them.", error)
 
@@ -140,9 +140,7 @@ class BackgroundPublisher:
         gone = sorted(set(pending) - {staged.save.step for staged in surviving})
         if gone:
             listed = ", ".join(map(str, gone))
-            logger.error(
-                "Steps lost, as they were deleted from %s: %s.", self._stage.folder, listed
-            )
+            logger.error("Lost, as they were deleted from %s: %s.", self._stage.folder, listed)
         if surviving:
             logger.warning(
                 "%s. A restart, or `tfckpt push`, commits them unless the run has moved on.",

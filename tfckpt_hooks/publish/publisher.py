@@ -329,8 +329,8 @@ class Publisher:
         others = [one.step for one in diagnosis.passed_over if url(one.prefix) != self.latest_path]
         if others:
             logger.warning(
-                "Going on from %s, as the state file says. Other steps stay until training saves "
-                "them anew. To go on from step %d instead, stop the job and run: %s --yes",
+                "Going on from %s, as the state file says. Other checkpoints stay until training "
+                "saves them anew. To go on from step %d instead, stop the job and run: %s --yes",
                 self.latest_path,
                 others[0],
                 repair_command(url(""), others[0]),

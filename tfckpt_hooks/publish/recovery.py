@@ -83,7 +83,7 @@ def plan(
             if reader.holds(index, staged.index_file):
                 done.append(staged)
                 continue
-            problem = f"the run has had a step {save.step} already"
+            problem = f"the run has a checkpoint of step {save.step} already"
         if not problem and waiting and waiting[-1].save.step == save.step:
             problem = f"step {save.step} is staged twice"
         problem = problem or staged_checks.find_local_damage(staged, read)
@@ -129,7 +129,7 @@ def describe_loss(stage: Stage, unsealed: Path) -> str | None:
 
 
 def describe_refusal(step: int, problem: str, where: Path) -> str:
-    return f"Staged step {step} is not published: {problem}. It is kept in {where}."
+    return f"The staged checkpoint of step {step} is not committed: {problem}. It is in {where}."
 
 
 def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:

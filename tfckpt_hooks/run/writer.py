@@ -119,12 +119,12 @@ class RunWriter:
             self.swap_state(state._replace(discarding=tuple(one.prefix for one in rolled_back)))
             files = [info for checkpoint in rolled_back for info in checkpoint.files.values()]
             where = self.set_aside(files, f"rolled-back-to-{newest.step}")
-            message = f"The run was rolled back to step {newest.step}. Later steps are in {where}."
+            message = f"The run was rolled back to step {newest.step}. Later ones are in {where}."
             self._events.tell("set_aside", message, step=newest.step)
         elif not diagnosis.state_names_newest and not ordered:
             logger.warning(
-                "THE STATE FILE %s DOES NOT NAME THE NEWEST WHOLE STEP: %s. Going on from step %d. "
-                "To choose another: %s",
+                "THE STATE FILE %s DOES NOT NAME THE NEWEST WHOLE CHECKPOINT: %s. Going on from "
+                "step %d. To choose another: %s",
                 self._store.url(names.STATE),
                 f"it names {stored.state.latest}" if stored.state else stored.problem,
                 newest.step,

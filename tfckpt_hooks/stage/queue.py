@@ -87,7 +87,7 @@ class StageQueue:
 
     def describe(self, steps: Sequence[StagedCheckpoint] = ()) -> str:
         listed = ", ".join(str(staged.save.step) for staged in steps or self.steps)
-        return f"Steps staged in {self._stage.folder} and not committed: {listed}"
+        return f"Staged in {self._stage.folder} and not committed: {listed}"
 
     def try_reserve(self, size: int, to_follow: int = 0) -> bool:
         with self._lock:

@@ -35,10 +35,10 @@ class StagedCheckpointListener:
         route: "auto", "local", "gather" or "direct": how bytes leave the snapshot.
         snapshot: False saves the memory of a copy, and pauses training for the staging.
         max_staged_bytes: The most that the stage may hold; by default a tenth of the disk is left.
-        when_full: "wait" pauses training; "drop_oldest" gives up unsent middle steps.
+        when_full: "wait" pauses training; "drop_oldest" gives up unsent checkpoints.
         shutdown_grace: The time from SIGTERM to exit, and how long a failed `train()` waits for
             an upload that makes no progress.
-        retire_grace: How long a step stays readable after it has left the state file.
+        retire_grace: How long a checkpoint stays readable after it has left the state file.
         user_project: The project that pays for a requester-pays bucket.
         save_graph: False leaves out `.meta`, `graph.pbtxt` and TensorBoard's graph.
         on_event: Called with each CheckpointEvent, in order, on a thread of its own.

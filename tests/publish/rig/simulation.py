@@ -137,7 +137,7 @@ class _Process:
             return "jobs stopped by their disk"
         if "no whole checkpoint" in str(error) and not oracle.safe_steps():
             self.simulation.ruined = True
-            return "runs with no whole step"
+            return "runs with no whole checkpoint"
         raise error
 
     def _check_alive(self):

@@ -80,12 +80,12 @@ def gc(older_than: float, yes: bool, **where: Any) -> Report:
     return Report(True, [*lines, outcome if rows else "Nothing to delete."], data)
 
 
-@click.command(short_help="Finish a dead job's stage, or publish a checkpoint folder.")
+@click.command(short_help="Finish a dead job's stage, or commit a checkpoint folder.")
 @click.argument("source")
 @options.run(deadline="10m")
-@options.step("Of a checkpoint folder, publish only this checkpoint.")
+@options.step("Of a checkpoint folder, commit only this checkpoint.")
 def push(source: str, step: str | None, **where: Any) -> Report:
-    """Publish SOURCE to DIR. If it is interrupted, the same command goes on from there.
+    """Commit SOURCE to DIR. If it is interrupted, the same command goes on from there.
 
     SOURCE is a local folder of checkpoints, or what a dead job staged: its staging_dir, its
     stage, or a checkpoint's folder in that. This takes the run over, which stops a job that is
@@ -99,9 +99,9 @@ def push(source: str, step: str | None, **where: Any) -> Report:
     by_number = is_one_family and len(_numbers(every)) == len(every)
     lines = [
         f"{heading}: {some_of(_numbers(names) if by_number else names)}."
-        for heading, names in [("Published", result.published), ("There already", result.present)]
+        for heading, names in [("Committed", result.published), ("There already", result.present)]
         if names
-    ] or ["No step to publish."]
+    ] or ["Nothing to commit."]
     if result.latest is not None:
         lines.append(f"{run.dir} is at {f'step {latest[0]}' if by_number else result.latest}.")
     data = {

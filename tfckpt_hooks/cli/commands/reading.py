@@ -62,7 +62,7 @@ def verify(step: str | None, deep: bool, **where: Any) -> Report:
     lines += result.problems
     if found:
         whole, size = sum(one.whole for one in found), format_size(sum(one.size for one in found))
-        lines.append(f"Whole: {whole:,} of {count(len(found), 'step')} ({size} checked).")
+        lines.append(f"Whole: {whole:,} of {count(len(found), 'checkpoint')} ({size} checked).")
     if result.ok and result.latest:
         lines.append(f"The state file names {result.latest}.")
     if result.remedy:
@@ -95,14 +95,16 @@ def _billing(where: dict[str, Any]) -> str:
 
 def _report_listing(dir: str, listing: Listing, billing: str) -> Report:
     found, stage = listing.checkpoints, listing.stage
-    lines = [f"{dir} has no step of its own."]
+    lines = [f"{dir} has no checkpoint of its own."]
     if found:
         total = format_size(sum(one.size for one in found))
         in_all = ("" if listing.folder_size_is_exact else "over ") + format_size(
             listing.folder_size
         )
         lines = table([["step", "size", "age", "shards", "state"], *map(_row, found)])
-        lines.append(f"{count(len(found), 'step')}, {total}. The whole folder holds {in_all}.")
+        lines.append(
+            f"{count(len(found), 'checkpoint')}, {total}. The whole folder holds {in_all}."
+        )
     if listing.starts_from:
         lines.append(f"It starts from {listing.starts_from}.")
     if listing.unchecked:
@@ -144,7 +146,7 @@ def _stage_lines(dir: str, stage: StageInfo, billing: str) -> list[str]:
     for reason in sorted({one.refusal for one in stage.checkpoints if one.refusal}):
         refused = [one for one in stage.checkpoints if one.refusal == reason]
         command = shlex.join(["rm", "-r", *(one.folder for one in refused)])
-        lines.append(f"No restart publishes step {some_of([r.step for r in refused])}: {reason}.")
+        lines.append(f"No restart commits step {some_of([r.step for r in refused])}: {reason}.")
         lines.append(f"To clear that from the stage: {command}")
     if stage.in_use:
         lines.append(f"A job is running here, with its stage in {stage.folder}.")

@@ -36,7 +36,7 @@ def push(
     folder = Path(source.path)
     stage = _find_stage_at(folder, location)
     if stage and choice is not None:
-        raise SettingError("A stage is published whole and in order, so leave --step out.")
+        raise SettingError("All of a stage is committed together, so leave --step out.")
     if not stage and (location.contains(folder) or _is_inside(location, source)):
         raise SettingError(f"SOURCE and DIR overlap. Give a DIR that is apart from {source}.")
     connection = connect()

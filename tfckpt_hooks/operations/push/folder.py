@@ -85,7 +85,7 @@ class FolderPush:
             kept = check.named.path
         elif latest is None and source.latest is not None:
             obstacle = (
-                f"The steps are in DIR, but its state file names {inventory.latest_prefix}, which "
+                f"The files are in DIR, but its state file names {inventory.latest_prefix}, which "
                 "is not whole, and push does not move that backwards. Run `tfckpt repair`."
             )
         is_named = latest == inventory.latest_prefix and not (check.problem or check.elsewhere)
@@ -125,8 +125,8 @@ class FolderPush:
             # An index holds every tensor's checksum, so whole ones with equal indexes are equal.
             if not reader.holds(one.index_file, wanted.pop(one.prefix).index_file):
                 raise CheckpointError(
-                    f"{self._location} has a different {inventory.label(one)}, and a whole step "
-                    "is never rewritten, so nothing was pushed. Give another DIR."
+                    f"{self._location} has a different {inventory.label(one)}, and a whole "
+                    "checkpoint is never rewritten, so nothing was pushed. Give another DIR."
                 )
         return list(wanted.values())
 

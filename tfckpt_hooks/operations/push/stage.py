@@ -28,7 +28,7 @@ def push_stage(
         if not lock.try_acquire(sign=True):
             raise CheckpointError(
                 f"A live job (process {lock.holder}) holds the stage {stage.folder}, and commits "
-                "its steps itself. Wait for it, or stop it first."
+                "its checkpoints itself. Wait for it, or stop it first."
             )
         try:
             stage.create()  # A copy of it may lack the empty folders.
@@ -43,9 +43,9 @@ def _require_true_manifests(stage: Stage) -> None:
         problem = find_contradiction(staged)
         if problem and not find_local_damage(staged, read=False) and "manifest" in problem:
             raise CheckpointError(
-                f"Staged step {staged.save.step} cannot be pushed: {problem}. Nothing was changed. "
+                f"Step {staged.save.step} cannot be pushed: {problem}. Nothing was changed. "
                 f"Delete {staged.save.folder / MANIFEST} and push again, to have it rebuilt from "
-                "the step's files."
+                "the checkpoint's files."
             )
 
 
@@ -74,7 +74,7 @@ def _push(
     present = tuple(staged.save.prefix for staged in (*plan.done, plan.placed) if staged)
     if not present and stage.sealed_steps():
         problems.append(
-            "Nothing was changed. Check DIR. To publish a sound step regardless, copy its "
+            "Nothing was changed. Check DIR. To commit a whole checkpoint regardless, copy its "
             "folder out of the stage and push the copy."
         )
     newest = diagnosis.newest

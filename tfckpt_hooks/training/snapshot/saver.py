@@ -96,8 +96,8 @@ class SnapshotSaver:
             return None
         if self.last_step is not None and step < self.last_step:
             raise CheckpointError(
-                f"The global step went back from {self.last_step} to {step}, and a committed step "
-                "is never rewritten. To go back, use `tfckpt repair --step` or a new model_dir."
+                f"The global step went back from {self.last_step} to {step}, and a checkpoint is "
+                "never rewritten. To go back, use `tfckpt repair --step` or a new model_dir."
             )
         snapshot = self._snapshot
         if snapshot is None or (snapshot.step, snapshot.phase) != (step, Phase.TAKING):
