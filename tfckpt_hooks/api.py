@@ -9,7 +9,7 @@ from typing import Any, Callable, Iterator, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import EventLog
-from tfckpt_hooks.operations import doctor, gc, listing, local_stage, pins, push, repair, verify
+from tfckpt_hooks.operations import doctor, gc, listing, pins, push, repair, verify
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
@@ -110,7 +110,7 @@ class Run:
         """What is staged on this machine. It asks no bucket, so it also answers in an outage."""
         with _explaining_errors():
             stage = self._stage()
-            return local_stage.describe_stage(stage, {}) if stage else None
+            return listing.describe_stage(stage, {}) if stage else None
 
     def verify(
         self, step: int | str | None = None, *, deep: bool = False, progress: OnProgress = None
@@ -193,7 +193,7 @@ class Run:
                 f"staging_dir (--staging-dir) {self._staging_dir} is not a folder. Check the "
                 "spelling, or leave it out."
             )
-        return local_stage.find_stage(self._staging_dir, self._location)
+        return listing.find_stage(self._staging_dir, self._location)
 
     def _guarded(self, plan: Plan) -> Plan:
         carry_out: Callable[[OnProgress], Any] = plan._apply

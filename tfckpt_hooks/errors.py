@@ -25,3 +25,27 @@ class StoreError(CheckpointError):
 
 class RetriesExhausted(StoreError):
     """A request kept failing for as long as the RetryPolicy allows."""
+
+
+class NotFound(StoreError):
+    """The object, in the generation asked for, is not there."""
+
+
+class PreconditionFailed(StoreError):
+    """The name does not hold the generation that the change was conditional on."""
+
+
+class Forbidden(StoreError):
+    """A permission is missing. That may pass, since a change to IAM takes minutes to settle."""
+
+
+class TransientError(StoreError):
+    """The request may have taken effect, may yet, or may not. It is safe to repeat."""
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None):
+        super().__init__(message, status)
+        self.retry_after = retry_after
+
+
+class SourceError(CheckpointError):
+    """The local file that a body comes from cannot be read, or is not as it was."""

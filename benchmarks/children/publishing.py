@@ -13,7 +13,7 @@ from tfckpt_hooks import RateLimit, RetryPolicy
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.manifest import StagedFile
-from tfckpt_hooks.publish.assembly import Publishing, assemble
+from tfckpt_hooks.publish.background import Publishing, assemble
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool

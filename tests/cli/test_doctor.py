@@ -1,7 +1,7 @@
 import pytest
 
 from tests.cli.runs import OWNER
-from tfckpt_hooks.operations import machine
+from tfckpt_hooks.operations import doctor
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.testing import Fault, FaultPlan
 
@@ -42,7 +42,7 @@ def test_missing_credentials(tfckpt, monkeypatch):
 
 def test_unsupported_versions_and_a_full_disk(tfckpt, folder, monkeypatch):
     versions = {"tensorflow-cpu": "2.16.1", "gin-config": "0.1.4"}
-    monkeypatch.setattr(machine, "installed_version", versions.get)
+    monkeypatch.setattr(doctor, "installed_version", versions.get)
     monkeypatch.setattr(Disk, "space", lambda disk, path: (10, 100))
     result = tfckpt("doctor", folder.add_run(1), "--json")
     assert set(with_status(result, "failed")) == {"tensorflow", "staging"}

@@ -9,6 +9,7 @@ import json
 import pytest
 
 from tests.publish.rig.world import Trap
+from tfckpt_hooks.errors import NotFound
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import DT_STRING, serialize_index
@@ -16,7 +17,7 @@ from tfckpt_hooks.run.integrity import examine
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.store import ABSENT, Body, NotFound
+from tfckpt_hooks.storage.store import ABSENT, Body
 
 _GARBAGE = [None, b"", b"[]", b"[" * 100_000, b'{"format": 1, "run_id": [], "step": "x"}', b"\xff"]
 

@@ -4,12 +4,11 @@ import pytest
 
 from tests.publish.rig.situations import die_in_commit
 from tests.publish.rig.world import Trap, at
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import StoreError, TransientError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.store import TransientError
 
 
 def steps_after(job, seconds):

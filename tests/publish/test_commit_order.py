@@ -4,11 +4,10 @@ import pytest
 
 from tests.publish.rig.situations import die_in_commit
 from tests.publish.rig.world import Killed, Trap, at
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, Forbidden
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.policy.order import CommitOrder
 from tfckpt_hooks.policy.retention import Retention
-from tfckpt_hooks.storage.store import Forbidden
+from tfckpt_hooks.stage.queue import CommitOrder
 
 
 def hurried_with(world, steps, **options):

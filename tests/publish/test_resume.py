@@ -5,11 +5,10 @@ import pytest
 from tests.publish.rig.scheduler import EPOCH
 from tests.publish.rig.situations import die_in_commit, stock_state
 from tests.publish.rig.world import Job, at
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, NotFound, TransientError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import MAX_STATE_BYTES
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.storage.store import NotFound, TransientError
 
 _PRETRAINED = "gs://models/base/model.ckpt-1000"
 _SEED = f'model_checkpoint_path: "{_PRETRAINED}"\n'.encode()

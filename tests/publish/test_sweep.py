@@ -11,9 +11,8 @@ import pytest
 from tests.publish.rig import situations
 from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import Job, Killed, Trap, World
-from tfckpt_hooks.errors import CheckpointError, StoreError
+from tfckpt_hooks.errors import CheckpointError, StoreError, TransientError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.storage.store import TransientError
 
 _KEEP = 2
 _TRANSIENT = ["503", "lost reply"]

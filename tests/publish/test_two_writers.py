@@ -6,9 +6,8 @@ import pytest
 from tests.publish.rig.situations import die_in_commit, stock_state
 from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import Job, Killed, Trap, World, at
-from tfckpt_hooks.errors import StoreError, WriterConflictError
+from tfckpt_hooks.errors import PreconditionFailed, StoreError, WriterConflictError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.storage.store import PreconditionFailed
 
 
 def before_operation(point, action):

@@ -4,9 +4,9 @@ import pytest
 
 from tests.publish.rig.memory_store import Garbling
 from tests.publish.rig.world import Killed, Trap, at
+from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage import store
-from tfckpt_hooks.storage.store import TransientError
 
 _SHARD = "data-00001-of-00002"
 _PART = f"{_SHARD}.8-16"

@@ -6,10 +6,9 @@ import pytest
 
 from tests.publish.rig.scheduler import EPOCH, ProcessClock, Scheduler
 from tests.storage.support import LongestWait
-from tfckpt_hooks.errors import RetriesExhausted
+from tfckpt_hooks.errors import RetriesExhausted, TransientError
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.storage.retrying import Retrier
-from tfckpt_hooks.storage.store import TransientError
 
 
 def failing(times, on_attempt=lambda: None, status=503, retry_after=None):

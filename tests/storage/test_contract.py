@@ -5,19 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.storage.support import put
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, NotFound, PreconditionFailed, TransientError
 from tfckpt_hooks.formats.crc import crc32c
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
-from tfckpt_hooks.storage.store import (
-    ABSENT,
-    CHUNK_BYTES,
-    MAX_COMPOSE_SOURCES,
-    Body,
-    NotFound,
-    PreconditionFailed,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import ABSENT, CHUNK_BYTES, MAX_COMPOSE_SOURCES, Body
 
 pytestmark = pytest.mark.every_stack
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.storage.support import VirtualClock, put, retrying
-from tfckpt_hooks.errors import RetriesExhausted, StoreError
-from tfckpt_hooks.storage.store import ABSENT, NotFound, PreconditionFailed
+from tfckpt_hooks.errors import NotFound, PreconditionFailed, RetriesExhausted, StoreError
+from tfckpt_hooks.storage.store import ABSENT
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 pytestmark = pytest.mark.every_stack

@@ -8,9 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.storage.support import VirtualClock, put, retrying
+from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.storage.pacing import PacedStore, Pacer
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = [pytest.mark.every_stack, pytest.mark.timeout(60)]

@@ -7,9 +7,8 @@ import pytest
 import requests
 
 from tests.storage.support import FakeCredentials, VirtualClock, put, retrying
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import Forbidden, StoreError
 from tfckpt_hooks.storage.gcs_client import GcsClient
-from tfckpt_hooks.storage.store import Forbidden
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.testing._server.certificate import tls_context
 

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.storage.support import FrozenClock, VirtualClock, put
+from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.storage.pacing import PacedStore, Pacer
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 

@@ -1,7 +1,7 @@
 """Buckets that are slow, down or hung, for a Trainer's `gate`."""
 
 from tests.publish.rig.scheduler import EPOCH
-from tfckpt_hooks.storage.store import TransientError
+from tfckpt_hooks.errors import TransientError
 
 
 def down(world, until):

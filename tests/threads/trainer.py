@@ -12,7 +12,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import serialize_index
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.assembly import assemble
+from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.runtime.waiting import wait_until

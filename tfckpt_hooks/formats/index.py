@@ -6,17 +6,8 @@ import itertools
 import re
 from typing import Iterator, List, NamedTuple, Sequence, Tuple
 
-from tfckpt_hooks.formats import crc, table
-from tfckpt_hooks.formats.wire import (
-    FormatError,
-    RefusedFormat,
-    UnknownFormat,
-    bytes_field,
-    fixed32_field,
-    number_field,
-    read_fields,
-    read_varint,
-)
+from tfckpt_hooks.formats import crc, table, wire
+from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 
 MAX_INDEX_BYTES = 16 * 2**20
 MAX_ENTRIES = 250_000
@@ -65,7 +56,7 @@ def parse_index(data: bytes) -> Index:
     check_index_size(len(data))
     items = table.read_table(data)
     key, header = next(items, (None, b""))
-    fields = list(itertools.islice(read_fields(header), _MAX_FIELDS))
+    fields = list(itertools.islice(wire.read_fields(header), _MAX_FIELDS))
     shard_count = {tag: number for tag, number, _ in fields}.get(1, 0)
     if key != b"" or not shard_count:
         raise FormatError("it has no valid header")
@@ -95,7 +86,7 @@ def check_index_size(size: int) -> None:
 
 
 def serialize_index(index: Index) -> bytes:
-    header = number_field(1, index.shard_count) + bytes_field(3, number_field(1, 1))
+    header = wire.number_field(1, index.shard_count) + wire.bytes_field(3, wire.number_field(1, 1))
     items = [(key, _serialize_entry(entry)) for key, entry in index.entries.items()]
     return table.write_table([(b"", header), *items])
 
@@ -118,16 +109,16 @@ def add_entry(entries: dict[bytes, Entry], key: bytes, entry: Entry) -> None:
 
 
 def encode_shape(shape: Sequence[int]) -> bytes:
-    return b"".join(bytes_field(2, number_field(1, size)) for size in shape)
+    return b"".join(wire.bytes_field(2, wire.number_field(1, size)) for size in shape)
 
 
 def encode_extents(extents: Extents) -> bytes:
     def extent(start: int, length: int) -> bytes:
         if length < 0:
             return b""
-        return number_field(1, start) + (number_field(2, length) or b"\x10\x00")
+        return wire.number_field(1, start) + (wire.number_field(2, length) or b"\x10\x00")
 
-    return b"".join(bytes_field(1, extent(*pair)) for pair in extents)
+    return b"".join(wire.bytes_field(1, extent(*pair)) for pair in extents)
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
@@ -146,10 +137,10 @@ def tensor_name(key: bytes) -> str:
 
 def _check_version(version: bytes) -> None:
     """TensorFlow's own test, as the reader of version 1 that every release has."""
-    for tag, number, packed in read_fields(version):
+    for tag, number, packed in wire.read_fields(version):
         barred, at = {number}, 0
         while at < len(packed):
-            number, at = read_varint(packed, at)
+            number, at = wire.read_varint(packed, at)
             barred.add(number)
         negative = number >= 2**63
         if {1: negative, 2: number > 1 and not negative, 3: 1 in barred}.get(tag):
@@ -165,7 +156,7 @@ def _ordered_signed(number: int) -> bytes:
 def _parse_entry(data: bytes) -> Entry:
     numbers, shape = {}, b""
     slices: list[bytes] = []
-    for position, (tag, number, value) in enumerate(read_fields(data)):
+    for position, (tag, number, value) in enumerate(wire.read_fields(data)):
         if position - len(slices) > _MAX_FIELDS or len(slices) > MAX_ENTRIES:
             raise UnknownFormat("a tensor's record is over the limit of fields")
         if tag == 2:
@@ -182,10 +173,10 @@ def _parse_entry(data: bytes) -> Entry:
 
 def _serialize_entry(entry: Entry) -> bytes:
     def fields() -> Iterator[bytes]:
-        yield number_field(1, entry.dtype) + bytes_field(2, entry.shape)
-        yield from (bytes_field(7, extents) for extents in entry.slices)
+        yield wire.number_field(1, entry.dtype) + wire.bytes_field(2, entry.shape)
+        yield from (wire.bytes_field(7, extents) for extents in entry.slices)
         if not entry.slices:
-            yield number_field(3, entry.shard) + number_field(4, entry.offset)
-            yield number_field(5, entry.size) + fixed32_field(6, crc.mask(entry.crc))
+            yield wire.number_field(3, entry.shard) + wire.number_field(4, entry.offset)
+            yield wire.number_field(5, entry.size) + wire.fixed32_field(6, crc.mask(entry.crc))
 
     return b"".join(fields())

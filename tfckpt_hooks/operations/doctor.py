@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import os
 from pathlib import Path
-from typing import Callable
+from typing import Callable, Iterator
 
-from tfckpt_hooks.errors import CheckpointError, StoreError
-from tfckpt_hooks.operations.machine import FAILED, OK, WARNING, check_packages, check_staging
-from tfckpt_hooks.operations.probe import check_writing
+import google_crc32c
+
+from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.results import Check
-from tfckpt_hooks.policy.units import count
+from tfckpt_hooks.policy.units import MIB, count, format_seconds, format_size
+from tfckpt_hooks.policy.versions import release, tensorflow_problem
 from tfckpt_hooks.run.inventory import take_inventory
+from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.stage import stage_folder
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
+from tfckpt_hooks.storage.store import ABSENT, Body
+
+OK, WARNING, FAILED = "ok", "warning", "failed"
+_TENSORFLOW_DISTRIBUTIONS = (
+    "tensorflow",
+    "tensorflow-cpu",
+    "tensorflow-gpu",
+    "tensorflow-aarch64",
+    "tensorflow-macos",
+    "tf-nightly",
+)
+_TESTED = {"mesh-tensorflow": ("0.1.16", "0.1.21"), "gin-config": ("0.3.0", "0.5.0")}
+_FIRST_BYTES = MIB // 2
+_STREAMS, _STREAM_BYTES = 8, 4 * MIB
+_SLOW_SECONDS = 1.0  # If the first write takes longer, the larger trial would take too long.
+_SETTLE_LIMIT = 5.0
 
 
 def doctor(
@@ -53,3 +76,142 @@ def _credentials_in_use() -> str:
     if os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
         return "those of GOOGLE_APPLICATION_CREDENTIALS are accepted"
     return "the application default credentials are accepted"
+
+
+def installed_version(distribution: str) -> str | None:
+    from importlib import metadata  # Slow to import, and seldom needed.
+
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def check_packages() -> list[Check]:
+    return [_check_tensorflow(), *map(_check_companion, _TESTED), _check_checksums()]
+
+
+def check_staging(staging_dir: Path, location: Location, step_size: int) -> Check:
+    def verdict(status: str, detail: str) -> Check:
+        return Check("staging", status, detail)
+
+    remedy = "Set staging_dir (--staging-dir) to a folder on another disk."
+    try:
+        folder = stage_folder(staging_dir, location)
+    except SettingError as error:
+        return verdict(FAILED, str(error))
+    nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+        return verdict(FAILED, f"{nearest} is not a folder that you can write to. {remedy}")
+    free, _ = Disk().space(nearest)
+    room = f"{format_size(free)} free for {staging_dir}"
+    if not step_size:
+        return verdict(OK, room)
+    room += f", and a checkpoint takes {format_size(step_size)}"
+    if free < step_size:
+        return verdict(FAILED, f"{room}. {remedy}")
+    if free < 2 * step_size:
+        return verdict(WARNING, f"{room}, so an outage will soon pause training. {remedy}")
+    return verdict(OK, room)
+
+
+def _check_tensorflow() -> Check:
+    version = next(filter(None, map(installed_version, _TENSORFLOW_DISTRIBUTIONS)), None)
+    if version is None:
+        return Check("tensorflow", WARNING, "not installed. Training needs it; tfckpt does not.")
+    problem = tensorflow_problem(version)
+    return Check("tensorflow", FAILED if problem else OK, problem or version)
+
+
+def _check_companion(distribution: str) -> Check:
+    version, (oldest, newest) = installed_version(distribution), _TESTED[distribution]
+    if version is None:
+        return Check(distribution, OK, "not installed; only T5 needs it")
+    if release(oldest) <= release(version) <= release(newest):
+        return Check(distribution, OK, version)
+    return Check(distribution, WARNING, f"{version} is untested. Prefer {oldest} to {newest}.")
+
+
+def _check_checksums() -> Check:
+    if google_crc32c.implementation == "python":
+        detail = "runs in pure Python, far too slowly for checkpoints. Reinstall it from a wheel."
+        return Check("google-crc32c", WARNING, detail)
+    return Check("google-crc32c", OK, "has its C extension")
+
+
+def check_writing(connection: Connection, step_size: int) -> list[Check]:
+    store, clock = connection.store, connection.clock
+    scratch = f"{names.TEMP}doctor-{new_id(connection.rng)}/"
+    checks, trying = [], "delete"
+    with _leaving_no_folders(connection):
+        try:
+            # First, so that nothing is written that could not be removed.
+            store.delete(f"{scratch}absent", if_generation=1)
+            checks.append(Check(trying, OK, "allowed"))
+            trying, started = "write", clock.monotonic()
+            first = store.write(f"{scratch}first", Body.of_bytes(os.urandom(_FIRST_BYTES)), ABSENT)
+            seconds = clock.monotonic() - started
+            checks.append(Check(trying, OK, "allowed"))
+            trying = "compose"
+            copy = store.compose(f"{scratch}copy", [first], ABSENT)
+            checks.append(Check(trying, OK, "allowed"))
+            trying = "read"
+            store.read_all(copy)
+            checks.append(Check(trying, OK, "allowed"))
+            trying = "speed"
+            slow = seconds > _SLOW_SECONDS
+            speed = _FIRST_BYTES / seconds if slow else _measure_speed(connection, scratch)
+            checks.append(Check(trying, OK, _describe_speed(speed, step_size)))
+        except StoreError as error:
+            checks.append(Check(trying, FAILED, str(error)))
+        finally:
+            if trying != "delete":
+                checks += _clean_up(connection, scratch)
+    return checks
+
+
+def _measure_speed(connection: Connection, scratch: str) -> float:
+    body = Body.of_bytes(os.urandom(_STREAM_BYTES))
+    started = connection.clock.monotonic()
+    connection.pool.run_all(
+        functools.partial(connection.store.write, f"{scratch}{stream}", body, ABSENT)
+        for stream in range(_STREAMS)
+    )
+    return _STREAMS * _STREAM_BYTES / (connection.clock.monotonic() - started)
+
+
+def _describe_speed(speed: float, step_size: int) -> str:
+    detail = f"{format_size(speed)}/s up, in a short trial"
+    if step_size:
+        detail += f"; about {format_seconds(step_size / speed)} for a checkpoint"
+    return detail
+
+
+def _clean_up(connection: Connection, scratch: str) -> list[Check]:
+    connection.pool.wait_until_idle(_SETTLE_LIMIT)  # After Ctrl-C, writes may still be under way.
+    try:
+        for info in list(connection.store.list(scratch)):
+            connection.store.delete(info.name, info.generation)
+        connection.store.remove_empty_folders(names.TEMP)
+    except StoreError as error:
+        return [Check("clean-up", FAILED, f"{error}. `tfckpt gc` removes {scratch} later.")]
+    return []
+
+
+@contextlib.contextmanager
+def _leaving_no_folders(connection: Connection) -> Iterator[None]:
+    """A store in a folder makes that folder, and its own lock, at its first change."""
+    if connection.location.bucket:
+        yield
+        return
+    ours = Path(connection.location.path, names.OURS)
+    temp = Path(connection.location.path, names.TEMP)
+    created = [path for path in (temp, *temp.parents) if not os.path.lexists(path)]
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # Stops at a folder that someone else has begun to use.
+            for folder in filter(os.path.isdir, created):
+                if folder == ours and os.listdir(ours) == ["lock"]:
+                    (ours / "lock").unlink()
+                folder.rmdir()

@@ -11,6 +11,7 @@ import re
 from pathlib import Path
 from typing import Callable
 
+from tfckpt_hooks.errors import PreconditionFailed
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.progress import reporting
@@ -19,7 +20,7 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.run.inventory import Inventory
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo, PreconditionFailed
+from tfckpt_hooks.storage.store import ObjectInfo
 
 # What a Saver puts in its temporary folder. The empty name is a bucket's marker for the folder.
 _STOCK_TEMP_FILE = re.compile(r"(part(-[0-9]+(-of-[0-9]+)?)?\.(data-|index)[^/]*)?")

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import re
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import CheckpointError, PreconditionFailed, SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.results import PinResult
 from tfckpt_hooks.run.inventory import Inventory
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed, Store
+from tfckpt_hooks.storage.store import ABSENT, Body, Store
 
 
 def pin(store: Store, reader: RunReader, inventory: Inventory, choice: str) -> PinResult:

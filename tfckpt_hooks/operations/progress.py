@@ -7,8 +7,8 @@ from typing import Iterator
 
 from tfckpt_hooks.operations.results import OnProgress, ProgressUpdate
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import repeating
+from tfckpt_hooks.runtime.waiting import Progress
 
 _INTERVAL = 0.2
 

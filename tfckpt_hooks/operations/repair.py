@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.operations.local_stage import warn_of_takeover
+from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.results import OnProgress, RepairPlan
 from tfckpt_hooks.operations.verify import describe_verdict, examine_all
 from tfckpt_hooks.policy.units import some_of
@@ -28,16 +29,14 @@ class _Findings(NamedTuple):
     problem: str | None  # With the state file as it is.
 
 
+@dataclasses.dataclass(eq=False)
 class Repair:
     """Without a `choice`, what the state file names stays the latest, if it loads."""
 
-    def __init__(
-        self, connection: Connection, reader: RunReader, stage: Stage | None, choice: str | None
-    ) -> None:
-        self._connection = connection
-        self._reader = reader
-        self._stage = stage
-        self._choice = choice
+    _connection: Connection
+    _reader: RunReader
+    _stage: Stage | None
+    _choice: str | None
 
     def plan(self, progress: OnProgress) -> RepairPlan:
         # A running job may replace or delete a checkpoint between the listing and its check.

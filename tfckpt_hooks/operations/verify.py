@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
+from tfckpt_hooks.errors import NotFound
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import CheckpointVerdict, OnProgress, Verification
 from tfckpt_hooks.run.checkpoint import Checkpoint
@@ -13,7 +14,6 @@ from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import NotFound
 
 _SHARDS_AT_ONCE = 16
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from concurrent.futures import Future
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, NamedTuple, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError, StoreError, WriterConflictError
 from tfckpt_hooks.events import CheckpointStatus, logger
@@ -14,9 +15,10 @@ from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish.commit_loop import CommitLoop
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.publisher import Outlook, Publisher, Recovery
-from tfckpt_hooks.publish.side_file_sender import SideFileSender
+from tfckpt_hooks.publish.side_files import SideFiles, SideFileSender
 from tfckpt_hooks.publish.stager import Stager, StagingRequest
-from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.threads import ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, Stuck, ticks, wait_until
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.stage.stage import Stage
@@ -28,32 +30,24 @@ _PROGRESS_INTERVAL = 30.0
 _STAT_LIMIT = 0.5
 
 
+@dataclasses.dataclass(eq=False)
 class BackgroundPublisher:
     """Its threads commit checkpoints, delete old ones, and send and spool side files."""
 
-    def __init__(
-        self,
-        connection: Connection,
-        stage: Stage,
-        queue: StageQueue,
-        uploader: Uploader,
-        publisher: Publisher,
-        stager: Stager,
-        commits: CommitLoop,
-        sender: SideFileSender,
-        health: Health,
-    ) -> None:
-        self._location, self._retry = connection.location, connection.retry
-        self._clock, self._events = connection.clock, connection.events
-        self._replies = connection.replies
-        self._stage = stage
-        self._queue = queue
-        self._uploader = uploader
-        self._publisher = publisher
-        self._stager = stager
-        self._commits = commits
-        self._sender = sender
-        self._health = health
+    _connection: Connection
+    _stage: Stage
+    _queue: StageQueue
+    _uploader: Uploader
+    _publisher: Publisher
+    _stager: Stager
+    _commits: CommitLoop
+    _sender: SideFileSender
+    _health: Health
+
+    def __post_init__(self) -> None:
+        self._location, self._retry = self._connection.location, self._connection.retry
+        self._clock, self._events = self._connection.clock, self._connection.events
+        self._replies = self._connection.replies
         self._loops: list[Future[None]] = []
         self._task: Future[Any] | None = None
         self._has_looked = False
@@ -200,11 +194,8 @@ class BackgroundPublisher:
 
     def _run_reporting(self) -> None:
         for _ in ticks(self._clock, _PROGRESS_INTERVAL):
-            sending, progress, now = (
-                self._queue.sending,
-                self._uploader.current,
-                self._clock.monotonic(),
-            )
+            sending, progress = self._queue.sending, self._uploader.current
+            now = self._clock.monotonic()
             if sending is None or now - self._health.committing_since < _PROGRESS_INTERVAL:
                 continue
             total, idle = sending.local_size, now - progress.last_advance
@@ -213,11 +204,49 @@ class BackgroundPublisher:
                 pace = f"{format_size(speed)}/s, {format_seconds(left / speed)} left"
             else:
                 pace = f"no part has arrived for {format_seconds(idle)}"
-            logger.info(
-                "step %d is uploading: %s of %s, %s; %d more waiting.",
-                sending.save.step,
-                format_size(total - left),
-                format_size(total),
-                pace,
-                len(self._queue.steps) - 1,
-            )
+            sent = f"{format_size(total - left)} of {format_size(total)}, {pace}"
+            step, others = sending.save.step, len(self._queue.steps) - 1
+            logger.info("step %d is uploading: %s; %d more waiting.", step, sent, others)
+
+
+class Publishing(NamedTuple):
+    reader: RunReader
+    stage: Stage
+    queue: StageQueue
+    uploader: Uploader
+    publisher: Publisher
+    health: Health
+    commits: CommitLoop
+    sender: SideFileSender
+    background: BackgroundPublisher
+
+
+def assemble(
+    connection: Connection,
+    reader: RunReader,
+    stage: Stage,
+    queue: StageQueue,
+    deleters: ThreadPool,
+    retire_grace: float,
+) -> Publishing:
+    """Starts nothing."""
+    clock, events, retry = connection.clock, connection.events, connection.retry
+
+    def describe_hang() -> str:
+        return f"{queue.describe()}. Check that disk and {connection.location}, and restart."
+
+    uploader = Uploader(connection.store, connection.pool, clock)
+    publisher = Publisher(connection, reader, uploader, stage, retire_grace, deleters)
+    health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
+    commits = CommitLoop(publisher, queue, uploader, health, clock)
+    uploader.is_superseded, uploader.on_part = commits.is_superseded, queue.note_progress
+    events.on_retry = queue.note_failure
+    files = SideFiles(connection, stage, publisher.confirm_ownership, queue.try_charge_side_file)
+    sender = SideFileSender(files, clock, publisher.confirm_ownership, health)
+    stager = Stager(connection, stage, queue, uploader, health)
+    background = BackgroundPublisher(
+        connection, stage, queue, uploader, publisher, stager, commits, sender, health
+    )
+    return Publishing(
+        reader, stage, queue, uploader, publisher, health, commits, sender, background
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from typing import Callable, Iterator
 
@@ -19,22 +20,17 @@ from tfckpt_hooks.transfer.upload import Superseded, Uploader
 _IDLE_SECONDS = 1.0
 
 
+@dataclasses.dataclass(eq=False)
 class CommitLoop:
-    def __init__(
-        self,
-        publisher: Publisher,
-        queue: StageQueue,
-        uploader: Uploader,
-        health: Health,
-        clock: Clock,
-    ) -> None:
+    _publisher: Publisher
+    _queue: StageQueue
+    _uploader: Uploader
+    _health: Health
+    _clock: Clock
+
+    def __post_init__(self) -> None:
         self.on_lost: Callable[[int], None] = lambda step: None
-        self._publisher = publisher
-        self._queue = queue
-        self._uploader = uploader
-        self._health = health
-        self._clock = clock
-        self._committing, self._cleaning = Turns(clock), Turns(clock)
+        self._committing, self._cleaning = Turns(self._clock), Turns(self._clock)
         self._has_spent_parts = False
         self._staged_before_loss: float = math.inf
 
@@ -106,13 +102,8 @@ class CommitLoop:
         sending, progress = self._queue.sending, self._uploader.current
         reach = progress.speed * self._clock.time_left()
         is_ahead = sending and sending.save.step > (self._publisher.committed_step or -1)
-        if chosen and sending and is_ahead:
-            return (
-                sending
-                if sending.local_size - progress.done < reach < chosen.local_size
-                else chosen
-            )
-        return chosen
+        can_finish = sending and is_ahead and sending.local_size - progress.done < reach
+        return sending if can_finish and chosen and reach < chosen.local_size else chosen
 
     def _done_with(self, staged: StagedCheckpoint) -> None:
         self._has_spent_parts = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from typing import Callable
 
@@ -12,27 +13,23 @@ from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.waiting import Stuck
 
 
+@dataclasses.dataclass(eq=False)
 class Health:
     """A failure in the background is kept here, for the training thread to raise."""
 
-    def __init__(
-        self,
-        clock: Clock,
-        events: EventLog,
-        deadline: float,
-        last_upload: Callable[[], float],
-        describe_hang: Callable[[], str],
-    ) -> None:
+    _clock: Clock
+    _events: EventLog
+    _deadline: float
+    _last_upload: Callable[[], float]
+    _describe_hang: Callable[[], str]
+
+    def __post_init__(self) -> None:
         self.failure: CheckpointError | None = None
         self.can_stage = True  # After a failure too, if that was the bucket's.
         self.last_commit = -math.inf
         self.committing_since = math.inf
         # A failing request gives up at the deadline by itself, and can say more about why.
-        self.hang_limit = deadline + min(deadline, 60)
-        self._clock = clock
-        self._events = events
-        self._last_upload = last_upload
-        self._describe_hang = describe_hang
+        self.hang_limit = self._deadline + min(self._deadline, 60)
 
     def last_progress(self) -> float:
         return max(self.last_commit, self._last_upload())

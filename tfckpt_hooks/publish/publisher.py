@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable, Collection, NamedTuple, Sequence
 
-from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
@@ -31,7 +31,7 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage import checks
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import NotFound, ObjectInfo, SourceError
+from tfckpt_hooks.storage.store import ObjectInfo
 from tfckpt_hooks.transfer.upload import Uploader
 
 _READ_ATTEMPTS = 3
@@ -73,11 +73,8 @@ class Publisher:
         self.latest_path: str | None = None  # What TensorFlow would restore.
         self.latest_step: int | None = None  # The global step in that, if known; 0 without one.
         self._connection = connection
-        self._store, self._clock, self._events = (
-            connection.store,
-            connection.clock,
-            connection.events,
-        )
+        self._store, self._clock = connection.store, connection.clock
+        self._events = connection.events
         self._reader = reader
         self._uploader = uploader
         self._stage = stage
@@ -289,9 +286,8 @@ class Publisher:
 
     def _diagnose(self, stored: StoredState, basename: str | None) -> Diagnosis:
         self.basename = basename or self._stage.basename() or basename_of(stored.state)
-        return diagnose(
-            self._reader, stored, self._reader.checkpoints(self.basename), self.basename
-        )
+        found = self._reader.checkpoints(self.basename)
+        return diagnose(self._reader, stored, found, self.basename)
 
     def _mend(self, basename: str | None) -> tuple[Diagnosis, list[StagedCheckpoint]]:
         writer, stage = self._writer, self._stage

@@ -7,14 +7,8 @@ import functools
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from tfckpt_hooks.formats import crc, names
-from tfckpt_hooks.formats.manifest import (
-    MANIFEST,
-    Parent,
-    StagedCheckpoint,
-    read_manifest,
-    serialize_manifest,
-)
+from tfckpt_hooks.formats import crc, manifest, names
+from tfckpt_hooks.formats.manifest import MANIFEST, Parent, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.run.diagnosis import Diagnosis
@@ -28,9 +22,7 @@ _FRESH = 0  # In place of a parent's checksum.
 
 class RecoveryPlan(NamedTuple):
     waiting: list[StagedCheckpoint]  # To publish, oldest first.
-    placed: (
-        StagedCheckpoint | None
-    )  # The bucket's newest whole step, if its job died before tidying up.
+    placed: StagedCheckpoint | None  # The run's newest, if its job died before tidying up.
     done: list[StagedCheckpoint]  # Earlier steps, likewise.
     rebuilt: list[StagedCheckpoint]  # Those of all these whose manifests had to be made anew.
     unsealed: list[Path]
@@ -104,7 +96,9 @@ def apply(judgement: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> N
         stage.discard(folder)
     for staged in judgement.rebuilt:
         stage.disk.sync(staged.save.folder / names.INDEX)
-        stage.disk.replace_durably(staged.save.folder / MANIFEST, serialize_manifest(staged))
+        stage.disk.replace_durably(
+            staged.save.folder / MANIFEST, manifest.serialize_manifest(staged)
+        )
     for folder, problem in judgement.refused.items():
         step, where = step_in(folder), stage.set_aside(folder)
         message = describe_refusal(step, problem, where)
@@ -142,7 +136,7 @@ def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
 
 def _read_sound_manifest(folder: Path) -> StagedCheckpoint | None:
     with contextlib.suppress(FormatError, FileNotFoundError):
-        staged = read_manifest(folder)
+        staged = manifest.read_manifest(folder)
         own = folder.name == f"{staged.save.step}-{staged.save.id}"
         if own and not staged_checks.find_contradiction(staged):
             return staged
@@ -151,7 +145,10 @@ def _read_sound_manifest(folder: Path) -> StagedCheckpoint | None:
 
 def _describe_bad_step(folder: Path) -> str:
     try:
-        return staged_checks.find_contradiction(read_manifest(folder)) or "its folder was renamed"
+        return (
+            staged_checks.find_contradiction(manifest.read_manifest(folder))
+            or "its folder was renamed"
+        )
     except FormatError as error:
         return str(error)
 

@@ -7,11 +7,15 @@ import re
 from typing import Iterable, NamedTuple
 
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.storage.store import ObjectInfo
 
 _V1 = "v1:"  # Stands before the name of a V1 file, in place of a suffix.
 _USUAL_PREFIX = re.compile(r".*\.ckpt(-[0-9]+)?")
+_MARK = re.compile(
+    rf"{re.escape(names.PARTS)}([0-9]{{1,19}})-\w+/commit-([0-9]{{1,20}})-([0-9a-f]{{8}})"
+)
 
 
 class Checkpoint(NamedTuple):
@@ -111,3 +115,21 @@ class Pins:
 
     def __contains__(self, prefix: object) -> bool:
         return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins
+
+
+class Mark(NamedTuple):
+    """An empty object among a commit's parts, which tells it from files that someone else put
+    there. It counts for nothing once the index or the state file has changed."""
+
+    step: int
+    state_generation: int
+    index_crc: int | None
+
+
+def mark_name(staged: StagedCheckpoint, state_generation: int) -> str:
+    return f"{staged.save.parts}commit-{state_generation}-{staged.index_file.crc:08x}"
+
+
+def parse_mark(name: str) -> Mark | None:
+    match = _MARK.fullmatch(name)
+    return Mark(int(match[1]), int(match[2]), int(match[3], 16)) if match else None

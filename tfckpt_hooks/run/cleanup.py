@@ -11,7 +11,7 @@ from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import step_of
-from tfckpt_hooks.run import marks
+from tfckpt_hooks.run.checkpoint import parse_mark
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter, index_first
@@ -90,7 +90,7 @@ class Cleaner:
         store = self._patient_store
 
         def fence() -> None:
-            parts = (info for info in store.list(names.PARTS) if not marks.parse(info.name))
+            parts = (info for info in store.list(names.PARTS) if not parse_mark(info.name))
             self._collect(store, parts, in_use)
 
         try:

@@ -11,7 +11,7 @@ from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import Retention, Verdict, apply_retention
-from tfckpt_hooks.run.marks import mark_name
+from tfckpt_hooks.run.checkpoint import mark_name
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter

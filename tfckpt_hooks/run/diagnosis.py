@@ -14,9 +14,8 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
-from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
+from tfckpt_hooks.run.checkpoint import Checkpoint, Mark, StoredState
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.marks import Mark
 from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.storage.store import generation_of
 

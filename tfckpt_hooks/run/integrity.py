@@ -11,8 +11,8 @@ from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, p
 from tfckpt_hooks.formats.table import MAGIC
 from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 from tfckpt_hooks.run.checkpoint import Checkpoint
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo, Page, ReadableStore
 
 SIZES, CHECKSUMS, EVERY_TENSOR = range(3)

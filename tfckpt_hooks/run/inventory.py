@@ -6,7 +6,7 @@ import os
 import re
 from typing import Collection, NamedTuple
 
-from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.errors import NotFound, SettingError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
@@ -16,7 +16,6 @@ from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.storage.store import NotFound
 
 # What CheckpointInputPipelineHook saves: an iterator's place, under a state file of its own.
 _INPUT_PIPELINE = re.compile(r"input(_\w+_[0-9]+)?\.ckpt")
@@ -69,9 +68,7 @@ class Inventory(NamedTuple):
 
     def pin_names(self, checkpoint: Checkpoint) -> set[str]:
         """A bare number belongs to the main family, if that has it."""
-        taken = checkpoint.basename != self.basename and checkpoint.step in (
-            s.step for s in self.steps
-        )
+        taken = any(s.step == checkpoint.step and s != checkpoint for s in self.steps)
         return {checkpoint.prefix} if taken else {checkpoint.prefix, str(checkpoint.step)}
 
     def require_run(self) -> Inventory:
@@ -198,9 +195,7 @@ def check_state(reader: RunReader, inventory: Inventory) -> StateCheck:
     elif named.is_here and reader.other_folder(state.latest):
         problem = f"The state file names {state.latest}, in another folder. Was the run copied?"
     elif named.is_here and "://" in state.latest:
-        problem = (
-            f"The state file names {state.latest}. TensorFlow looks for a URL inside the folder."
-        )
+        problem = f"The state file names {state.latest}, and TensorFlow cannot follow a URL there."
     return StateCheck(named, problem)
 
 

@@ -15,20 +15,12 @@ import re
 import socket
 from typing import Any, Callable, TypeVar
 
-from tfckpt_hooks.errors import CheckpointError, WriterConflictError
+from tfckpt_hooks.errors import CheckpointError, NotFound, PreconditionFailed, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.manifest import is_id
 from tfckpt_hooks.policy.retry import retry_at_once
-from tfckpt_hooks.storage.store import (
-    Body,
-    NotFound,
-    ObjectInfo,
-    PreconditionFailed,
-    ReadableStore,
-    Store,
-    generation_of,
-)
+from tfckpt_hooks.storage.store import Body, ObjectInfo, ReadableStore, Store, generation_of
 
 T = TypeVar("T")
 _FORMAT = 1

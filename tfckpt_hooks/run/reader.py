@@ -7,19 +7,27 @@ import os
 import re
 from typing import Callable, NamedTuple, Sequence
 
-from tfckpt_hooks.errors import SettingError, StoreError
+from tfckpt_hooks.errors import NotFound, SettingError, StoreError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import StagedFile
 from tfckpt_hooks.formats.state import check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.run import integrity, marks
-from tfckpt_hooks.run.checkpoint import Checkpoint, Pins, StoredState, family, group_files
+from tfckpt_hooks.run import integrity
+from tfckpt_hooks.run.checkpoint import (
+    Checkpoint,
+    Mark,
+    Pins,
+    StoredState,
+    family,
+    group_files,
+    parse_mark,
+)
 from tfckpt_hooks.run.integrity import Verdict
 from tfckpt_hooks.run.ownership import despite_races, read_run_id
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.storage.store import NotFound, ObjectInfo, ReadableStore
+from tfckpt_hooks.runtime.waiting import Progress
+from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
@@ -79,8 +87,8 @@ class RunReader:
     def pins(self) -> Pins:
         return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
 
-    def marks(self) -> set[marks.Mark]:
-        return set(filter(None, (marks.parse(info.name) for info in self.objects(names.PARTS))))
+    def marks(self) -> set[Mark]:
+        return set(filter(None, (parse_mark(info.name) for info in self.objects(names.PARTS))))
 
     def checkpoints(self, basename: str) -> list[Checkpoint]:
         return family(group_files(self.objects(f"{basename}-", False)), basename)
@@ -145,9 +153,8 @@ class RunReader:
             return here
         there = self._look_into(folder, prefix, self.path_of(latest))
         same = verdict.may_load and verdict.index_crc == (there.verdict.index_crc or -1)
-        return (
-            here if own and (same or not (there.checkpoint and there.verdict.may_load)) else there
-        )
+        loads_there = there.checkpoint and there.verdict.may_load
+        return here if own and (same or not loads_there) else there
 
     def _look_into(self, folder: str, prefix: str, path: str) -> Named:
         absent = Named(path, False, None, Verdict([f"{path} is not there"]))

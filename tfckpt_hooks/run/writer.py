@@ -6,7 +6,7 @@ import functools
 import time
 from typing import Callable, Collection, Iterable, Sequence
 
-from tfckpt_hooks.errors import StoreError, WriterConflictError
+from tfckpt_hooks.errors import NotFound, PreconditionFailed, StoreError, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, split_prefix
@@ -16,15 +16,7 @@ from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.ownership import Ownership, despite_races, new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import (
-    ABSENT,
-    Body,
-    NotFound,
-    ObjectInfo,
-    PreconditionFailed,
-    Store,
-    generation_of,
-)
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, Store, generation_of
 
 
 def take_over(

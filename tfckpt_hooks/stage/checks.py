@@ -6,6 +6,7 @@ import functools
 from pathlib import Path
 from typing import Callable
 
+from tfckpt_hooks.errors import SourceError
 from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
@@ -14,7 +15,7 @@ from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import step_in
-from tfckpt_hooks.storage.store import Body, SourceError, read_file_range
+from tfckpt_hooks.storage.store import Body, read_file_range
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:

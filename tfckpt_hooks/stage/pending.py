@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Callable, Sequence
 
-from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats import bundle, crc, manifest, names
 from tfckpt_hooks.formats.index import Index, merge_indexes, serialize_index
-from tfckpt_hooks.formats.manifest import (
-    MANIFEST,
-    SaveAttempt,
-    StagedCheckpoint,
-    StagedFile,
-    serialize_manifest,
-)
+from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
 
+@dataclasses.dataclass(eq=False)
 class PendingCheckpoint:
     """Filled shard by shard, in any order, then sealed. A restart needs its index.
 
@@ -29,27 +25,20 @@ class PendingCheckpoint:
     upload can begin while later ones are still being written. `syncer` does the same for its sync.
     """
 
-    def __init__(
-        self,
-        save: SaveAttempt,
-        shard_count: int,
-        disk: Disk,
-        reserve: Callable[[int], None],
-        on_file: Callable[[SaveAttempt, StagedFile], None],
-        syncer: ThreadPool,
-    ) -> None:
-        self.save = save
-        self.disk = disk
-        self.reserve = reserve
-        self._shard_count = shard_count
-        self._on_file = on_file
-        self._syncer = syncer
+    save: SaveAttempt
+    _shard_count: int
+    disk: Disk
+    reserve: Callable[[int], None]
+    _on_file: Callable[[SaveAttempt, StagedFile], None]
+    _syncer: ThreadPool
+
+    def __post_init__(self) -> None:
         self._syncs: list[Future[None]] = []
         self._files: list[StagedFile] = []
         self._companions: list[StagedFile] = []
         self._indexes: dict[int, Index] = {}
         self._lock = threading.Lock()
-        disk.make_folder(save.folder)
+        self.disk.make_folder(self.save.folder)
 
     def shard_path(self, shard: int) -> Path:
         return self.save.folder / names.data_suffix(shard, self._shard_count)
@@ -98,7 +87,7 @@ class PendingCheckpoint:
         staged = StagedCheckpoint(
             run_id, self.save, tuple(sorted(self._files)), tuple(self._companions)
         )
-        self.disk.replace_durably(self.save.folder / MANIFEST, serialize_manifest(staged))
+        self.disk.replace_durably(self.save.folder / MANIFEST, manifest.serialize_manifest(staged))
         return staged
 
     def _write(self, suffix: str, data: bytes) -> None:

@@ -1,36 +1,67 @@
-"""The staged steps that wait for their commit, and the disk room that they take."""
+"""The checkpoints that wait for their commit: their order, and the disk room that they take."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import threading
-from typing import Sequence
+from typing import Collection, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
-from tfckpt_hooks.policy.order import CommitOrder
 from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage
 
+_FAILURES_OF_AN_OUTAGE = 3
 
+
+class CommitOrder:
+    """Oldest first, but after an outage or in a hurry the newest, which saves the most work.
+
+    Always sending the newest would never finish one while uploads are slower than saves. So a step
+    jumps the queue only if nothing has arrived since it was staged, and requests are failing.
+    """
+
+    def __init__(self) -> None:
+        self._failures = 0
+        self._staged_since_progress = self._urgent_through = -math.inf
+
+    def staged(self, step: int) -> None:
+        self._staged_since_progress = max(self._staged_since_progress, step)
+        self._judge()
+
+    def failed(self) -> None:
+        self._failures += 1
+        self._judge()
+
+    def progressed(self) -> None:
+        self._failures, self._staged_since_progress = 0, -math.inf
+
+    def next(self, queued: Collection[int], committed: int | None, hurried: bool) -> int:
+        """Steps that were passed come last, and oldest first, as retention expects them."""
+        ahead = [step for step in queued if committed is None or step > committed]
+        urgent = [step for step in ahead if hurried or step <= self._urgent_through]
+        return max(urgent) if urgent else min(ahead or queued)
+
+    def _judge(self) -> None:
+        if self._failures >= _FAILURES_OF_AN_OUTAGE:
+            self._urgent_through = max(self._urgent_through, self._staged_since_progress)
+
+
+@dataclasses.dataclass(eq=False)
 class StageQueue:
     """A queue, shared by threads. The step being sent is never dropped."""
 
-    def __init__(
-        self,
-        stage: Stage,
-        clock: Clock,
-        events: EventLog,
-        max_bytes: int | None = None,
-        when_full: str = "wait",
-    ) -> None:
-        self._stage = stage
-        self._clock = clock
-        self._events = events
-        self._max_bytes = max_bytes
-        self._when_full = when_full
+    _stage: Stage
+    _clock: Clock
+    _events: EventLog
+    _max_bytes: int | None = None
+    _when_full: str = "wait"
+
+    def __post_init__(self) -> None:
         self._lock = threading.RLock()
         self._steps: list[StagedCheckpoint] = []
         self._order = CommitOrder()

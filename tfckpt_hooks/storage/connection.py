@@ -11,8 +11,8 @@ from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.storage.pacing import PacedStore, Pacer
@@ -63,10 +63,8 @@ class Connection:
         return RetryingStore(store, Retrier(retry, self.clock, random.Random()), self.clock)
 
     def open_unretried(self, folder: str, retry: RetryPolicy | None = None) -> Store:
-        pacer, place = (
-            Pacer(RateLimit(requests_per_second=None), self.clock),
-            parse_location(folder),
-        )
+        pacer = Pacer(RateLimit(requests_per_second=None), self.clock)
+        place = parse_location(folder)
         return _open_store(place, retry or self.retry, pacer, self.clock, self.user_project)
 
     def close(self) -> None:

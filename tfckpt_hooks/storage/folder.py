@@ -11,23 +11,13 @@ import uuid
 from pathlib import Path
 from typing import Iterable, Iterator, Sequence
 
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import NotFound, PreconditionFailed, StoreError, TransientError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.storage.disk import sync_path
 from tfckpt_hooks.storage.locks import FileLock
-from tfckpt_hooks.storage.store import (
-    ABSENT,
-    Body,
-    Chunk,
-    NotFound,
-    ObjectInfo,
-    Page,
-    PreconditionFailed,
-    Store,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, ObjectInfo, Page, Store
 
 _LOCK = names.OURS + "lock"
 _LOCK_WAIT = 5.0

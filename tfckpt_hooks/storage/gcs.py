@@ -10,20 +10,10 @@ import uuid
 from typing import Any, Iterator, Sequence
 from urllib.parse import quote
 
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import NotFound, StoreError, TransientError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.storage.gcs_client import GcsClient
-from tfckpt_hooks.storage.store import (
-    CHUNK_BYTES,
-    GZIPPED,
-    Body,
-    Chunk,
-    NotFound,
-    ObjectInfo,
-    Page,
-    Store,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import CHUNK_BYTES, GZIPPED, Body, Chunk, ObjectInfo, Page, Store
 from tfckpt_hooks.storage.watchdog import Watch
 
 _FIELDS = (

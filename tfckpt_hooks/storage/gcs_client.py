@@ -21,9 +21,8 @@ import requests
 import urllib3
 from google.auth.transport.requests import AuthorizedSession, Request
 
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import Forbidden, NotFound, PreconditionFailed, StoreError, TransientError
 from tfckpt_hooks.storage import remedies
-from tfckpt_hooks.storage.store import Forbidden, NotFound, PreconditionFailed, TransientError
 from tfckpt_hooks.storage.watchdog import Watch, Watchdog, WatchedAdapter
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
@@ -93,17 +92,13 @@ class GcsClient:
         except google.auth.exceptions.GoogleAuthError as error:
             remedy = remedies.for_token(str(error))
             message = f"cannot {action} {url}: no access token ({_redact(error)})"
-            raise (
-                StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
-            ) from None
+            raise _failure(message, remedy) from None
         except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
             stalled = watch.was_cut or "timed out" in str(e)
             cause = "the connection stalled" if stalled else _redact(_root_cause(e))
             remedy = remedies.for_connection(f"{type(e).__name__}: {e}")
             message = f"cannot {action} {url}: {cause}"
-            raise (
-                StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
-            ) from None
+            raise _failure(message, remedy) from None
         if watch.was_cut:  # A reply that was cut short can pass for a whole one.
             raise TransientError(f"cannot {action} {url}: the connection stalled")
         self._refreshes = 0
@@ -163,6 +158,10 @@ class GcsClient:
             return "An anonymous caller"
         account = getattr(self._credentials, "service_account_email", None)
         return str(account or getattr(self._credentials, "account", None) or "The signed-in user")
+
+
+def _failure(message: str, remedy: str | None) -> StoreError:
+    return StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
 
 
 def _find_credentials(anonymous: bool) -> Any:

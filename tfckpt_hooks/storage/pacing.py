@@ -9,11 +9,12 @@ import math
 import threading
 from typing import Callable, Iterator, TypeVar
 
+from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.policy.pacing import MIN_PACED_CHUNK, Congestion, RateLimit, Schedule, part_size
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import Turns
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
-from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store, TransientError
+from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")

@@ -9,21 +9,19 @@ import random
 import threading
 from typing import Callable, Sequence, TypeVar
 
-from tfckpt_hooks.errors import RetriesExhausted, StoreError
+from tfckpt_hooks.errors import (
+    Forbidden,
+    NotFound,
+    PreconditionFailed,
+    RetriesExhausted,
+    StoreError,
+    TransientError,
+)
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retry import Credit, RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.store import (
-    CHUNK_BYTES,
-    Body,
-    Forbidden,
-    NotFound,
-    ObjectInfo,
-    PreconditionFailed,
-    Store,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")

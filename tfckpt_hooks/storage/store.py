@@ -7,9 +7,9 @@ import mmap
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
-from tfckpt_hooks.errors import CheckpointError, StoreError
+from tfckpt_hooks.errors import SourceError
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.runtime.progress import Progress
+from tfckpt_hooks.runtime.waiting import Progress
 
 Chunk = Union[bytes, memoryview]
 
@@ -21,30 +21,6 @@ GZIPPED = (
     "is stored with Content-Encoding: gzip, which TensorFlow cannot read. Download it, and upload "
     "it again without compression (no -z or -Z)"
 )
-
-
-class NotFound(StoreError):
-    """The object, in the generation asked for, is not there."""
-
-
-class PreconditionFailed(StoreError):
-    """The name does not hold the generation that the change was conditional on."""
-
-
-class Forbidden(StoreError):
-    """A permission is missing. That may pass, since a change to IAM takes minutes to settle."""
-
-
-class TransientError(StoreError):
-    """The request may have taken effect, may yet, or may not. It is safe to repeat."""
-
-    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None):
-        super().__init__(message, status)
-        self.retry_after = retry_after
-
-
-class SourceError(CheckpointError):
-    """The local file that a body comes from cannot be read, or is not as it was."""
 
 
 class ObjectInfo(NamedTuple):

@@ -6,10 +6,9 @@ import functools
 import types
 from typing import TYPE_CHECKING, Any, Callable
 
-from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.errors import SettingError, TransientError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.storage.location import parse_location
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.doubled_slash import has_doubled_slash
 from tfckpt_hooks.training.listener import StagedCheckpointListener
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from typing import Any, Callable
 
@@ -19,31 +20,22 @@ from tfckpt_hooks.training.status import StatusBoard, Steps
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
 
+@dataclasses.dataclass(eq=False)
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     """The loop's last hook. Every save goes through the saver hook, so that mesh copies first."""
 
-    def __init__(
-        self,
-        loop: TrainingLoop,
-        saver: SnapshotSaver,
-        sessions: Sessions,
-        host_summaries: HostSummaries,
-        neighbours: Neighbours,
-        board: StatusBoard,
-        steps: Steps,
-        health: Health,
-        sigterm: SigtermHandler,
-    ) -> None:
+    _loop: TrainingLoop
+    _saver: SnapshotSaver
+    _sessions: Sessions
+    _host_summaries: HostSummaries
+    _neighbours: Neighbours
+    _board: StatusBoard
+    _steps: Steps
+    _health: Health
+    _sigterm: SigtermHandler
+
+    def __post_init__(self) -> None:
         self.first_save: Callable[[Any, object], None] | None = None  # If it was put off.
-        self._loop = loop
-        self._saver = saver
-        self._sessions = sessions
-        self._host_summaries = host_summaries
-        self._neighbours = neighbours
-        self._board = board
-        self._steps = steps
-        self._health = health
-        self._sigterm = sigterm
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
 
     def after_create_session(self, session: Any, coord: object) -> None:

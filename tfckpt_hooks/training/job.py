@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import CheckpointStatus, EventLog, logger, make_visible
-from tfckpt_hooks.publish.assembly import assemble
+from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.publish.publisher import Outlook, Recovery
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import threading
 from typing import Any, Callable
@@ -19,23 +20,19 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.restore import read_patiently
 
 
+@dataclasses.dataclass(eq=False)
 class Neighbours:
-    def __init__(
-        self,
-        loop: TrainingLoop,
-        connection: Connection,
-        publisher: Publisher,
-        after_save: str,
-        wait_for_commit: Callable[[], bool],
-        has_pending_steps: Callable[[], bool],
-    ) -> None:
-        self._loop = loop
-        self._connection, self._location = connection, connection.location
-        self._has_pending_steps = has_pending_steps
+    _loop: TrainingLoop
+    _connection: Connection
+    _publisher: Publisher
+    _after_save: str
+    wait_for_commit: Callable[[], bool]
+    _has_pending_steps: Callable[[], bool]
+
+    def __post_init__(self) -> None:
+        self._location = self._connection.location
         self._trainer = threading.current_thread()
-        self._publisher = publisher
-        self.wait_for_commit = wait_for_commit
-        self._waits = after_save == "committed"
+        self._waits = self._after_save == "committed"
         self._told = False
 
     def in_step_with(self, saver: Any) -> contextlib.AbstractContextManager[None]:

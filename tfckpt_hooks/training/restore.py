@@ -9,7 +9,7 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError, RetriesExhausted
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, TransientError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
@@ -20,7 +20,6 @@ from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
 from tfckpt_hooks.storage.connection import IAM_SECONDS, Connection
 from tfckpt_hooks.storage.location import Location
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.tf_errors import BadReads, brief, is_from_bucket, may_pass
 
 _DENIED = re.compile(r"HTTP response code 40[13]")

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import socket
 from concurrent.futures import Future
-from typing import Callable, TypeVar
+from typing import Callable, Mapping, TypeVar
+from urllib.parse import urlsplit
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.runtime.threads import ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, StallLimit, Stuck, wait_until
 from tfckpt_hooks.training.tf_errors import brief
 
@@ -19,6 +22,37 @@ T = TypeVar("T")
 
 _ROLL_CALL_INTERVAL = 10.0
 _UNFED_SECONDS = 5.0  # A loop may still end on what its feeds have queued, and can then be saved.
+_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, 4, 0, 0, 0, 0, 0])
+_WAIT = 3.0
+
+
+class RollCall:
+    """Greets each host's gRPC port, since a run that involves a frozen host never returns.
+
+    Make it while all hosts are well: one that this machine can never reach is not missed.
+    """
+
+    def __init__(self, clock: Clock, addresses: Mapping[str, str]) -> None:
+        self._addresses = addresses
+        self._pool = ThreadPool(clock, 2 * len(addresses), "roll-call")
+        self._first_answers = self._call()
+
+    def silent_hosts(self) -> list[str]:
+        before, now = self._pool.results(self._first_answers), self._pool.results(self._call())
+        return [host for host, did, does in zip(self._addresses, before, now) if did and not does]
+
+    def _call(self) -> list[Future[bool]]:
+        return [self._pool.submit(functools.partial(_answers, a)) for a in self._addresses.values()]
+
+
+def _answers(address: str) -> bool:
+    try:
+        place = urlsplit(f"//{address}")
+        with socket.create_connection((place.hostname, place.port or 0), _WAIT) as connection:
+            connection.sendall(_GREETING)
+            return bool(connection.recv(4096))
+    except (OSError, ValueError):
+        return False
 
 
 class RunWatch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import signal
 import threading
@@ -21,22 +22,18 @@ _STOP = b"\0"
 _installed: list[SigtermHandler] = []
 
 
+@dataclasses.dataclass(eq=False)
 class SigtermHandler:
     """Python runs a handler only once `session.run` has returned, which may be never. So a
     thread also hears the signal, through the wake-up descriptor, and keeps the time."""
 
-    def __init__(
-        self,
-        grace: float,
-        clock: Clock,
-        report_losses: Callable[[], None],
-        exit_now: Callable[[int], object] = os._exit,
-    ) -> None:
+    _grace: float
+    _clock: Clock
+    _report_losses: Callable[[], None]
+    _exit_now: Callable[[int], object] = os._exit
+
+    def __post_init__(self) -> None:
         self.requested = False
-        self._grace = grace
-        self._clock = clock
-        self._report_losses = report_losses
-        self._exit_now = exit_now
         self._is_over = False
         self._previous: Any = None
 

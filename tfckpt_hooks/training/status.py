@@ -21,23 +21,21 @@ class Steps:
     running: int = 0  # How many are in the TPU's loop right now.
 
 
+@dataclasses.dataclass(eq=False)
 class StatusBoard:
     """`write(status, step)` puts it in TensorBoard."""
 
-    def __init__(
-        self,
-        background: BackgroundPublisher,
-        saver: SnapshotSaver,
-        steps: Steps,
-        clock: Clock,
-        write: Callable[[CheckpointStatus, int], None],
-    ) -> None:
-        self._background = background
-        self._saver = saver
-        self._steps = steps
-        self._clock = clock
-        self._write = write
-        self._committed, self._recorded = background.status().committed_step, clock.monotonic()
+    _background: BackgroundPublisher
+    _saver: SnapshotSaver
+    _steps: Steps
+    _clock: Clock
+    _write: Callable[[CheckpointStatus, int], None]
+
+    def __post_init__(self) -> None:
+        self._committed, self._recorded = (
+            self._background.status().committed_step,
+            self._clock.monotonic(),
+        )
 
     def status(self) -> CheckpointStatus:
         staging, status = self._saver.staging_step, self._background.status()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -11,31 +12,25 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.training.patches import signatures
+from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.tpu import LoopSetter
 from tfckpt_hooks.training.status import Steps
 
 
+@dataclasses.dataclass(eq=False)
 class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     """Must be the first hook, so that no other hook's work is taken for part of a loop."""
 
-    def __init__(
-        self,
-        loop: TrainingLoop,
-        setter: LoopSetter,
-        steps: Steps,
-        clock: Clock,
-        max_loop_time: float | None,
-        grace: float,
-    ) -> None:
-        self._steps = steps
-        self._clock = clock
-        self._loop = loop
-        self._occasional = signatures.fetched_now_and_then(loop.hooks)
-        self._setter = setter
-        self._max_loop_time = max_loop_time
-        self._grace = grace
+    _loop: TrainingLoop
+    _setter: LoopSetter
+    _steps: Steps
+    _clock: Clock
+    _max_loop_time: float | None
+    _grace: float
+
+    def __post_init__(self) -> None:
+        self._occasional = tpu.fetched_now_and_then(self._loop.hooks)
         self._warned = False
         self._next_steps = 0
         self._steps_left = 0  # After the next loop, of the one that TPUEstimator would have run.
@@ -53,7 +48,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def share_reads(self, session: Any) -> None:
         reads = [self._loop.global_step, tf.train.get_global_step(), self._setter.variable]
-        signatures.share_reads(session, reads)
+        tpu.share_reads(session, reads)
 
     def after_create_session(self, session: Any, coord: object) -> None:
         self._steps_left, self._steps.running, self._step_seconds = 0, 0, None
@@ -65,10 +60,8 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         steps, self._steps.running = max(1, self._steps.running), 0
-        before, self._step_seconds = (
-            self._step_seconds,
-            (self._clock.monotonic() - self._started) / steps,
-        )
+        before = self._step_seconds
+        self._step_seconds = (self._clock.monotonic() - self._started) / steps
         # The first loop compiles, and either may wait for a graph pass, so the faster one counts.
         if before is not None and not self._warned:
             self._warn_if_too_long(steps, min(before, self._step_seconds))

@@ -8,16 +8,16 @@ from typing import Callable, Iterator
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.publish.assembly import Publishing
+from tfckpt_hooks.publish.background import Publishing
 from tfckpt_hooks.runtime.threads import repeating
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.neighbours import Neighbours
 from tfckpt_hooks.training.patches import summaries, tpu
-from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
+from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.routes.choice import build_route, choose_route, is_remote
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.settings import Settings
@@ -65,13 +65,8 @@ def install(
         inputs = [h for h in InputHook.among(loop.hooks) if folder_within(location, h.folder) == ""]
         saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)
         placer = plan.Placer(is_remote(loop.target), loop.master_task)
-        route_name, reason = choose_route(
-            settings.route,
-            loop.target,
-            placer.host_sizes(saved),
-            bool(location.bucket),
-            settings.rate,
-        )
+        sizes, to_bucket, rate = placer.host_sizes(saved), bool(location.bucket), settings.rate
+        route_name, reason = choose_route(settings.route, loop.target, sizes, to_bucket, rate)
         with adding_our_ops():
             graph = SnapshotGraph(
                 placer, saved, route_name, settings.snapshot, masters, inputs, meta_graph

@@ -18,19 +18,18 @@ import threading
 from concurrent.futures import Future
 from typing import Callable, Iterable, Iterator, Sequence
 
+from tfckpt_hooks.errors import NotFound, SourceError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import (
     MAX_COMPOSE_SOURCES,
     Body,
     Chunk,
-    NotFound,
     ObjectInfo,
-    SourceError,
     Store,
     generation_of,
 )

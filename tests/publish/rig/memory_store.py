@@ -4,18 +4,9 @@ from __future__ import annotations
 
 from typing import Any, Callable, NamedTuple
 
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import NotFound, PreconditionFailed, StoreError, TransientError
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.storage.store import (
-    ABSENT,
-    MAX_COMPOSE_SOURCES,
-    NotFound,
-    ObjectInfo,
-    Page,
-    PreconditionFailed,
-    Store,
-    TransientError,
-)
+from tfckpt_hooks.storage.store import ABSENT, MAX_COMPOSE_SOURCES, ObjectInfo, Page, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 ROOT = "gs://bucket/run1/"

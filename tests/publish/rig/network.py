@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 
-from tfckpt_hooks.errors import StoreError
-from tfckpt_hooks.storage.store import ABSENT, TransientError
+from tfckpt_hooks.errors import StoreError, TransientError
+from tfckpt_hooks.storage.store import ABSENT
 
 LONGEST_DELAY = 8 * 3600
 

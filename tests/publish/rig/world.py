@@ -11,12 +11,13 @@ from tests.publish.rig.oracle import Oracle, require
 from tests.publish.rig.scheduler import JobClock, Killed, VirtualClock
 from tests.publish.rig.versions import make_version, prefix
 from tests.publish.rig.volatile_disk import VolatileDisk
+from tfckpt_hooks.errors import PreconditionFailed
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.assembly import assemble
+from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
@@ -26,7 +27,7 @@ from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.pacing import Pacer
-from tfckpt_hooks.storage.store import ABSENT, Body, PreconditionFailed
+from tfckpt_hooks.storage.store import ABSENT, Body
 from tfckpt_hooks.transfer.upload import Superseded
 
 _RETRY = RetryPolicy()

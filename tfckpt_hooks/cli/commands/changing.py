@@ -133,16 +133,14 @@ def unpin(step: str, **where: Any) -> Report:
     """Remove the pin of STEP, so that a job's retention may delete it."""
     with open_run(**where) as run:
         result = run.unpin(step)
-    return _report_pin(
-        run.dir, result, "is no longer pinned" if result.changed else "was not pinned"
-    )
+    verdict = "is no longer pinned" if result.changed else "was not pinned"
+    return _report_pin(run.dir, result, verdict)
 
 
 def _report_pin(dir: str, result: PinResult, verdict: str) -> Report:
     label = f"Step {result.step}" if result.label == f"step {result.step}" else result.label
-    return Report(
-        True, [f"{label} {verdict}."], {"dir": dir, **fields(result, "step pinned changed")}
-    )
+    data = {"dir": dir, **fields(result, "step pinned changed")}
+    return Report(True, [f"{label} {verdict}."], data)
 
 
 def _numbers(names: Sequence[str]) -> list[int]:

@@ -8,7 +8,7 @@ import click
 
 from tfckpt_hooks.cli.output import Report, print_lines
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.operations.machine import installed_version
+from tfckpt_hooks.operations.doctor import installed_version
 
 _PACKAGE_FOLDER = Path(__file__).absolute().parents[2]
 

@@ -98,13 +98,10 @@ def _report_listing(dir: str, listing: Listing, billing: str) -> Report:
     lines = [f"{dir} has no checkpoint of its own."]
     if found:
         total = format_size(sum(one.size for one in found))
-        in_all = ("" if listing.folder_size_is_exact else "over ") + format_size(
-            listing.folder_size
-        )
+        over = "" if listing.folder_size_is_exact else "over "
         lines = table([["step", "size", "age", "shards", "state"], *map(_row, found)])
-        lines.append(
-            f"{count(len(found), 'checkpoint')}, {total}. The whole folder holds {in_all}."
-        )
+        in_all = f"The folder holds {over}{format_size(listing.folder_size)} in all."
+        lines.append(f"{count(len(found), 'checkpoint')}, {total}. {in_all}")
     if listing.starts_from:
         lines.append(f"It starts from {listing.starts_from}.")
     if listing.unchecked:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Callable
 
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.operations.local_stage import find_stage
+from tfckpt_hooks.operations.listing import find_stage
 from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import read_source
 from tfckpt_hooks.operations.push.stage import push_stage

@@ -9,7 +9,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
-from tfckpt_hooks.operations.local_stage import warn_of_takeover
+from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Source
 from tfckpt_hooks.operations.results import OnProgress, PushResult
@@ -157,10 +157,8 @@ class FolderPush:
         """Names the latest, and lists the pushed steps that come before it."""
         if plan.latest is None:
             return
-        stored, found = (
-            writer.load_state(),
-            take_inventory(self._reader, self._location).checkpoints,
-        )
+        stored = writer.load_state()
+        found = take_inventory(self._reader, self._location).checkpoints
         by_prefix = {checkpoint.prefix: checkpoint for checkpoint in found}
         latest = by_prefix.get(plan.latest)
         if latest is None:

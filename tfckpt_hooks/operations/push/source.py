@@ -8,14 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.formats import names
-from tfckpt_hooks.formats.manifest import (
-    MANIFEST,
-    SaveAttempt,
-    StagedCheckpoint,
-    StagedFile,
-    read_manifest,
-)
+from tfckpt_hooks.formats import manifest, names
+from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress
@@ -23,8 +17,8 @@ from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.inventory import Inventory, take_inventory
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.runtime.progress import Progress
 from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import Location
@@ -122,7 +116,7 @@ def _as_staged(one: Checkpoint, folder: Path) -> StagedCheckpoint:
 def _read_loose_step(folder: Path, choice: str | None) -> Source:
     """A step's folder that was set aside, or copied out of its stage."""
     try:
-        staged = read_manifest(folder)
+        staged = manifest.read_manifest(folder)
     except FormatError as error:
         raise CheckpointError(f"{folder} cannot be pushed: {error}.") from error
     if choice not in (None, str(staged.save.step), staged.save.prefix):

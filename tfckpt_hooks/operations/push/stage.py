@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.manifest import MANIFEST
-from tfckpt_hooks.operations.local_stage import warn_of_takeover
+from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.folder import diagnose_destination
 from tfckpt_hooks.operations.results import OnProgress, PushResult

@@ -19,7 +19,7 @@ from tensorflow.python.training import monitored_session
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.training.patches import named, overriding
-from tfckpt_hooks.training.patches.signatures import share_reads
+from tfckpt_hooks.training.patches.tpu import share_reads
 
 _EVAL_FOLDER = re.compile("eval(_.*)?")
 
@@ -119,10 +119,8 @@ class TrainingLoop:
     def sharing_readiness_checks(self) -> contextlib.AbstractContextManager[None]:
         """Each new session makes two, which only read. As one signature they cost one pass."""
         manager = self._creator._get_session_manager()
-        checks, stock = (
-            [manager._ready_op, manager._ready_for_local_init_op],
-            manager._restore_checkpoint,
-        )
+        checks = [manager._ready_op, manager._ready_for_local_init_op]
+        stock = manager._restore_checkpoint
         if not all(
             tf.is_tensor(c) and "report_uninitialized" in str(c.op.node_def) for c in checks
         ):

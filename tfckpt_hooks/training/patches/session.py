@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 from typing import Any, Callable
@@ -17,6 +18,7 @@ _CLOSE_LIMIT = 30.0
 _BRIEF_CLOSE_LIMIT = 1.0
 
 
+@dataclasses.dataclass(eq=False)
 class SessionGuard:
     """Makes `close` wait for the staging, and `run` keep off the snapshot and never hang.
 
@@ -26,26 +28,18 @@ class SessionGuard:
         last_words: Fetches what else would die with the session.
     """
 
-    def __init__(
-        self,
-        session: Any,
-        saver: SnapshotSaver,
-        clock: Clock,
-        idle_limit: float,
-        overwrites_snapshot: Callable[[Any], bool],
-        watch: RunWatch | None,
-        last_words: Callable[[Any], None],
-    ) -> None:
-        self._session = session
-        self._watch = watch
-        self._saver = saver
-        self._clock = clock
-        self._idle_limit = idle_limit
-        self._overwrites_snapshot = overwrites_snapshot
-        self._last_words = last_words
+    _session: Any
+    _saver: SnapshotSaver
+    _clock: Clock
+    _idle_limit: float
+    _overwrites_snapshot: Callable[[Any], bool]
+    _watch: RunWatch | None
+    _last_words: Callable[[Any], None]
+
+    def __post_init__(self) -> None:
         self._trainer = threading.current_thread()
-        self._stock_run, self._stock_close = session.run, session.close
-        session.run, session.close = self._run, self.close
+        self._stock_run, self._stock_close = self._session.run, self._session.close
+        self._session.run, self._session.close = self._run, self.close
 
     def is_guarding(self, session: Any) -> bool:
         return session is self._session and "close" in vars(session)

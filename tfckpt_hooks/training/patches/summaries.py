@@ -13,13 +13,13 @@ from tensorflow.python.summary.writer import event_file_writer, writer
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.publish.side_file_sender import SideFileSender
+from tfckpt_hooks.publish.side_files import SideFileSender
 from tfckpt_hooks.storage.location import Location, folder_within
 from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.gin import without_our_settings
 from tfckpt_hooks.training.patches.loop import TrainingLoop
-from tfckpt_hooks.training.summaries.event_files import EventFiles
-from tfckpt_hooks.training.summaries.event_writers import (
+from tfckpt_hooks.training.summaries.event_files import (
+    EventFiles,
     NullEventWriter,
     StagedEventWriter,
     ordered_suffix,

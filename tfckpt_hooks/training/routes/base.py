@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import abc
+import ctypes
 import functools
+import mmap
+from pathlib import Path
 from typing import TYPE_CHECKING, Callable
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.heap import HeapTrimmer
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.copies import Shard
+    from tfckpt_hooks.training.snapshot.plan import Shard
 
 _TRIM_INTERVAL = 0.02
+_SLACK = 48 * MIB
+_STATM = Path("/proc/self/statm")
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # Only glibc has it, or needs it.
 
 
 class Refused(CheckpointError):
@@ -50,3 +56,28 @@ def write_shards(
         # A write that outlived its checkpoint could fill the disk under the next.
         pool.wait_until_idle(LIMITED_ELSEWHERE)
         heap.trim()
+
+
+class HeapTrimmer:
+    """SaveV2 takes a new aligned buffer for every 8 MiB that it writes. glibc neither reuses nor
+    returns many of them, which leaves over 100 MiB with each thread that writes."""
+
+    def __init__(self) -> None:
+        self._floor = _resident_bytes()
+
+    def trim(self) -> None:
+        if _malloc_trim is not None:
+            _malloc_trim(0)
+        self._floor = _resident_bytes()
+
+    def trim_if_grown(self) -> None:
+        """Cheap to call often. A trim is not: it walks every heap, and locks each in turn."""
+        if _resident_bytes() > self._floor + _SLACK:
+            self.trim()
+
+
+def _resident_bytes() -> int:
+    try:
+        return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0

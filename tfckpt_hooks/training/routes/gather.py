@@ -18,7 +18,7 @@ from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.routes.base import Route, write_shards
-from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.plan import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Measure, Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief, session_is_gone

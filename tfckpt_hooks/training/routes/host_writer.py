@@ -11,13 +11,13 @@ from typing import Any, Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import Entry, Index
 from tfckpt_hooks.policy.pieces import Span, cut_into_pieces
-from tfckpt_hooks.storage.store import TransientError
 from tfckpt_hooks.training.routes.base import Refused
-from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.plan import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief, is_from_bucket, session_is_gone

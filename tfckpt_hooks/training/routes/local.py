@@ -14,7 +14,7 @@ from tfckpt_hooks.formats.index import parse_index
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.routes.base import Route, write_shards
-from tfckpt_hooks.training.snapshot.copies import Shard
+from tfckpt_hooks.training.snapshot.plan import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief
@@ -43,12 +43,8 @@ class LocalRoute(Route):
 
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         pending.reserve(sum(map(snapshot.size_of, self._shards)))
-        write_shards(
-            self._clock,
-            self._shards,
-            functools.partial(self._add, pending, snapshot),
-            _SHARDS_AT_ONCE,
-        )
+        add = functools.partial(self._add, pending, snapshot)
+        write_shards(self._clock, self._shards, add, _SHARDS_AT_ONCE)
 
     def _add(self, pending: PendingCheckpoint, snapshot: Snapshot, shard: Shard) -> None:
         prefix = pending.save.folder / f"writing{shard.number}"

@@ -8,11 +8,10 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.training.patches.input_hook import InputHook
 from tfckpt_hooks.training.patches.masters import Masters
-from tfckpt_hooks.training.snapshot.copies import SnapshotCopies
+from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.snapshot.input_pipeline import InputPipeline, serialized_states
-from tfckpt_hooks.training.snapshot.plan import Placer, Saved
+from tfckpt_hooks.training.snapshot.plan import Placer, Saved, SnapshotCopies
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief, session_is_gone

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from concurrent.futures import Future
@@ -28,28 +29,23 @@ _MAX_LOSSES_IN_A_ROW = 2  # In one session. Training on would put ever more step
 _SESSION_ENDED = "its session ended first"
 
 
+@dataclasses.dataclass(eq=False)
 class SnapshotSaver:
     """One snapshot at a time: the next waits until this one is staged."""
 
-    def __init__(
-        self,
-        graph: SnapshotGraph,
-        route: Route,
-        background: BackgroundPublisher,
-        health: Health,
-        stalls: StallDetector,
-        connection: Connection,
-    ) -> None:
+    _graph: SnapshotGraph
+    _route: Route
+    _background: BackgroundPublisher
+    _health: Health
+    _stalls: StallDetector
+    _connection: Connection
+
+    def __post_init__(self) -> None:
         self.last_step: int | None = None  # Restored, or saved and not lost.
         self.last_was_lost = False
         self.stuck: CheckpointError | None = None
         self.pause = 0.0
-        self._graph = graph
-        self._route = route
-        self._background = background
-        self._health = health
-        self._stalls = stalls
-        self._clock, self._events = connection.clock, connection.events
+        self._clock, self._events = self._connection.clock, self._connection.events
         self._snapshot: Snapshot | None = None
         self._staging: Future[None] | None = None
         self._paused_at = math.nan

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 from tfckpt_hooks.runtime.clock import Clock
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.copies import Shard
+    from tfckpt_hooks.training.snapshot.plan import Shard
 
 
 class SnapshotLost(Exception):

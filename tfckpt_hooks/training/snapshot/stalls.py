@@ -10,7 +10,7 @@ from tfckpt_hooks.runtime.waiting import StallLimit
 from tfckpt_hooks.training.snapshot.snapshot import Phase, Snapshot
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.copies import Shard
+    from tfckpt_hooks.training.snapshot.plan import Shard
 
 
 class StallDetector:
@@ -28,15 +28,8 @@ class StallDetector:
             self._watched = None
             return
         if self._watched is None or self._watched[0] is not snapshot:
-            self._watched = (
-                snapshot,
-                StallLimit(
-                    self._clock,
-                    self._deadline,
-                    lambda: self._describe(snapshot),
-                    lambda: snapshot.last_progress,
-                ),
-            )
+            describe, progress = lambda: self._describe(snapshot), lambda: snapshot.last_progress
+            self._watched = snapshot, StallLimit(self._clock, self._deadline, describe, progress)
         self._watched[1].check()
 
     def _describe(self, snapshot: Snapshot) -> str:

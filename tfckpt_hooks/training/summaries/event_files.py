@@ -1,14 +1,109 @@
-"""One event file for each folder that summaries go to, none of which waits for a bucket."""
+"""Event files, written through the stage instead of by TensorFlow's blocking writer."""
 
 from __future__ import annotations
 
 import contextlib
+import socket
+import struct
+import time
+import uuid
+from typing import Any, Callable
 
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.events import CheckpointStatus
+from tfckpt_hooks.formats import crc
 from tfckpt_hooks.publish.outside_files import OutsideFiles
-from tfckpt_hooks.publish.side_file_sender import SideFileSender
+from tfckpt_hooks.publish.side_files import SideFileSender
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
-from tfckpt_hooks.training.summaries.event_writers import StagedEventWriter
+
+
+class NullEventWriter:
+    """Has the methods that a FileWriter calls on its `event_writer`."""
+
+    def __init__(self, logdir: str) -> None:
+        self._logdir = logdir
+
+    def get_logdir(self) -> str:
+        return self._logdir
+
+    def add_event(self, event: Any) -> None:
+        """Drops it."""
+
+    def flush(self) -> None:
+        """There is nothing to write."""
+
+    def close(self) -> None:
+        self.flush()
+
+    def reopen(self) -> None:
+        """It never closes."""
+
+
+class StagedEventWriter(NullEventWriter):
+    """Hands its records to `append(name, data)`, which must not wait for the bucket."""
+
+    def __init__(
+        self,
+        logdir: str,
+        folder: str,
+        append: Callable[[str, bytes], None],
+        flush: Callable[[str], None] = lambda name: None,
+    ) -> None:
+        super().__init__(logdir)
+        self._append = append
+        self._flush = flush
+        host = socket.gethostname()
+        stem = f"{folder}events.out.tfevents.{int(time.time())}.{host}{ordered_suffix()}"
+        # The graph's comes first by name, since TensorBoard follows only a folder's last file.
+        self._graph_name, self._name = f"{stem}.graph", f"{stem}.summaries"
+        self._header = _header()
+
+    def add_event(self, event: Any) -> None:
+        header, self._header = self._header, b""
+        self._append(self._name, header + _record(event))
+
+    def flush(self) -> None:
+        self._flush(self._name)
+
+    def add_graph(self, meta_graph: Any, serialized: bytes) -> None:
+        graph = tf.Event(wall_time=time.time(), graph_def=meta_graph.graph_def.SerializeToString())
+        meta = tf.Event(wall_time=time.time(), meta_graph_def=serialized)
+        self._append(self._graph_name, _header() + _record(graph) + _record(meta))
+
+    def add_status(self, status: CheckpointStatus, step: int) -> None:
+        scalars = {
+            "pause_seconds": status.pause_seconds,
+            "upload_bytes_per_second": status.upload_bytes_per_second,
+            "retries": status.retries,
+            "queue_depth": len(status.pending_steps),
+            "staged_bytes": status.staged_bytes,
+            "committed_step": status.committed_step,
+            "steps_at_risk": status.steps_at_risk,
+        }
+        summary = tf.Summary()
+        for name, value in scalars.items():
+            if value is not None:
+                summary.value.add(tag=f"checkpoint/{name}", simple_value=value)
+        self.add_event(tf.Event(wall_time=time.time(), step=step, summary=summary))
+
+
+def ordered_suffix() -> str:
+    """TensorBoard reads files in name order and never goes back, even within one second."""
+    return f".{time.time_ns()}.{uuid.uuid4().hex[:6]}"
+
+
+def _header() -> bytes:
+    return _record(tf.Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+
+def _record(event: Any) -> bytes:
+    def checked(data: bytes) -> bytes:
+        return data + struct.pack("<I", crc.mask(crc.crc32c(data)))
+
+    data = event.SerializeToString()
+    return checked(struct.pack("<Q", len(data))) + checked(data)
 
 
 class EventFiles:

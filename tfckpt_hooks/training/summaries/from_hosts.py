@@ -9,10 +9,9 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.training.patches import signatures, summary_ops, tpu
+from tfckpt_hooks.training.patches import summary_ops, tpu
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard
-from tfckpt_hooks.training.summaries.event_files import EventFiles
-from tfckpt_hooks.training.summaries.event_writers import NullEventWriter
+from tfckpt_hooks.training.summaries.event_files import EventFiles, NullEventWriter
 from tfckpt_hooks.training.tf_errors import brief
 
 _FETCH_INTERVAL = 2.0
@@ -38,7 +37,7 @@ class HostSummaries:
         ):
             return
         queues = summary_ops.replace_with_queues(graph, list(logdirs))
-        signatures.drop_writer_upkeep(hooks)
+        tpu.drop_writer_upkeep(hooks)
         for queue, (op, logdir) in zip(queues, logdirs.items()):
             line = board.add_line(op.device)
             with tf.device(op.device), tf.control_dependencies([line.numbers]):
