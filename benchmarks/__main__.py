@@ -12,7 +12,7 @@ from typing import Callable, Collection
 
 from benchmarks import report
 from benchmarks.harness import ROOT, open_bench
-from benchmarks.sections import compare, graph, host, pod, resend, scale, upload
+from benchmarks.sections import compare, graph, host, pod, pull, resend, scale, upload
 
 SECTIONS = {
     "compare": compare.run,
@@ -22,6 +22,7 @@ SECTIONS = {
     "host": host.run,
     "pod": pod.run,
     "graph": graph.run,
+    "pull": pull.run,
 }
 DEFAULT_SECTIONS = ["compare", "upload", "resend", "scale"]
 
@@ -55,7 +56,7 @@ def _parse() -> argparse.Namespace:
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
     add("--ref-variables", action="store_true", help="in place of resource variables")
     add("--ops", type=int, default=10**6, help="in the graph of pod's first-save")
-    add("--repeats", type=int, help="for upload (15) and graph (1)")
+    add("--repeats", type=int, help="for upload (15), pull (5) and graph (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()
 

@@ -83,3 +83,17 @@ def test_it_prints_no_warning_and_loads_no_tensorflow(folder):
         "run.plan_repair(10).apply(); run.doctor(); sys.exit('tensorflow' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program, folder.url]).returncode == 0
+
+
+def test_a_followers_hold_ends_with_its_loop_or_its_run(folder):
+    def holds():
+        return [name for name in folder.names() if name.startswith(".tfckpt/holds/model.ckpt-20@")]
+
+    with open_run(folder.path) as run:
+        for checkpoint in run.follow():
+            assert (checkpoint.step, len(holds())) == (20, 1)
+            break
+        assert holds() == []
+        unfinished = run.follow(timeout="1h")
+        assert (next(unfinished).step, len(holds())) == (20, 1)
+    assert holds() == []

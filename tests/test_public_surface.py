@@ -94,6 +94,10 @@ def json_keys(folder, capsys):
         ["pin", place, 99],
         ["doctor", place],
         ["push", source, place],
+        ["pull", source, folder / "pulled"],
+        ["copy", source, folder / "copied"],
+        ["show", source],
+        ["export", source, folder / "exported"],
     ]:
         run([command, *map(str, rest), "--json"])
         yield from keys(f"json {command}", json.loads(capsys.readouterr().out))

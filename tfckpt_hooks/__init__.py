@@ -11,6 +11,7 @@ from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
     CheckpointVerdict,
+    ExportResult,
     GcPlan,
     Leftover,
     Listing,
@@ -20,6 +21,7 @@ from tfckpt_hooks.operations.results import (
     RepairPlan,
     StagedInfo,
     StageInfo,
+    TensorInfo,
     Verification,
 )
 from tfckpt_hooks.policy.pacing import RateLimit
@@ -35,6 +37,7 @@ __all__ = [
     "CheckpointInfo",
     "CheckpointStatus",
     "CheckpointVerdict",
+    "ExportResult",
     "GcPlan",
     "Leftover",
     "Listing",
@@ -48,6 +51,7 @@ __all__ = [
     "StageInfo",
     "StagedCheckpointListener",
     "StagedInfo",
+    "TensorInfo",
     "Verification",
     "WriterConflictError",
     "attach",

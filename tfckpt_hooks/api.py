@@ -4,15 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
+import math
 import os
-from typing import Any, Callable, Iterator, TypeVar
+import weakref
+from typing import Any, Callable, Generator, Iterator, Sequence, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import EventLog
-from tfckpt_hooks.operations import doctor, gc, listing, pins, push, repair, verify
+from tfckpt_hooks.operations import copy, doctor, gc, listing, pins, push, repair, tensors, verify
+from tfckpt_hooks.operations.export import Export
+from tfckpt_hooks.operations.follow import follow
+from tfckpt_hooks.operations.push.source import choose
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
+    ExportResult,
     GcPlan,
     Listing,
     OnProgress,
@@ -20,6 +27,7 @@ from tfckpt_hooks.operations.results import (
     PushResult,
     RepairPlan,
     StageInfo,
+    TensorInfo,
     Verification,
 )
 from tfckpt_hooks.policy.pacing import RateLimit
@@ -74,7 +82,9 @@ class Run:
         self._staging_dir = parse_staging_dir(staging_dir)
         self._stage_must_exist = staging_dir is not None
         self._user_project = user_project
-        self._opened: Connection | None = None
+        self._opened: dict[bool, Connection] = {}
+        # Weak, so that leaving a `for` loop ends its hold.
+        self._followers: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
         self._closed = False
 
     def __enter__(self) -> Run:
@@ -92,9 +102,12 @@ class Run:
 
     def close(self) -> None:
         """Cuts whatever is in flight."""
+        for follower in list(self._followers):
+            with contextlib.suppress(ValueError):  # One on another thread ends with its wait.
+                follower.close()
         self._closed = True
-        if self._opened:
-            self._opened.close()
+        for connection in self._opened.values():
+            connection.close()
 
     def checkpoints(self) -> tuple[CheckpointInfo, ...]:
         """Oldest first, and the state file's own family last. Empty if there are none yet."""
@@ -162,10 +175,86 @@ class Run:
         with _explaining_errors():
             return doctor.doctor(self._location, self._connection, self._staging_dir)
 
-    def _connection(self) -> Connection:
+    def pull(
+        self,
+        folder: str | os.PathLike[str],
+        step: int | str | None = None,
+        *,
+        all: bool = False,
+        progress: OnProgress = None,
+    ) -> PushResult:
+        """Downloads the latest checkpoint, or `step`, or `all`, to a folder for TensorFlow."""
+        if parse_location(folder, "FOLDER").bucket:
+            raise SettingError(f"FOLDER must be on this machine. For {folder}, use copy.")
+        return self.copy(folder, step, all=all, progress=progress)
+
+    def copy(
+        self,
+        dest: str | os.PathLike[str],
+        step: int | str | None = None,
+        *,
+        all: bool = False,
+        progress: OnProgress = None,
+    ) -> PushResult:
+        """Like `pull`, but to any run. Between buckets no byte passes through this machine."""
+        with _explaining_errors(), Run(dest, self._deadline, None, self._user_project) as other:
+            source = self._connection(public=True)
+            return copy.copy(source, other._connection(), _choice(step), all, progress)
+
+    def tensors(
+        self, step: int | str | None = None, *, all: bool = False
+    ) -> tuple[TensorInfo, ...]:
+        """Of the latest checkpoint, or of `step`, or of `all`. It reads only the index."""
+        with _explaining_errors():
+            reader = self._reader(integrity.SIZES, public=True)
+            chosen = choose(reader, self._location, _choice(step), all).checkpoints
+            return tuple(info for one in chosen for info in tensors.describe(reader, one))
+
+    def export(
+        self,
+        out: str | os.PathLike[str],
+        step: int | str | None = None,
+        *,
+        all: bool = False,
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
+        slots: bool = True,
+        progress: OnProgress = None,
+    ) -> ExportResult:
+        """Writes the tensors that match those globs to a folder, or to a .safetensors file."""
+        with _explaining_errors():
+            place, reader = parse_location(out, "OUT"), self._reader(integrity.SIZES, public=True)
+            patterns = [
+                [globs] if isinstance(globs, str) else globs for globs in (include, exclude)
+            ]
+            select = functools.partial(
+                tensors.select, include=patterns[0], exclude=patterns[1], slots=slots
+            )
+            chosen = choose(reader, self._location, _choice(step), all)
+            return Export(self._connection(public=True), reader, select, progress).write(
+                chosen, place
+            )
+
+    def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
+        """Yields the latest checkpoint and then each new one, until none has come for `timeout`.
+
+        A job does not delete the one that you were given last.
+        """
+        seconds = math.inf if timeout is None else parse_seconds(timeout, "timeout", zero=True)
+        connection, reader = self._connection(public=True), self._reader(integrity.SIZES, True)
+
+        def explained() -> Generator[CheckpointInfo, None, None]:
+            with _explaining_errors():
+                yield from follow(connection, reader, seconds)
+
+        checkpoints = explained()
+        self._followers.add(checkpoints)
+        return checkpoints
+
+    def _connection(self, public: bool = False) -> Connection:
         if self._closed:
             raise CheckpointError(f"{self!r} is closed. Use it, and its plans, inside the `with`.")
-        if self._opened is None:
+        if public not in self._opened:
             location, deadline, clock = self._location, self._deadline, Clock()
             # Waits and stalls shrink with the deadline, so that a short one holds several tries.
             retry = RetryPolicy(
@@ -176,11 +265,13 @@ class Run:
             )
             requests = _BUCKET_REQUESTS_PER_SECOND if location.bucket else None
             rate, events = RateLimit(requests_per_second=requests), EventLog(clock.time)
-            self._opened = connect(location, retry, rate, self._user_project, clock, events)
-        return self._opened
+            self._opened[public] = connect(
+                location, retry, rate, self._user_project, clock, events, public=public
+            )
+        return self._opened[public]
 
-    def _reader(self, depth: int = integrity.CHECKSUMS) -> RunReader:
-        connection = self._connection()
+    def _reader(self, depth: int = integrity.CHECKSUMS, public: bool = False) -> RunReader:
+        connection = self._connection(public)
         return RunReader(connection.store, connection.open_folder, depth)
 
     def _inventory(self) -> Inventory:

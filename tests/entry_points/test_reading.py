@@ -4,6 +4,7 @@ import pytest
 
 from tests.entry_points.launcher import PROGRAMS
 from tests.entry_points.tiny_t5 import OLD_T5, OURS, bind, needs_t5, steps_trained, t5
+from tfckpt_hooks import open_run
 
 pytestmark = [pytest.mark.tensorflow, needs_t5]
 full = pytest.mark.full
@@ -63,3 +64,22 @@ def test_finetuning_needs_no_package(launcher, our_run, model_dir):
     output = launcher.run(PROGRAMS / "mtf_model.py", model_dir, our_run, installed=False)
     assert steps_trained(output) == 20
     assert launcher.stock_view(model_dir).weights[20] == launcher.stock_view(our_run).weights[20]
+
+
+@full
+def test_t5_fine_tunes_from_an_export_without_slots(
+    launcher, our_run, model_dir, tmp_path, emulator, monkeypatch
+):
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", emulator.url)
+    with open_run(our_run) as run:
+        slots = {tensor.name for tensor in run.tensors() if tensor.is_slot}
+        exported = run.export(tmp_path / "export", slots=False).tensors
+    assert slots and not [name for name in exported if "slot" in name]
+    output = launcher.run(
+        PROGRAMS / "mtf_model.py", model_dir, tmp_path / "export", installed=False
+    )
+    assert steps_trained(output) == 20
+    with open_run(model_dir) as run:
+        run.export(tmp_path / "start", 20, slots=False)
+    data = "model.ckpt-20.data-00000-of-00001"
+    assert (tmp_path / "start" / data).read_bytes() == (tmp_path / "export" / data).read_bytes()

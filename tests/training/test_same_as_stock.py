@@ -1,5 +1,6 @@
 """Promise 8: the same weights as stock TensorFlow, or a refusal that names the choice."""
 
+import re
 import shlex
 
 import pytest
@@ -31,8 +32,15 @@ def assert_same_as_stock(usage, stock_folder, folder):
     assert (usage(ours), ours.latest()) == (usage(stock), stock.latest())
 
 
-@pytest.mark.every_stack
-@pytest.mark.parametrize("usage", [*usages.USAGES, *usages.FOLDERS], ids=lambda f: f.__name__)
+def on_stacks(usage):
+    """Those that lean on a patched internal run on every stack."""
+    patched = re.search("look|average|two_saver|stop_early|steps_then", usage.__name__)
+    return pytest.param(
+        usage, id=usage.__name__, marks=[pytest.mark.every_stack] if patched else []
+    )
+
+
+@pytest.mark.parametrize("usage", [on_stacks(usage) for usage in usages.USAGES + usages.FOLDERS])
 def test_in_a_folder(usage, tmp_path):
     assert_same_as_stock(usage, str(tmp_path / "stock"), str(tmp_path / "ours"))
 

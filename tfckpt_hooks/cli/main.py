@@ -12,20 +12,20 @@ import click
 from tfckpt_hooks.cli import output
 from tfckpt_hooks.cli.commands.changing import gc, pin, push, repair, unpin
 from tfckpt_hooks.cli.commands.emulator import emulator
+from tfckpt_hooks.cli.commands.getting import copy, export, pull, show
 from tfckpt_hooks.cli.commands.installation import gin_path, print_version
 from tfckpt_hooks.cli.commands.reading import doctor, ls, verify
 from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, SettingError
 
 SOUND, FAULT, WRONG_CALL = 0, 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
+_COMMANDS = [ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path]
+_COMMANDS += [pull, copy, show, export]
 _ERROR_KINDS = {FAULT: "fault", WRONG_CALL: "usage", INTERRUPTED: "interrupted"}
 
 
 @click.group(
-    commands={
-        str(command.name): command
-        for command in (ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path)
-    },
+    commands={str(command.name): command for command in _COMMANDS},
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(

@@ -15,6 +15,7 @@ OURS = ".tfckpt/"
 OWNER = OURS + "owner"
 PARTS = OURS + "parts/"
 PINS = OURS + "pins/"
+HOLDS = OURS + "holds/"
 ASIDE = OURS + "aside/"
 TEMP = OURS + "tmp/"
 

@@ -146,6 +146,24 @@ class PushResult:
 
 
 @dataclass(frozen=True)
+class TensorInfo:
+    checkpoint: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: str  # Such as "bfloat16".
+    size: int
+    is_slot: bool  # An optimizer's state, as far as its name tells.
+
+
+@dataclass(frozen=True)
+class ExportResult:
+    path: str
+    checkpoints: tuple[str, ...]
+    tensors: tuple[str, ...]
+    size: int
+
+
+@dataclass(frozen=True)
 class PinResult:
     step: int | None
     label: str

@@ -115,8 +115,9 @@ class Cleaner:
     def _retire(self, prefixes: list[str]) -> None:
         listings = self._pool.run_all(functools.partial(self._files_of, p) for p in prefixes)
         pins, files = self._reader.pins(), {}
+        in_use = self._reader.in_use(self._clock.time())
         for prefix, found in zip(prefixes, listings):
-            if prefix in pins or any(info.held for info in found):
+            if prefix in pins or prefix in in_use or any(info.held for info in found):
                 self._not_before[prefix] = self._clock.time() + _AFTER_FAILURE
             else:
                 files[prefix] = index_first(found)

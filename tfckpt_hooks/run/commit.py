@@ -17,14 +17,14 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, generation_of
-from tfckpt_hooks.transfer.upload import Uploader
+from tfckpt_hooks.transfer.upload import Transfer
 
 _MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
 
 
 class Committer:
     def __init__(
-        self, writer: RunWriter, reader: RunReader, uploader: Uploader, connection: Connection
+        self, writer: RunWriter, reader: RunReader, uploader: Transfer, connection: Connection
     ) -> None:
         self._writer = writer
         self._reader = reader

@@ -13,6 +13,7 @@ from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, p
 from tfckpt_hooks.formats.manifest import StagedFile
 from tfckpt_hooks.formats.state import check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.checkpoint import (
     Checkpoint,
@@ -29,6 +30,7 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
+HOLD_SECONDS = 600.0
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
 
@@ -54,7 +56,7 @@ class RunReader:
         depth: int = integrity.CHECKSUMS,
     ) -> None:
         self.url, self.stat, self.crc_of = store.url, store.stat, store.crc_of
-        self.objects, self.pages = store.list, store.pages
+        self.objects, self.pages, self.read_chunks = store.list, store.pages, store.read_chunks
         self._store = store
         self._open_folder = open_folder
         self._depth = depth
@@ -78,7 +80,7 @@ class RunReader:
 
     def read_index(self, info: ObjectInfo) -> Index:
         check_index_size(info.size)
-        return parse_index(self._store.read_all(info))
+        return retry_at_once(lambda: parse_index(self._store.read_all(info)), (FormatError,))
 
     def run_id(self) -> str:
         """Empty if there is none."""
@@ -86,6 +88,11 @@ class RunReader:
 
     def pins(self) -> Pins:
         return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
+
+    def in_use(self, now: float) -> set[str]:
+        """The checkpoints that a living follower holds."""
+        live = (i for i in self.objects(names.HOLDS) if now - i.updated < HOLD_SECONDS)
+        return {info.name[len(names.HOLDS) :].rpartition("@")[0] for info in live}
 
     def marks(self) -> set[Mark]:
         return set(filter(None, (parse_mark(info.name) for info in self.objects(names.PARTS))))

@@ -82,10 +82,11 @@ def connect(
     clock: Clock,
     events: EventLog,
     low_priority: bool = False,
+    public: bool = False,
 ) -> Connection:
-    """Sends nothing."""
+    """Sends nothing. A run that may be `public` is opened also without credentials."""
     pacer = Pacer(rate, clock)
-    store = _open_store(location, retry, pacer, clock, user_project)
+    store = _open_store(location, retry, pacer, clock, user_project, public)
     # More threads than connections, so that one that is backing off leaves none idle.
     pool = ThreadPool(clock, 2 * rate.max_concurrency, "request", low_priority)
     rng = random.Random()  # Our own, since training code often seeds the shared one.
@@ -93,7 +94,12 @@ def connect(
 
 
 def _open_store(
-    location: Location, retry: RetryPolicy, pacer: Pacer, clock: Clock, user_project: str | None
+    location: Location,
+    retry: RetryPolicy,
+    pacer: Pacer,
+    clock: Clock,
+    user_project: str | None,
+    public: bool = False,
 ) -> Store:
     """A paced store that makes one attempt at each request."""
     if location.bucket is None:
@@ -102,6 +108,6 @@ def _open_store(
     from tfckpt_hooks.storage.gcs import GcsStore
     from tfckpt_hooks.storage.gcs_client import GcsClient
 
-    client = GcsClient(retry.stall_timeout, pacer.max_concurrency, user_project)
+    client = GcsClient(retry.stall_timeout, pacer.max_concurrency, user_project, public=public)
     store = GcsStore(location.bucket, location.path, client)
     return PacedStore(store, pacer, clock, _GCS_NAME_INTERVAL)

@@ -114,7 +114,11 @@ class GcsStore(Store):
     def copy(
         self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
     ) -> ObjectInfo:
-        path = f"{self._path(source.name)}/rewriteTo{self._path(name)}"
+        return self.copy_from(name, self.url(source.name), source, if_generation)
+
+    def copy_from(self, name: str, url: str, source: ObjectInfo, if_generation: int) -> ObjectInfo:
+        bucket, _, original = url[len("gs://") :].partition("/")
+        path = f"/b/{bucket}/o/{quote(original, safe='')}/rewriteTo{self._path(name)}"
         query: dict[str, object] = {
             "ifGenerationMatch": if_generation,
             "ifSourceGenerationMatch": source.generation,

@@ -30,6 +30,7 @@ _TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")  # Or 
 # A token revoked early fails every request in flight, so one 401 proves nothing. This many in
 # a row, each followed by a refresh, prove that refreshing does not help.
 _MAX_REFRESHES = 3
+_SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 _PERMISSIONS = {
     "read": "storage.objects.get",
     "list": "storage.objects.list",
@@ -45,12 +46,13 @@ class GcsClient:
         connections: int,
         user_project: str | None,
         credentials: Any = None,
+        public: bool = False,
     ) -> None:
         emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
         if emulator and "://" not in emulator:
             emulator = f"http://{emulator}"
         self.stall_timeout = stall_timeout
-        self._credentials = credentials or _find_credentials(anonymous=bool(emulator))
+        self._credentials = credentials or _find_credentials(bool(emulator), public)
         self._billing = {"userProject": user_project} if user_project else {}
         self._refreshes = 0
         self._watchdog = Watchdog(stall_timeout)
@@ -144,11 +146,13 @@ class GcsClient:
 
     def _unauthorized(self, message: str, refused_token: str) -> StoreError:
         anonymous = isinstance(self._credentials, google.auth.credentials.AnonymousCredentials)
-        hopeless = anonymous or self._refreshes >= _MAX_REFRESHES
+        hopeless = self._refreshes >= _MAX_REFRESHES
         # Also when giving up, or a later request would never get past the refused token.
         if not anonymous and refused_token == _as_text(self._credentials.token):
             self._refreshes += 1
             self._credentials.token = None  # The next request fetches a new one.
+        if anonymous:
+            return StoreError(f"{message}. An anonymous caller is refused. {_SIGN_IN}", 401)
         if hopeless:
             return StoreError(f"{message}. The credentials of {self._identity()} are refused", 401)
         return TransientError(message, 401)
@@ -164,15 +168,17 @@ def _failure(message: str, remedy: str | None) -> StoreError:
     return StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
 
 
-def _find_credentials(anonymous: bool) -> Any:
+def _find_credentials(anonymous: bool, public: bool) -> Any:
+    """If the bucket may be `public`, having none is no error."""
     if anonymous:
         return google.auth.credentials.AnonymousCredentials()
     try:
         return google.auth.default(scopes=_SCOPES)[0]
     except (google.auth.exceptions.GoogleAuthError, OSError, ValueError, AttributeError) as error:
+        if public and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
+            return google.auth.credentials.AnonymousCredentials()
         raise StoreError(
-            f"No Google credentials were found ({_redact(error)}). Run `gcloud auth "
-            "application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS to a key file."
+            f"No Google credentials were found ({_redact(error)}). {_SIGN_IN}."
         ) from None
 
 

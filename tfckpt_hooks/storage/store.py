@@ -7,7 +7,7 @@ import mmap
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
-from tfckpt_hooks.errors import SourceError
+from tfckpt_hooks.errors import SourceError, StoreError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.runtime.waiting import Progress
 
@@ -154,6 +154,10 @@ class Store(ReadableStore):
     ) -> ObjectInfo:
         """Like a compose of one object, but of any storage class, and keeping its metadata."""
         return self.compose(name, [source], if_generation, consume)
+
+    def copy_from(self, name: str, url: str, source: ObjectInfo, if_generation: int) -> ObjectInfo:
+        """Copies that generation from another store of the same kind, without sending its bytes."""
+        raise StoreError(f"{self.url(name)} cannot be copied to on a server")
 
     @abc.abstractmethod
     def delete(self, name: str, if_generation: int) -> None:

@@ -45,6 +45,9 @@ class StoreWrapper(Store):
     ) -> ObjectInfo:
         return self._around(lambda: self._inner.copy(name, source, if_generation, consume), name)
 
+    def copy_from(self, name: str, url: str, source: ObjectInfo, if_generation: int) -> ObjectInfo:
+        return self._around(lambda: self._inner.copy_from(name, url, source, if_generation), name)
+
     def remove_empty_folders(self, prefix: str) -> None:
         self._around(lambda: self._inner.remove_empty_folders(prefix))
 

@@ -11,6 +11,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.training.doubled_slash import has_doubled_slash
 from tfckpt_hooks.training.listener import StagedCheckpointListener
+from tfckpt_hooks.training.reading import give_readers_the_latest
 
 if TYPE_CHECKING:
     from tfckpt_hooks.training.job import TrainingJob
@@ -23,8 +24,8 @@ def attach(
 ) -> StagedCheckpointListener:
     """Makes every `estimator.train()` save through `listener`, and returns the listener.
 
-    Staged steps are then committed, and an outage waited out, before `max_steps` and
-    `skip_seen_data` are judged. Nothing else that the estimator does is changed.
+    Staged checkpoints are then committed, and an outage waited out, before `max_steps` and
+    `skip_seen_data` are judged. `evaluate`, `predict` and export wait for the latest checkpoint.
     """
     if not all(hasattr(estimator, name) for name in ("train", "model_dir", "config")):
         raise SettingError(f"attach needs an Estimator or TPUEstimator, not {estimator!r}.")
@@ -58,6 +59,9 @@ def attach(
         return self
 
     estimator.train = types.MethodType(train, estimator)  # A deep copy then trains itself.
+    give_readers_the_latest(
+        estimator, lambda one: attached._latest_in(parse_location(one.model_dir))
+    )
     return attached
 
 

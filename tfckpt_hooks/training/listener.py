@@ -15,6 +15,7 @@ from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.training.patches.versions import listener_base
+from tfckpt_hooks.training.reading import find_latest
 from tfckpt_hooks.training.routes.choice import ROUTES
 from tfckpt_hooks.training.settings import Settings
 
@@ -160,6 +161,11 @@ class StagedCheckpointListener:
                 f"{location}. Give each run a listener of its own, and the hook its model_dir."
             )
         return self._job
+
+    def _latest_in(self, location: Location) -> str | None:
+        if self._job and self._is_training and self._job.location == location:
+            return self._job.latest()[0]
+        return find_latest(location, self._settings)
 
     def _open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         return self._job_for(parse_location(loop.save_dir)).open_session(loop, create)

@@ -16,12 +16,12 @@ import itertools
 import re
 import threading
 from concurrent.futures import Future
-from typing import Callable, Iterable, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Protocol, Sequence
 
 from tfckpt_hooks.errors import NotFound, SourceError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc
-from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
@@ -41,25 +41,43 @@ class Superseded(Exception):
     """The upload gives way to a newer step's. The parts that are up stay for later."""
 
 
-class _Transfer:
+class _Upload:
     def __init__(self, clock: Clock) -> None:
         self.progress = Progress(clock)
         self.forgotten = False
         self.parts: dict[str, list[Future[ObjectInfo]]] = {}
 
 
+class Transfer(Protocol):
+    """Brings a checkpoint's files among the parts of a run, for its commit."""
+
+    activity: str
+    total: Progress
+
+    def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None: ...
+
+    def finish(
+        self, save: SaveAttempt, files: Sequence[StagedFile]
+    ) -> dict[str, list[ObjectInfo]]: ...
+
+
 class Uploader:
     """`total` counts the bytes that are up of all saves, and `current` those of the last begun."""
+
+    activity = "Uploading"
 
     def __init__(self, store: Store, pool: ThreadPool, clock: Clock) -> None:
         self._store = store
         self._pool = pool
         self._clock = clock
         self._lock = threading.Lock()
-        self._transfers: dict[str, _Transfer] = {}
+        self._transfers: dict[str, _Upload] = {}
         self.total, self.current = Progress(clock), Progress(clock)
         self.is_superseded: Callable[[SaveAttempt], bool] = lambda save: False
         self.on_part: Callable[[], None] = lambda: None
+
+    def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
+        """A bucket has no limit, and a folder's disk says when it is full."""
 
     def last_sign(self) -> float:
         return self.current.last_sign
@@ -94,9 +112,9 @@ class Uploader:
             for part in itertools.chain.from_iterable(transfer.parts.values()):
                 part.cancel()
 
-    def _transfer(self, save: SaveAttempt) -> _Transfer:
+    def _transfer(self, save: SaveAttempt) -> _Upload:
         with self._lock:
-            transfer = self._transfers.setdefault(save.id, _Transfer(self._clock))
+            transfer = self._transfers.setdefault(save.id, _Upload(self._clock))
             self.current = transfer.progress
             return transfer
 
@@ -123,7 +141,7 @@ class Uploader:
         file: StagedFile,
         span: tuple[int, int],
         present: dict[str, ObjectInfo],
-        transfer: _Transfer,
+        transfer: _Upload,
     ) -> ObjectInfo:
         name = _part_name(save, file, *span)
         body = Body.of_file(save.path_of(file.suffix), *span, checked=False)

@@ -10,7 +10,7 @@ from tfckpt_hooks.api import open_run
 from tfckpt_hooks.cli import options, progress
 from tfckpt_hooks.cli.output import Report, age, fields, note, table
 from tfckpt_hooks.formats.names import NO_STEP, split_prefix, step_of
-from tfckpt_hooks.operations.results import PinResult
+from tfckpt_hooks.operations.results import PinResult, PushResult
 from tfckpt_hooks.policy.units import count, format_size, some_of
 
 
@@ -93,6 +93,10 @@ def push(source: str, step: str | None, **where: Any) -> Report:
     """
     with open_run(**where) as run:
         result = run.push(source, step, progress=progress.display())
+    return report_copied(open_run(source).dir, run.dir, result)
+
+
+def report_copied(source: str, dir: str, result: PushResult) -> Report:
     latest = _numbers([result.latest or ""])
     every = [*result.published, *result.present, *filter(None, [result.latest])]
     is_one_family = len({split_prefix(name)[0] for name in every}) == 1
@@ -103,10 +107,10 @@ def push(source: str, step: str | None, **where: Any) -> Report:
         if names
     ] or ["Nothing to commit."]
     if result.latest is not None:
-        lines.append(f"{run.dir} is at {f'step {latest[0]}' if by_number else result.latest}.")
+        lines.append(f"{dir} is at {f'step {latest[0]}' if by_number else result.latest}.")
     data = {
-        "source": open_run(source).dir,
-        "dir": run.dir,
+        "source": source,
+        "dir": dir,
         "published": _numbers(result.published),
         "present": _numbers(result.present),
         "latest": latest[0] if latest else None,

@@ -19,6 +19,7 @@ from tfckpt_hooks.stage.stage import Stage, stage_folder
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
+from tfckpt_hooks.transfer.upload import Uploader
 
 _GENERATED_STAGE_NAME = re.compile(r".*-[0-9a-f]{16}")
 
@@ -44,7 +45,8 @@ def push(
     if stage:
         return push_stage(connection, reader, stage, progress)
     checked = read_source(connection, source, choice, progress)
-    return FolderPush(connection, reader, checked, progress).run()
+    uploader = Uploader(connection.store, connection.pool, connection.clock)
+    return FolderPush(connection, reader, checked, uploader, progress).run()
 
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:

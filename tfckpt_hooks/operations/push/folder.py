@@ -1,4 +1,4 @@
-"""Adds local checkpoints to a run. It deletes none, and never moves the state file backwards."""
+"""Adds checkpoints to a run. It deletes none, and never moves the state file backwards."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
-from tfckpt_hooks.transfer.upload import Uploader
+from tfckpt_hooks.transfer.upload import Transfer
 
 
 class _Plan(NamedTuple):
@@ -39,19 +39,27 @@ class _Plan(NamedTuple):
 
 class FolderPush:
     def __init__(
-        self, connection: Connection, reader: RunReader, source: Source, progress: OnProgress
+        self,
+        connection: Connection,
+        reader: RunReader,
+        source: Source,
+        transfer: Transfer,
+        progress: OnProgress,
     ) -> None:
         self._connection = connection
         self._location, self._store = connection.location, connection.store
         self._pool, self._clock = connection.pool, connection.clock
         self._reader = reader
         self._source = source
+        self._transfer = transfer
         self._progress = progress
 
     def run(self) -> PushResult:
         plan, source = self._plan(), self._source
         if plan.missing or plan.sends_config or plan.state_lags:
-            warn_of_takeover(self._location)
+            self._transfer.require_room(plan.missing)
+            if self._reader.stat(names.OWNER) or self._reader.stat(names.STATE):
+                warn_of_takeover(self._location)
             writer = take_over(self._reader, self._connection)
             writer.load_state()
             plan = self._plan()  # A job may have committed before the takeover.
@@ -64,7 +72,7 @@ class FolderPush:
             raise CheckpointError(plan.obstacle)
         if plan.kept is not None and source.latest is not None:
             logger.warning(
-                "The state file still names %s. To load SOURCE's latest instead: %s --yes",
+                "The state file still names %s. To load the copy instead: %s --yes",
                 plan.kept,
                 repair_command(str(self._location), source.latest),
             )
@@ -85,8 +93,8 @@ class FolderPush:
             kept = check.named.path
         elif latest is None and source.latest is not None:
             obstacle = (
-                f"The files are in DIR, but its state file names {inventory.latest_prefix}, which "
-                "is not whole, and push does not move that backwards. Run `tfckpt repair`."
+                f"The files are copied, but the state file names {inventory.latest_prefix}, which "
+                f"is not whole. To mend that: {repair_command(str(self._location))}"
             )
         is_named = latest == inventory.latest_prefix and not (check.problem or check.elsewhere)
         old_config, config = reader.stat(OPERATIVE_CONFIG), source.operative_config
@@ -126,7 +134,7 @@ class FolderPush:
             if not reader.holds(one.index_file, wanted.pop(one.prefix).index_file):
                 raise CheckpointError(
                     f"{self._location} has a different {inventory.label(one)}, and a whole "
-                    "checkpoint is never rewritten, so nothing was pushed. Give another DIR."
+                    "checkpoint is never rewritten, so nothing was copied. Choose another folder."
                 )
         return list(wanted.values())
 
@@ -138,15 +146,16 @@ class FolderPush:
 
     def _send(self, writer: RunWriter, missing: list[StagedCheckpoint]) -> None:
         store, size = self._store, sum(staged.size for staged in missing)
-        uploader = Uploader(store, self._pool, self._clock)
-        committer = Committer(writer, self._reader, uploader, self._connection)
-        with reporting(self._clock, self._progress, "Uploading", size, counted=uploader.total):
+        transfer = self._transfer
+        committer = Committer(writer, self._reader, transfer, self._connection)
+        with reporting(
+            self._clock, self._progress, transfer.activity, size, counted=transfer.total
+        ):
             for staged in missing:
                 save = staged.save
                 committer.place_files(staged)
-                uploader.forget(save)
                 label = save.prefix if save.step == names.NO_STEP else f"step {save.step}"
-                logger.info("%s uploaded: %s.", label, format_size(staged.size))
+                logger.info("%s copied: %s.", label, format_size(staged.size))
                 parts = store.list(save.parts)
                 self._pool.run_all(
                     functools.partial(store.delete, p.name, p.generation) for p in parts
@@ -162,9 +171,7 @@ class FolderPush:
         by_prefix = {checkpoint.prefix: checkpoint for checkpoint in found}
         latest = by_prefix.get(plan.latest)
         if latest is None:
-            raise CheckpointError(
-                f"{plan.latest} was deleted from DIR during the push. Push again."
-            )
+            raise CheckpointError(f"{plan.latest} was deleted meanwhile. Try again.")
         pushed = filter(None, (by_prefix.get(staged.save.prefix) for staged in self._source.steps))
         diagnosis = pointing_at(stored, family(found, latest.basename), latest)
         just_placed = {staged.save.prefix for staged in plan.missing}
@@ -180,7 +187,7 @@ def diagnose_destination(reader: RunReader, inventory: Inventory, basename: str)
     if diagnosis.rolled_back:
         raise CheckpointError(
             f"The state file of {inventory.location} asks for a rollback that has not been "
-            "carried out, so nothing was pushed. Run `tfckpt repair` on it first."
+            "carried out, so nothing was copied. Run `tfckpt repair` on it first."
         )
     return diagnosis
 

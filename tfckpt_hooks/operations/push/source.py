@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import manifest, names
 from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
+from tfckpt_hooks.policy.units import MIB, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.inventory import Inventory, take_inventory
 from tfckpt_hooks.run.reader import RunReader
@@ -25,6 +27,7 @@ from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import ObjectInfo
 
 OPERATIVE_CONFIG = "operative_config.gin"
+_MAX_CONFIG_BYTES = 16 * MIB
 
 
 class Source(NamedTuple):
@@ -50,14 +53,53 @@ def read_source(
     if not chosen:
         raise SettingError(f"{source} holds no checkpoints. Give the folder that does.")
     latest = _latest_of(reader, inventory) if choice is None else chosen[0].prefix
-    size, config = sum(one.size for one in chosen), folder / OPERATIVE_CONFIG
+    return check_source(connection, reader, Chosen(chosen, latest, choice is not None), on_progress)
+
+
+class Chosen(NamedTuple):
+    checkpoints: list[Checkpoint]
+    latest: str | None
+    by_name: bool
+
+
+def choose(reader: RunReader, location: Location, choice: str | None, every: bool) -> Chosen:
+    """The latest checkpoint, unless there is a `choice` or `every` one is wanted."""
+    if every and choice is not None:
+        raise SettingError("Give either a step (--step) or all (--all), not both.")
+    inventory = take_inventory(reader, location).require_run()
+    if choice is not None:
+        one = inventory.require(choice)
+        return Chosen([one], one.prefix, True)
+    found, retiring = inventory.checkpoints, inventory.retiring
+    latest = _latest_of(reader, inventory) or (found[0].prefix if len(found) == 1 else None)
+    chosen = [one for one in found if one.prefix == latest]
+    if every:
+        chosen = [one for one in found if one in chosen or one.prefix not in retiring]
+        for one in [one for one in chosen if not one.has_all_files and one.prefix != latest]:
+            logger.warning("%s lacks files, and is left out.", one.prefix)
+            chosen.remove(one)
+    if not chosen:
+        known = some_of([inventory.handle(one) for one in reversed(found)]) or "none"
+        raise SettingError(f"{location} names no latest checkpoint. Give --step. It has: {known}.")
+    return Chosen(chosen, latest, False)
+
+
+def check_source(
+    connection: Connection, reader: RunReader, chosen: Chosen, on_progress: OnProgress
+) -> Source:
+    size, folder = sum(one.size for one in chosen.checkpoints), Path(reader.url(""))
     with reporting(connection.clock, on_progress, "Checking the source", size) as progress:
-        steps = [
-            _as_staged(_verified(reader, connection.pool, c, progress), folder) for c in chosen
-        ]
-    return Source(
-        steps, latest, choice is not None, config.read_bytes() if config.is_file() else None
-    )
+        verified = (_verified(reader, connection.pool, c, progress) for c in chosen.checkpoints)
+        steps = [_as_staged(one, folder) for one in verified]
+    return Source(steps, chosen.latest, chosen.by_name, read_config(reader))
+
+
+def read_config(reader: RunReader) -> bytes | None:
+    info = reader.stat(OPERATIVE_CONFIG)
+    if info and (info.size > _MAX_CONFIG_BYTES or info.gzipped):
+        logger.warning("%s is compressed or over 16 MiB, and is left out.", OPERATIVE_CONFIG)
+        return None
+    return b"".join(reader.read_chunks(info, 0, info.size)) if info else None
 
 
 def _latest_of(reader: RunReader, inventory: Inventory) -> str | None:
@@ -70,7 +112,7 @@ def _latest_of(reader: RunReader, inventory: Inventory) -> str | None:
     if named and not named.is_here and named.verdict.may_load:
         raise CheckpointError(
             f"The state file of {inventory.location} names {named.path}, in another folder, so a "
-            "copy would load other weights. Push that folder, or choose a checkpoint with --step."
+            "copy would load other weights. Give that folder, or choose a checkpoint with --step."
         )
     if named and named.is_here and named.checkpoint:
         return named.checkpoint.prefix
@@ -99,7 +141,7 @@ def _verified(
     state = "is not whole" if verdict.problems else "cannot be checked"
     raise CheckpointError(
         f"{listed.prefix} in {reader.url('').rstrip('/')} {state}: {verdict.objection}. Nothing "
-        "was pushed. Choose a whole checkpoint with --step."
+        "was copied. Choose a whole checkpoint with --step."
     )
 
 

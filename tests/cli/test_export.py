@@ -1,0 +1,179 @@
+"""`show` and `export`, with stock TensorFlow and the safetensors library as the judges."""
+
+import json
+import struct
+
+import pytest
+
+from tests.cli.runs import Folder, shard_name
+from tests.cli.test_pull_and_copy import bytes_read
+from tfckpt_hooks import open_run
+from tfckpt_hooks.formats.tensors import is_optimizer_state
+from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.testing import Fault, FaultPlan
+
+pytestmark = pytest.mark.tensorflow
+
+
+@pytest.fixture(scope="module")
+def tf():
+    import tensorflow.compat.v1 as tf
+
+    return tf
+
+
+@pytest.fixture(scope="module")
+def saved(tf, tmp_path_factory):
+    """A stock checkpoint on two devices, with every kind of tensor, and Adam's slots."""
+    folder = Folder(tmp_path_factory.mktemp("saved"))
+    with tf.Graph().as_default():
+        numbers = tf.reshape(tf.range(5 * 6 * 7, dtype=tf.float32), [5, 6, 7])
+        for name, cuts in [("rows", [2, 1, 1]), ("columns", [1, 4, 1]), ("last", [1, 1, 3])]:
+            tf.get_variable(f"cut/{name}", initializer=numbers, partitioner=lambda c=cuts, **_: c)
+        tf.Variable(["one", "two"], name="words", trainable=False)
+        with tf.device("/cpu:1"):
+            for dtype in ["bfloat16", "float16", "float64", "int8", "int64", "uint8", "bool"]:
+                tf.Variable(tf.cast(numbers[0, 0, :3], dtype), name=f"of/{dtype}", trainable=False)
+            tf.Variable(tf.zeros([0, 3]), name="empty", trainable=False)
+        kernel = tf.Variable([1.0, 2.0], name="kernel")
+        tf.train.AdamOptimizer().minimize(
+            tf.reduce_sum(kernel), tf.train.create_global_step(), [kernel]
+        )
+        with tf.Session(config=tf.ConfigProto(device_count={"CPU": 2})) as session:
+            session.run(tf.global_variables_initializer())
+            tf.train.Saver(sharded=True).save(session, f"{folder}/model.ckpt", 7)
+    return folder
+
+
+def load(tf, folder):
+    reader = tf.train.load_checkpoint(tf.train.latest_checkpoint(str(folder)))
+    dtypes = reader.get_variable_to_dtype_map()
+    return {name: (dtypes[name].name, reader.get_tensor(name)) for name in dtypes}
+
+
+def comparable(tensors):
+    import numpy as np
+
+    return {
+        name: (dtype, np.shape(v), np.asarray(v).tolist()) for name, (dtype, v) in tensors.items()
+    }
+
+
+def test_show_lists_what_tensorflow_lists(tfckpt, tf, saved):
+    (shown,) = tfckpt("show", saved, "--json").json["checkpoints"]
+    stock = comparable(load(tf, saved))
+    assert {t["name"]: (t["dtype"], tuple(t["shape"])) for t in shown["tensors"]} == {
+        name: tensor[:2] for name, tensor in stock.items()
+    }
+    slots = [tensor["name"] for tensor in shown["tensors"] if tensor["is_slot"]]
+    assert (slots, shown["slots_size"]) == (
+        ["beta1_power", "beta2_power", "kernel/Adam", "kernel/Adam_1"],
+        24,
+    )
+    assert "24 B of optimizer slots" in tfckpt("show", saved).out
+
+
+def test_show_reads_no_shard(tfckpt, bucket):
+    assert tfckpt("show", bucket.add_run(1, 2), "--all").out.count("2 tensors") == 2
+    assert [r.name for r in bucket.emulator.requests() if ".data-" in r.name] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ([], lambda name: True),
+        (["--no-slots"], lambda name: "Adam" not in name and "beta" not in name),
+        (
+            ["--include", "cut*", "--include", "empty", "--exclude", "*/rows"],
+            lambda name: name in ("cut/columns", "cut/last", "empty"),
+        ),
+    ],
+)
+def test_tensorflow_loads_the_chosen_tensors_unchanged(tfckpt, tf, saved, folder, flags, kept):
+    for _ in range(2):
+        assert tfckpt("export", saved, folder, *flags).status == 0
+    wanted = {name: tensor for name, tensor in load(tf, saved).items() if kept(name)}
+    assert comparable(load(tf, folder)) == comparable(wanted)
+    assert (len(folder.names()), tfckpt("verify", folder, "--deep").status) == (3, 0)
+
+
+def test_a_partitioned_variable_restores_from_its_joined_export(tfckpt, tf, saved, folder):
+    tfckpt("export", saved, folder)
+    with tf.Graph().as_default(), tf.Session() as session:
+        thirds = tf.get_variable("cut/columns", [5, 6, 7], partitioner=tf.fixed_size_partitioner(3))
+        tf.train.Saver().restore(session, f"{folder}/model.ckpt-7")
+        assert session.run(tf.reshape(thirds, [-1])).tolist() == list(range(210))
+
+
+def test_safetensors_loads_them_too(tfckpt, tf, saved, tmp_path):
+    safetensors = pytest.importorskip("safetensors")
+    out = tmp_path / "model.safetensors"
+    refusal = tfckpt("export", saved, out)
+    assert refusal.status == 1 and "words is of dtype string" in refusal.err
+    assert tfckpt("export", saved, out, "--exclude", "*words").status == 0
+    loaded = dict(safetensors.deserialize(out.read_bytes()))
+    stock = {name: value for name, (_, value) in load(tf, saved).items() if name != "words"}
+    assert {name: (t["shape"], bytes(t["data"])) for name, t in loaded.items()} == {
+        name: (list(value.shape), value.tobytes()) for name, value in stock.items()
+    }
+    dtypes = [loaded[f"of/{name}"]["dtype"] for name in ("bfloat16", "float16", "uint8", "int64")]
+    assert dtypes == ["BF16", "F16", "U8", "I64"]
+    assert [path.name for path in tmp_path.iterdir()] == [out.name]
+
+
+def test_it_downloads_only_the_chosen_tensors_and_none_twice(tfckpt, bucket, tmp_path):
+    out = tmp_path / "one.safetensors"
+    call = ["export", bucket.add_run(10, size=16 * MIB), out, "--include", "layer_1/*"]
+    bucket.emulator.set_faults(
+        FaultPlan(Fault("error", operations=["read"], name="data-", after=3))
+    )
+    assert (tfckpt(*call, "--deadline", 1).status, out.exists()) == (1, False)
+    bucket.emulator.set_faults(None)
+    assert (tfckpt(*call).status, bytes_read(bucket) // MIB) == (0, 16)
+    data = out.read_bytes()
+    (length,) = struct.unpack_from("<Q", data)
+    assert list(json.loads(data[8 : 8 + length])) == ["layer_1/kernel"]
+    assert data[8 + length :] == bucket.read(shard_name(10, 1))
+
+
+def test_a_damaged_tensor_is_named_and_the_others_can_be_had(tfckpt, source, folder):
+    source.add_run(10).flip(shard_name(10))
+    assert "Tensor layer_0/kernel in" in tfckpt("export", source, folder).err
+    assert folder.steps() == []
+    assert tfckpt("export", source, folder, "--exclude", "layer_0/*").status == 0
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["checkpoint", "model.ckpt-10.index", "model.ckpt-10.data-00000-of-00001", "x.safetensors"],
+)
+def test_nothing_at_the_destination_is_overwritten(tfckpt, source, folder, name):
+    folder.write(name, bytes(128))
+    out = folder.path / name if name.endswith("safetensors") else folder
+    assert "holds something else" in tfckpt("export", source.add_run(10), out).err
+    assert folder.contents() == {name: bytes(128)}
+
+
+def test_all_keeps_the_latest_and_a_typo_is_refused(tfckpt, source, folder):
+    source.add_run(10, 20).set_state("model.ckpt-10")
+    assert "There are: layer_0/kernel" in tfckpt("export", source, folder, "--include", "lay").err
+    with open_run(source.path) as run:
+        assert run.export(folder.path, all=True, include="*_0/*").tensors == ("layer_0/kernel",)
+    assert (folder.steps(), folder.state().latest) == ([10, 20], "model.ckpt-10")
+
+
+@pytest.mark.parametrize(
+    ("name", "is_slot"),
+    [
+        ("w_slot_vr", True),
+        ("w/adam_m", True),
+        ("w/RMSProp_1", True),
+        ("model/w/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE", True),
+        ("training/Adam/w/m", True),
+        ("w/ExponentialMovingAverage", False),
+        ("attention_slot_v", False),
+        ("global_step", False),
+    ],
+)
+def test_slots_are_known_by_name(name, is_slot):
+    assert is_optimizer_state(name, {"w"}) == is_slot

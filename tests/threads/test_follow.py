@@ -1,0 +1,61 @@
+"""A follower beside a job, in virtual time. Staging takes 2 s, and it looks every 5 s."""
+
+import pytest
+
+from tests.publish.rig.memory_store import Wire
+from tests.publish.rig.scheduler import ProcessClock
+from tests.publish.rig.world import connect
+from tests.threads.gates import down
+from tfckpt_hooks import CheckpointError, RetryPolicy
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.operations.follow import follow
+from tfckpt_hooks.run.reader import RunReader
+
+
+def follower(world, timeout, gate=lambda operation: operation.apply()):
+    world.oracle.unjudged = (names.HOLDS,)
+    retry = RetryPolicy(deadline=20, max_delay=1)
+    connection = connect(world, Wire(world.bucket, gate), ProcessClock(world.clock), retry)
+    return follow(connection, RunReader(connection.store), timeout), connection.clock
+
+
+def saving(job, times):
+    def save():
+        for step, time in times.items():
+            job.run_until(time)
+            job.save(step)
+
+    job.world.clock.spawn(save)
+
+
+def test_it_yields_the_latest_and_then_each_new_one_until_the_timeout(world, start):
+    job = start()
+    saving(job, {1: 0, 2: 5, 3: 20, 4: 22, 5: 50})
+    job.run_until(10)
+    seen = [(job.now, checkpoint.step) for checkpoint in follower(world, 60)[0]]
+    assert (seen, job.now) == ([(10, 2), (25, 3), (25, 4), (55, 5)], 115)
+    assert world.bucket.names(names.HOLDS) == []
+
+
+def test_it_waits_for_the_first_and_through_an_outage(world, start):
+    job = start()
+    saving(job, {1: 100})
+    assert next(follower(world, 1000, down(world, 300))[0]).step == 1
+    with pytest.raises(CheckpointError, match="unavailable"):
+        next(follower(world, 100, down(world, 10**6))[0])
+
+
+@pytest.mark.parametrize("dies", [False, True])
+def test_a_checkpoint_in_use_stays_until_it_is_let_go_or_its_follower_dies(world, start, dies):
+    job = start(keep=1)
+    saving(job, {1: 0, 2: 10})
+    checkpoints, clock = follower(world, 10)
+    assert next(checkpoints).step == 1
+    job.run_until(1000)
+    assert world.oracle.steps() == [1, 2]
+    clock.cancel() if dies else checkpoints.close()
+    job.run_until(1100)
+    assert world.oracle.steps() == ([1, 2] if dies else [2])
+    job.run_until(1700)
+    assert world.oracle.steps() == [2]
+    checkpoints.close()

@@ -1,0 +1,46 @@
+"""`evaluate` and `predict` never answer from fresh weights where a checkpoint may exist."""
+
+import pytest
+
+from tests.training.support import Listener, input_fn, quick_retry
+from tests.training.usages import Bench
+from tfckpt_hooks import CheckpointError, attach
+from tfckpt_hooks.testing import Fault, FaultPlan
+
+pytestmark = pytest.mark.tensorflow
+
+READERS = {
+    "predict": lambda model: next(model.predict(lambda: input_fn()[0]))["w"],
+    "evaluate": lambda model: model.evaluate(input_fn, steps=1)["w"],
+}
+
+
+def attached(folder, **settings):
+    return Bench(folder, lambda estimator: attach(estimator, Listener(**settings)))
+
+
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_one_that_begins_in_an_outage_waits_and_takes_nothing_over(bucket_dir, emulator, read):
+    model = attached(bucket_dir).train(max_steps=3)
+    owner = emulator.read(f"{bucket_dir}/.tfckpt/owner")
+    emulator.set_faults(FaultPlan(Fault("error", seconds=2)))
+    assert (read(model), emulator.read(f"{bucket_dir}/.tfckpt/owner")) == (3, owner)
+
+
+def test_it_gives_up_at_the_deadline(bucket_dir, emulator):
+    model = attached(bucket_dir, retry=quick_retry(deadline=1)).estimator()
+    emulator.set_faults(FaultPlan(Fault("error")))
+    with pytest.raises(CheckpointError, match="HTTP 503"):
+        READERS["predict"](model)
+
+
+@pytest.mark.every_stack
+def test_only_a_run_without_checkpoints_answers_from_fresh_weights(folder):
+    bench = attached(folder)
+    assert READERS["predict"](bench.estimator()) == 0
+    bench.save("model.ckpt", w=5, step=5, number=5)
+    assert READERS["predict"](bench.estimator()) == 5
+    for state in ["", 'model_checkpoint_path: "gone"']:
+        bench.write_state(state)
+        with pytest.raises(CheckpointError, match="Pass a checkpoint_path"):
+            READERS["predict"](bench.estimator())

@@ -1,0 +1,107 @@
+"""An index's entries as the tensors that a user knows: with shapes, and slices joined."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Container, Iterator, NamedTuple
+
+from tfckpt_hooks.formats.index import Entry, Extents, Index, slice_key, tensor_name
+from tfckpt_hooks.formats.wire import FormatError, read_fields
+
+_MAX_RANK = 254  # TensorFlow's own limit.
+_DTYPE_NAMES = (
+    "invalid float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 "
+    "qint32 bfloat16 qint16 quint16 uint16 complex128 float16 resource variant uint32 uint64 "
+    "float8_e5m2 float8_e4m3fn"
+)
+_DTYPES = dict(enumerate(_DTYPE_NAMES.split()))
+_OPTIMIZERS = (
+    "Adadelta|Adafactor|Adagrad|AdagradDA|Adam|AdamW|Adamax|Ftrl|LAMB|LARS|Momentum|Nadam|"
+    "ProximalAdagrad|RMSProp|RMSprop|SGD"
+)
+# After a variable's name, as mesh, BERT and TensorFlow 1 have it.
+_SLOT_OF = re.compile(rf"(.+?)(_slot_(m|v|vr|vc)|/adam_[mv]|/momentum|/({_OPTIMIZERS})(_[0-9]+)?)")
+_OPTIMIZER_STATE = re.compile(
+    rf"(^|/)beta[12]_power(_[0-9]+)?$|/\.OPTIMIZER_SLOT/|^optimizer/|^(training/)?({_OPTIMIZERS})/"
+)
+
+
+class Part(NamedTuple):
+    """Stored bytes that hold a tensor, or one slice of it."""
+
+    key: bytes
+    entry: Entry
+    extents: Extents
+
+
+class Tensor(NamedTuple):
+    key: bytes
+    entry: Entry
+    shape: tuple[int, ...]
+    parts: tuple[Part, ...]
+
+    @property
+    def name(self) -> str:
+        return tensor_name(self.key)
+
+    @property
+    def dtype(self) -> str:
+        return _DTYPES.get(self.entry.dtype, f"dtype {self.entry.dtype}")
+
+    @property
+    def size(self) -> int:
+        return sum(part.entry.size for part in self.parts)
+
+    def runs(self, part: Part, at: int, length: int) -> Iterator[tuple[int, int]]:
+        """Where those bytes of `part` lie in the joined tensor, as (offset, length)."""
+        shape, extents = self.shape, part.extents
+        cut = max((axis for axis, size in enumerate(shape) if extents[axis][1] != size), default=0)
+        item = self.size // math.prod(shape)
+        strides = [item * math.prod(shape[axis + 1 :]) for axis in range(cut + 1)]
+        run_bytes, end = extents[cut][1] * strides[cut], at + length
+        while at < end:
+            row, within = divmod(at, run_bytes)
+            offset = extents[cut][0] * strides[cut] + within
+            for axis in reversed(range(cut)):
+                row, position = divmod(row, extents[axis][1])
+                offset += (extents[axis][0] + position) * strides[axis]
+            taken = min(run_bytes - within, end - at)
+            yield offset, taken
+            at += taken
+
+
+def list_tensors(index: Index) -> list[Tensor]:
+    """In name order."""
+    entries = sorted(item for item in index.entries.items() if not item[0].startswith(b"\0"))
+    return [_tensor(index, key, entry) for key, entry in entries]
+
+
+def is_optimizer_state(name: str, names: Container[str]) -> bool:
+    """By the names that TensorFlow's, Keras's, BERT's and mesh's optimizers give it."""
+    slot = _SLOT_OF.fullmatch(name)
+    return bool((slot and slot[1] in names) or _OPTIMIZER_STATE.search(name))
+
+
+def _tensor(index: Index, key: bytes, entry: Entry) -> Tensor:
+    shape = tuple(fields.get(1, 0) for fields in _repeated(entry.shape, 2))
+    if not entry.slices:
+        return Tensor(key, entry, shape, (Part(key, entry, tuple((0, n) for n in shape)),))
+    parts = []
+    for stored in entry.slices:
+        given = tuple((fields.get(1, 0), fields.get(2, -1)) for fields in _repeated(stored, 1))
+        extents = tuple((at, n if n >= 0 else whole) for (at, n), whole in zip(given, shape))
+        fits = all(at + n <= whole for (at, n), whole in zip(extents, shape))
+        own = slice_key(key, given) if fits and len(given) == len(shape) else b""
+        if own not in index.entries:
+            raise FormatError(f"a slice of {tensor_name(key)} is missing, or lies outside it")
+        parts.append(Part(own, index.entries[own], extents))
+    return Tensor(key, entry, shape, tuple(parts))
+
+
+def _repeated(message: bytes, wanted: int) -> list[dict[int, int]]:
+    """The numbers in each dimension's message, by tag."""
+    found = [value for tag, _, value in read_fields(message) if tag == wanted]
+    if len(found) > _MAX_RANK:
+        raise FormatError(f"a tensor has over {_MAX_RANK} dimensions")
+    return [{tag: number for tag, number, _ in read_fields(value)} for value in found]

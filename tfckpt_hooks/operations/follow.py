@@ -1,0 +1,83 @@
+"""Yields a run's checkpoints as they are committed, and keeps each from deletion while in use."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from tfckpt_hooks.errors import RetriesExhausted, StoreError
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.operations.listing import list_checkpoints
+from tfckpt_hooks.operations.results import CheckpointInfo
+from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.reader import HOLD_SECONDS, RunReader
+from tfckpt_hooks.runtime.clock import Cancelled
+from tfckpt_hooks.runtime.threads import repeating
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import Body, generation_of
+
+_POLL_SECONDS = 5.0
+_HOLD = Body.of_bytes(b'{"format": 1}')
+
+
+def follow(connection: Connection, reader: RunReader, timeout: float) -> Iterator[CheckpointInfo]:
+    """An outage is waited out. It raises only if the `timeout` ends in one."""
+    clock, generation = connection.clock, -1
+    seen: set[str] | None = None
+    give_up = clock.monotonic() + timeout
+    while True:
+        try:
+            stored = reader.read_state()
+            if generation_of(stored.info) != generation:
+                state = stored.state
+                listed = set(map(names.prefix_of, (state.latest, *state.paths))) if state else set()
+                found = [
+                    c for c in list_checkpoints(reader, connection.location) if c.name in listed
+                ]
+                if seen is None:
+                    seen = listed - {names.prefix_of(state.latest)} if state else set()
+                seen &= listed  # After a rollback, a step is saved anew.
+                for checkpoint in (c for c in found if c.whole and c.name not in seen):
+                    with _holding(connection, checkpoint.name):
+                        still = reader.find(checkpoint.name)
+                        if still and still.has_all_files:
+                            yield checkpoint
+                    seen.add(checkpoint.name)
+                    give_up = clock.monotonic() + timeout
+                is_settled = all(c.name in seen for c in found if c.latest)
+                generation = generation_of(stored.info) if is_settled else -1
+                if is_settled and generation != generation_of(reader.stat(names.STATE)):
+                    continue
+        except RetriesExhausted as error:
+            if clock.monotonic() >= give_up:
+                raise
+            logger.warning("%s. Still following the run.", error)
+        if clock.monotonic() >= give_up:
+            return
+        clock.sleep(min(_POLL_SECONDS, give_up - clock.monotonic()))
+
+
+@contextlib.contextmanager
+def _holding(connection: Connection, prefix: str) -> Iterator[None]:
+    store, clock = connection.brief_store, connection.clock
+    name, refused = f"{names.HOLDS}{prefix}@{new_id(connection.rng)}", False
+
+    def renew() -> None:
+        nonlocal refused
+        try:
+            store.write(name, _HOLD, generation_of(store.stat(name)))
+        except StoreError as error:
+            if not refused:
+                logger.warning("%s may be deleted while it is in use: %s.", prefix, error)
+            refused = True
+
+    renew()
+    try:
+        with repeating(clock, "hold", HOLD_SECONDS / 10, renew, lambda error: None):
+            yield
+    finally:
+        with contextlib.suppress(StoreError, Cancelled):  # It expires by itself.
+            for info in list(store.list(names.HOLDS)):
+                if info.name == name or clock.time() - info.updated > HOLD_SECONDS:
+                    store.delete(info.name, info.generation)

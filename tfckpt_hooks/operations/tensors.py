@@ -1,0 +1,60 @@
+"""The tensors in a checkpoint, from its index alone."""
+
+from __future__ import annotations
+
+import fnmatch
+from typing import Sequence
+
+from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.formats.index import Index
+from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state, list_tensors
+from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.operations.results import TensorInfo
+from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.run.reader import RunReader
+
+
+def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list[Tensor]]:
+    url = reader.url(checkpoint.prefix)
+    if checkpoint.index_file is None:
+        problem = "is in the V1 format" if checkpoint.is_v1 else "has no index"
+        raise CheckpointError(f"{url} {problem}. Choose another checkpoint with --step.")
+    try:
+        index = reader.read_index(checkpoint.index_file)
+        return index, list_tensors(index)
+    except FormatError as error:
+        raise CheckpointError(f"The index of {url} cannot be read: {error}.") from error
+
+
+def describe(reader: RunReader, checkpoint: Checkpoint) -> list[TensorInfo]:
+    _, tensors = read_tensors(reader, checkpoint)
+    names = {tensor.name for tensor in tensors}
+    return [
+        TensorInfo(
+            checkpoint.prefix, t.name, t.shape, t.dtype, t.size, is_optimizer_state(t.name, names)
+        )
+        for t in tensors
+    ]
+
+
+def select(
+    tensors: list[Tensor], include: Sequence[str], exclude: Sequence[str], slots: bool
+) -> list[Tensor]:
+    """A pattern that matches nothing is most likely a typo, and is refused."""
+    names = {tensor.name for tensor in tensors}
+
+    def matching(pattern: str) -> set[str]:
+        found = {n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern)}
+        if not found:
+            raise SettingError(
+                f"No tensor matches {pattern!r}. There are: {some_of(sorted(names))}."
+            )
+        return found
+
+    wanted = set().union(*map(matching, include)) if include else set(names)
+    wanted = wanted.difference(*map(matching, exclude))
+    wanted -= {name for name in wanted if not slots and is_optimizer_state(name, names)}
+    if not wanted:
+        raise SettingError("No tensor is left to export. `tfckpt show` lists them.")
+    return [tensor for tensor in tensors if tensor.name in wanted]

@@ -1,0 +1,76 @@
+"""Transfers whose files are in another run: downloaded into a folder, or copied on the server."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import Sequence
+
+from tfckpt_hooks.errors import CheckpointError, NotFound
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.runtime.waiting import Progress
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, generation_of
+from tfckpt_hooks.transfer import download
+
+
+class Pull:
+    activity = "Downloading"
+
+    def __init__(self, source: Connection, destination: Connection) -> None:
+        self.total = Progress(source.clock)
+        self._source, self._store = source.store, destination.store
+        self._root = Path(destination.location.path)
+        self._downloader = download.Downloader(source.store, source.pool, self.total)
+
+    def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
+        begun = (self._root / (c.save.parts + f.suffix) for c in checkpoints for f in c.files)
+        download.require_room(self._root, sum(one.size for one in checkpoints), begun)
+
+    def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
+        folder, stretches = self._root / save.parts, []
+        for file in files:
+            info = _original(self._source, save, file)
+            path = folder / file.suffix
+            stretches.append(download.Stretch("A file", info, 0, file.size, file.crc, path))
+        self._downloader.fetch(stretches, folder / "journal")
+        found = {info.name: info for info in self._store.list(save.parts)}
+        return {f.suffix: [found[save.parts + f.suffix]._replace(crc=f.crc)] for f in files}
+
+
+class ServerCopy:
+    activity = "Copying"
+
+    def __init__(self, source: Connection, destination: Connection) -> None:
+        self.total = Progress(source.clock)
+        self._source, self._store, self._pool = source.store, destination.store, destination.pool
+
+    def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
+        """A bucket has no limit."""
+
+    def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
+        copies = self._pool.run_all(functools.partial(self._copy, save, file) for file in files)
+        return {file.suffix: [info] for file, info in zip(files, copies)}
+
+    def _copy(self, save: SaveAttempt, file: StagedFile) -> ObjectInfo:
+        name = save.parts + file.suffix
+        info = self._store.stat(name)
+        if info is None or (info.size, info.crc) != (file.size, file.crc):
+            original = _original(self._source, save, file)
+            url = self._source.url(original.name)
+            info = self._store.copy_from(name, url, original, generation_of(info))
+        if (info.size, self._store.crc_of(info)) != (file.size, file.crc):
+            raise NotFound(f"{self._store.url(name)} does not match its original")
+        self.total.advance(file.size)
+        return info
+
+
+def _original(source: ReadableStore, save: SaveAttempt, file: StagedFile) -> ObjectInfo:
+    name = f"{save.prefix}.{file.suffix}"
+    info = next((info for info in source.list(name, False) if info.name == name), None)
+    if info is None or info.size != file.size or info.crc not in (None, file.crc):
+        raise CheckpointError(
+            f"{source.url(name)} was deleted or replaced while it was being copied. Keep it with "
+            "`tfckpt pin`, and try again."
+        )
+    return info
