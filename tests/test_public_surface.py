@@ -3,6 +3,8 @@
 import dataclasses
 import inspect
 import json
+import re
+import typing
 from pathlib import Path
 
 import click
@@ -11,6 +13,7 @@ import pytest
 import tfckpt_hooks
 import tfckpt_hooks.testing
 from tests.cli.runs import Folder, leave_stage, shard_name
+from tfckpt_hooks.cli import main
 from tfckpt_hooks.cli.main import run, tfckpt
 
 PINNED = set(Path(__file__).with_name("public_surface.txt").read_text().splitlines())
@@ -129,3 +132,18 @@ def test_gin_knows_the_classes_by_their_short_and_long_names(name):
 )
 def test_the_files_that_users_name_are_there(path):
     assert (Path(tfckpt_hooks.__file__).parent / path).is_file()
+
+
+@pytest.mark.every_stack
+def test_the_records_have_types_that_can_be_read():
+    settings = {"RateLimit", "RetryPolicy"}
+    records = [getattr(tfckpt_hooks, name) for name in set(tfckpt_hooks.__all__) - settings]
+    assert all(typing.get_type_hints(one) for one in records if dataclasses.is_dataclass(one))
+
+
+def test_event_kinds_and_exit_statuses_stay():
+    source = "".join(path.read_text() for path in Path(tfckpt_hooks.__file__).parent.rglob("*.py"))
+    kinds = "snapshot staged committed retired retrying dropped lost set_aside failed"
+    assert set(re.findall(r'tell\(\s*"(\w+)"', source)) >= set(kinds.split())
+    statuses = main.SOUND, main.FAULT, main.WRONG_CALL, main.INTERRUPTED, main.PIPE_CLOSED
+    assert statuses == (0, 1, 2, 130, 141)

@@ -225,7 +225,7 @@ class Run:
         with _explaining_errors():
             place, reader = parse_location(out, "OUT"), self._reader(integrity.SIZES, public=True)
             patterns = [
-                [globs] if isinstance(globs, str) else globs for globs in (include, exclude)
+                [globs] if isinstance(globs, str) else globs or () for globs in (include, exclude)
             ]
             select = functools.partial(
                 tensors.select, include=patterns[0], exclude=patterns[1], slots=slots

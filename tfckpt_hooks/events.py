@@ -6,7 +6,7 @@ import dataclasses
 import logging
 import math
 import threading
-from typing import Any, Callable
+from typing import Any, Callable, Optional, Tuple
 
 logger = logging.getLogger("tfckpt_hooks")
 _LEVELS = {
@@ -37,10 +37,10 @@ class CheckpointEvent:
     kind: str
     message: str
     time: float
-    step: int | None = None
-    path: str | None = None
-    size: int | None = None
-    seconds: float | None = None
+    step: Optional[int] = None
+    path: Optional[str] = None
+    size: Optional[int] = None
+    seconds: Optional[float] = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,14 +58,14 @@ class CheckpointStatus:
         error: Why the writer stopped, if it did.
     """
 
-    committed_step: int | None = None
-    pending_steps: tuple[int, ...] = ()
+    committed_step: Optional[int] = None
+    pending_steps: Tuple[int, ...] = ()
     steps_at_risk: int = 0
     staged_bytes: int = 0
     pause_seconds: float = 0.0
     upload_bytes_per_second: float = 0.0
     retries: int = 0
-    error: str | None = None
+    error: Optional[str] = None
 
 
 class EventLog:

@@ -105,6 +105,21 @@ def test_a_partitioned_variable_restores_from_its_joined_export(tfckpt, tf, save
         assert session.run(tf.reshape(thirds, [-1])).tolist() == list(range(210))
 
 
+def test_part_of_an_object_based_checkpoint_still_restores(tfckpt, tf, source, folder):
+    with tf.Graph().as_default(), tf.Session() as session:
+        a, b = (tf.Variable(value, use_resource=True) for value in (1.0, 2.0))
+        session.run([a.initializer, b.initializer])
+        tf.train.Checkpoint(a=a, b=b).save(f"{source}/ckpt", session)
+        assert (
+            tfckpt("export", source, folder, "--include", "a/*", "--include", "save_*").status == 0
+        )
+        session.run(a.assign(0))
+        tf.train.Checkpoint(a=a).restore(f"{folder}/ckpt-1").expect_partial().run_restore_ops(
+            session
+        )
+        assert session.run(a) == 1
+
+
 def test_safetensors_loads_them_too(tfckpt, tf, saved, tmp_path):
     safetensors = pytest.importorskip("safetensors")
     out = tmp_path / "model.safetensors"
@@ -167,6 +182,8 @@ def test_all_keeps_the_latest_and_a_typo_is_refused(tfckpt, source, folder):
     [
         ("w_slot_vr", True),
         ("w/adam_m", True),
+        ("w_momentum_v", True),
+        ("dnn/kernel/t_0/Adagrad", True),
         ("w/RMSProp_1", True),
         ("model/w/.OPTIMIZER_SLOT/optimizer/m/.ATTRIBUTES/VARIABLE_VALUE", True),
         ("training/Adam/w/m", True),

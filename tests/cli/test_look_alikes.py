@@ -2,9 +2,11 @@
 
 import pytest
 
-from tests.cli.runs import leave_stage
+from tests.cli.runs import Bucket, leave_stage
 from tests.cli.test_any_checkpoint import add_named, advice, statuses
+from tfckpt_hooks import CheckpointError, open_run
 from tfckpt_hooks.formats.table import write_table
+from tfckpt_hooks.testing import Fault, FaultPlan
 
 V1 = write_table([(b"", b"saved slices")])
 
@@ -93,3 +95,11 @@ def test_a_loop_of_links_is_no_crash(tfckpt, folder, tmp_path):
     assert all(
         [tfckpt("ls", tmp_path / "loop").status, tfckpt("push", tmp_path / "loop", folder).status]
     )
+
+
+def test_a_folder_that_cannot_be_read_just_now_does_not_lose_to_a_namesake(bucket):
+    elsewhere = Bucket(bucket.emulator, f"{bucket.prefix}-elsewhere").add_run(5, seed=1)
+    bucket.add_run(5).set_state(f"{elsewhere}/model.ckpt-5")
+    bucket.emulator.set_faults(FaultPlan(Fault("error", name="-elsewhere/")))
+    with open_run(bucket.url) as run, pytest.raises(CheckpointError, match="-elsewhere"):
+        run.tensors()

@@ -169,3 +169,10 @@ def test_wrong_calls_say_what_to_give(tfckpt, folder, source):
     ]:
         result = tfckpt("pull", folder, *arguments)
         assert (result.status, advice in result.err) == (2, True)
+
+
+def test_a_destination_that_goes_on_loading_other_weights_says_so(tfckpt, source, folder):
+    result = tfckpt("pull", source.add_run(10), folder.add_run(20))
+    assert (
+        f"still names model.ckpt-20. To load the copy instead: tfckpt repair {folder}" in result.err
+    )

@@ -20,10 +20,11 @@ _OPTIMIZERS = (
     "Adadelta|Adafactor|Adagrad|AdagradDA|Adam|AdamW|Adamax|Ftrl|LAMB|LARS|Momentum|Nadam|"
     "ProximalAdagrad|RMSProp|RMSprop|SGD"
 )
-# After a variable's name, as mesh, BERT and TensorFlow 1 have it.
-_SLOT_OF = re.compile(rf"(.+?)(_slot_(m|v|vr|vc)|/adam_[mv]|/momentum|/({_OPTIMIZERS})(_[0-9]+)?)")
+# These could be a weight's name too, so they count only after the name of one.
+_SLOT_OF = re.compile(r"(.+?)(_slot_(m|v|vr|vc)|_momentum_v|/momentum)")
 _OPTIMIZER_STATE = re.compile(
     rf"(^|/)beta[12]_power(_[0-9]+)?$|/\.OPTIMIZER_SLOT/|^optimizer/|^(training/)?({_OPTIMIZERS})/"
+    rf"|./(adam_[mv]|({_OPTIMIZERS})(_[0-9]+)?)$"
 )
 
 

@@ -24,8 +24,9 @@ def copy(
 ) -> PushResult:
     origin, target = source.location, destination.location
     require_restorable(target)
-    if origin.bucket == target.bucket and os.path.realpath(origin.path) == os.path.realpath(
-        target.path
+    are_folders = not (origin.bucket or target.bucket)
+    if origin == target or (
+        are_folders and os.path.realpath(origin.path) == os.path.realpath(target.path)
     ):
         raise SettingError(f"{target} is the run itself. Give another destination.")
     reader = RunReader(source.store, source.open_folder)

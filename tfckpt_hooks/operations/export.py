@@ -31,6 +31,8 @@ from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.storage.store import read_file_range
 from tfckpt_hooks.transfer.download import Downloader, Stretch, require_room
 
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # Without it a tf.train.Checkpoint restores nothing.
+
 
 class _File(NamedTuple):
     """A file to make: a header, then tensors. It gets its name once it is complete."""
@@ -66,7 +68,7 @@ class _File(NamedTuple):
 class Export:
     _connection: Connection
     _reader: RunReader
-    _select: Callable[[list[Tensor]], list[Tensor]]
+    _select: Callable[[list[Tensor], Sequence[str]], list[Tensor]]
     _progress: OnProgress
 
     def write(self, chosen: Chosen, out: Location) -> ExportResult:
@@ -85,7 +87,7 @@ class Export:
         if len(checkpoints) > 1:
             raise SettingError("A .safetensors file holds one checkpoint. Choose it with --step.")
         index, tensors = read_tensors(self._reader, checkpoints[0])
-        tensors = self._select(tensors)
+        tensors = self._select(tensors, ())
         refused = [
             f"{t.name} {why}" for t in tensors for why in [safetensors.objection_to(t)] if why
         ]
@@ -106,7 +108,7 @@ class Export:
         for checkpoint in chosen.checkpoints:
             index, tensors = read_tensors(self._reader, checkpoint)
             placed, at = [], 0
-            for tensor in self._select(tensors):
+            for tensor in self._select(tensors, [_OBJECT_GRAPH]):
                 placed.append((tensor, at))
                 at += tensor.size
             path = folder / f"{checkpoint.prefix}.{names.data_suffix(0, 1)}"

@@ -24,29 +24,37 @@ _HOLD = Body.of_bytes(b'{"format": 1}')
 def follow(connection: Connection, reader: RunReader, timeout: float) -> Iterator[CheckpointInfo]:
     """An outage is waited out. It raises only if the `timeout` ends in one."""
     clock, generation = connection.clock, -1
-    seen: set[str] | None = None
+    seen: set[tuple[str, float]] | None = None  # With the time, as a rollback saves a step anew.
     give_up = clock.monotonic() + timeout
     while True:
         try:
-            stored = reader.read_state()
-            if generation_of(stored.info) != generation:
-                state = stored.state
-                listed = set(map(names.prefix_of, (state.latest, *state.paths))) if state else set()
+            info, state, problem, _ = reader.read_state()
+            if state is None and seen is None:
+                logger.warning(
+                    "Waiting for a checkpoint in %s, whose state file cannot be used: %s.",
+                    connection.location,
+                    problem,
+                )
+                seen = set()
+            if state and generation_of(info) != generation:
+                listed = set(map(names.prefix_of, (state.latest, *state.paths)))
                 found = [
                     c for c in list_checkpoints(reader, connection.location) if c.name in listed
                 ]
                 if seen is None:
-                    seen = listed - {names.prefix_of(state.latest)} if state else set()
-                seen &= listed  # After a rollback, a step is saved anew.
-                for checkpoint in (c for c in found if c.whole and c.name not in seen):
+                    earlier = listed - {names.prefix_of(state.latest)}
+                    seen = {(c.name, c.saved) for c in found if c.name in earlier}
+                for checkpoint in [c for c in found if c.whole and (c.name, c.saved) not in seen]:
                     with _holding(connection, checkpoint.name):
                         still = reader.find(checkpoint.name)
                         if still and still.has_all_files:
                             yield checkpoint
-                    seen.add(checkpoint.name)
+                        else:
+                            logger.warning("%s was deleted before its turn.", checkpoint.name)
+                    seen.add((checkpoint.name, checkpoint.saved))
                     give_up = clock.monotonic() + timeout
-                is_settled = all(c.name in seen for c in found if c.latest)
-                generation = generation_of(stored.info) if is_settled else -1
+                is_settled = all(checkpoint.whole for checkpoint in found if checkpoint.latest)
+                generation = generation_of(info) if is_settled else -1
                 if is_settled and generation != generation_of(reader.stat(names.STATE)):
                     continue
         except RetriesExhausted as error:

@@ -7,7 +7,7 @@ checkpoint: "step 100", or its name. A `remedy` is a command that will work, if 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Callable, Optional
+from typing import Callable, Optional, Tuple
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ OnProgress = Optional[Callable[[ProgressUpdate], object]]
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    step: int | None
+    step: Optional[int]
     name: str
     label: str
     path: str  # To restore.
@@ -32,7 +32,7 @@ class CheckpointInfo:
     size: int
     saved: float  # When its snapshot was taken, if the state file says; else as `updated`.
     updated: float
-    shards: int | None
+    shards: Optional[int]
     whole: bool  # By its files' names. `verify` checks their contents.
     latest: bool
     pinned: bool
@@ -43,38 +43,38 @@ class CheckpointInfo:
 class StagedInfo:
     step: int
     folder: str
-    size: int | None  # None unless it was fully written.
-    refusal: str | None = None  # Why no restart would commit it.
+    size: Optional[int]  # None unless it was fully written.
+    refusal: Optional[str] = None  # Why no restart would commit it.
 
 
 @dataclass(frozen=True)
 class StageInfo:
     folder: str
     in_use: bool
-    checkpoints: tuple[StagedInfo, ...]
+    checkpoints: Tuple[StagedInfo, ...]
 
 
 @dataclass(frozen=True)
 class Listing:
     basename: str  # Of the checkpoints that a bare number means.
-    checkpoints: tuple[CheckpointInfo, ...]
+    checkpoints: Tuple[CheckpointInfo, ...]
     folder_size: int
     folder_size_is_exact: bool
-    starts_from: str | None  # A checkpoint in another folder, if the state file names one.
-    unchecked: str | None  # Why the latest could not be judged.
-    stage: StageInfo | None
-    problems: tuple[str, ...]
-    remedy: str | None
+    starts_from: Optional[str]  # A checkpoint in another folder, if the state file names one.
+    unchecked: Optional[str]  # Why the latest could not be judged.
+    stage: Optional[StageInfo]
+    problems: Tuple[str, ...]
+    remedy: Optional[str]
 
 
 @dataclass(frozen=True)
 class CheckpointVerdict:
-    step: int | None
+    step: Optional[int]
     name: str
     label: str
     size: int
-    problems: tuple[str, ...]  # Proven damage.
-    unknown: str | None = None  # Why it could not be judged.
+    problems: Tuple[str, ...]  # Proven damage.
+    unknown: Optional[str] = None  # Why it could not be judged.
 
     @property
     def whole(self) -> bool:
@@ -83,10 +83,10 @@ class CheckpointVerdict:
 
 @dataclass(frozen=True)
 class Verification:
-    checkpoints: tuple[CheckpointVerdict, ...]
-    latest: str | None  # What the state file names, if that was checked.
-    problems: tuple[str, ...]  # Of the run as a whole.
-    remedy: str | None
+    checkpoints: Tuple[CheckpointVerdict, ...]
+    latest: Optional[str]  # What the state file names, if that was checked.
+    problems: Tuple[str, ...]  # Of the run as a whole.
+    remedy: Optional[str]
 
     @property
     def ok(self) -> bool:
@@ -95,15 +95,15 @@ class Verification:
 
 @dataclass(frozen=True)
 class RepairPlan:
-    latest_step: int | None
-    latest_name: str | None
-    unchecked: str | None  # Why that one could not be judged.
-    problems: tuple[str, ...]
-    damaged: tuple[CheckpointVerdict, ...]
-    rolled_back: tuple[int, ...]
-    disowned: tuple[int, ...]  # Steps staged here, which no restart commits afterwards.
-    actions: tuple[str, ...]  # In words. Empty if there is nothing to repair.
-    obstacle: str | None  # Why `apply` will refuse.
+    latest_step: Optional[int]
+    latest_name: Optional[str]
+    unchecked: Optional[str]  # Why that one could not be judged.
+    problems: Tuple[str, ...]
+    damaged: Tuple[CheckpointVerdict, ...]
+    rolled_back: Tuple[int, ...]
+    disowned: Tuple[int, ...]  # Steps staged here, which no restart commits afterwards.
+    actions: Tuple[str, ...]  # In words. Empty if there is nothing to repair.
+    obstacle: Optional[str]  # Why `apply` will refuse.
     applied: bool
     _apply: Callable[[OnProgress], RepairPlan] = field(repr=False, compare=False)
 
@@ -119,13 +119,13 @@ class Leftover:
     name: str
     size: int
     updated: float
-    kept_because: str | None = None
+    kept_because: Optional[str] = None
 
 
 @dataclass(frozen=True)
 class GcPlan:
-    garbage: tuple[Leftover, ...]
-    kept: tuple[Leftover, ...]
+    garbage: Tuple[Leftover, ...]
+    kept: Tuple[Leftover, ...]
     size: int  # To be freed; or once `applied`, freed.
     applied: bool
     _apply: Callable[[OnProgress], GcPlan] = field(repr=False, compare=False)
@@ -139,17 +139,17 @@ class GcPlan:
 class PushResult:
     """Checkpoints are given by name."""
 
-    published: tuple[str, ...]
-    present: tuple[str, ...]  # Found in the run already.
-    latest: str | None
-    problems: tuple[str, ...] = ()
+    published: Tuple[str, ...]
+    present: Tuple[str, ...]  # Found in the run already.
+    latest: Optional[str]
+    problems: Tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     checkpoint: str
     name: str
-    shape: tuple[int, ...]
+    shape: Tuple[int, ...]
     dtype: str  # Such as "bfloat16".
     size: int
     is_slot: bool  # An optimizer's state, as far as its name tells.
@@ -158,14 +158,14 @@ class TensorInfo:
 @dataclass(frozen=True)
 class ExportResult:
     path: str
-    checkpoints: tuple[str, ...]
-    tensors: tuple[str, ...]
+    checkpoints: Tuple[str, ...]
+    tensors: Tuple[str, ...]
     size: int
 
 
 @dataclass(frozen=True)
 class PinResult:
-    step: int | None
+    step: Optional[int]
     label: str
     pinned: bool
     changed: bool

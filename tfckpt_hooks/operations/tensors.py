@@ -39,7 +39,11 @@ def describe(reader: RunReader, checkpoint: Checkpoint) -> list[TensorInfo]:
 
 
 def select(
-    tensors: list[Tensor], include: Sequence[str], exclude: Sequence[str], slots: bool
+    tensors: list[Tensor],
+    needed: Sequence[str],
+    include: Sequence[str],
+    exclude: Sequence[str],
+    slots: bool,
 ) -> list[Tensor]:
     """A pattern that matches nothing is most likely a typo, and is refused."""
     names = {tensor.name for tensor in tensors}
@@ -53,7 +57,7 @@ def select(
         return found
 
     wanted = set().union(*map(matching, include)) if include else set(names)
-    wanted = wanted.difference(*map(matching, exclude))
+    wanted = wanted.union(names.intersection(needed)).difference(*map(matching, exclude))
     wanted -= {name for name in wanted if not slots and is_optimizer_state(name, names)}
     if not wanted:
         raise SettingError("No tensor is left to export. `tfckpt show` lists them.")

@@ -125,7 +125,7 @@ class Publisher:
             has_leftovers = bool(left) and not plan.disagreement
         require_a_start(diagnosis, folder, has_steps)
         require_movable(diagnosis, folder)
-        if not (diagnosis.stored.info or stage.run_id() or any(reader.objects(names.OURS))):
+        if not (diagnosis.stored.info or stage.run_id() or reader.stat(names.OWNER)):
             require_no_guess(diagnosis, folder)
         self._state_seen = diagnosis.sound_state(0) if diagnosis.newest else None
         self._note_start(diagnosis)

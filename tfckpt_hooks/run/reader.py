@@ -7,7 +7,7 @@ import os
 import re
 from typing import Callable, NamedTuple, Sequence
 
-from tfckpt_hooks.errors import NotFound, SettingError, StoreError
+from tfckpt_hooks.errors import NotFound, RetriesExhausted, SettingError, StoreError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import StagedFile
@@ -158,12 +158,12 @@ class RunReader:
         downloaded = own and folder and "://" in folder and "://" not in here.path
         if folder is None or downloaded:
             return here
-        there = self._look_into(folder, prefix, self.path_of(latest))
+        there = self._look_into(folder, prefix, self.path_of(latest), must_know=bool(own))
         same = verdict.may_load and verdict.index_crc == (there.verdict.index_crc or -1)
         loads_there = there.checkpoint and there.verdict.may_load
         return here if own and (same or not loads_there) else there
 
-    def _look_into(self, folder: str, prefix: str, path: str) -> Named:
+    def _look_into(self, folder: str, prefix: str, path: str, must_know: bool) -> Named:
         absent = Named(path, False, None, Verdict([f"{path} is not there"]))
         unseen = absent._replace(verdict=Verdict([], f"{path} cannot be checked from here"))
         if not folder.startswith("/") and "://" not in folder:  # A drive of Windows.
@@ -177,5 +177,7 @@ class RunReader:
                 return Named(path, False, found, other.examine(found)) if found else absent
         except NotFound:
             return absent
-        except (SettingError, StoreError):  # Workers read with an identity of their own.
+        except (SettingError, StoreError) as error:  # Workers read with an identity of their own.
+            if must_know and isinstance(error, RetriesExhausted):
+                raise
             return unseen

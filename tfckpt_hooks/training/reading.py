@@ -70,6 +70,8 @@ def find_latest(location: Location, settings: Settings) -> str | None:
 
 
 def _reader(name: str, stock: Any, latest: Callable[[Any], str | None]) -> Callable[..., Any]:
+    is_lazy = inspect.isgeneratorfunction(inspect.unwrap(stock))
+
     def read(self: Any, *args: Any, **kwargs: Any) -> Any:
         method = vars(self)[f"_tfckpt_stock_{name}"]  # A deep copy then reads by itself.
         call = inspect.signature(method).bind(*args, **kwargs)
@@ -80,6 +82,4 @@ def _reader(name: str, stock: Any, latest: Callable[[Any], str | None]) -> Calla
     def read_lazily(self: Any, *args: Any, **kwargs: Any) -> Any:
         yield from read(self, *args, **kwargs)
 
-    return functools.wraps(getattr(stock, "__func__", stock))(
-        read_lazily if name == "predict" else read
-    )
+    return functools.wraps(getattr(stock, "__func__", stock))(read_lazily if is_lazy else read)

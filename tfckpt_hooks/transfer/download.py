@@ -123,7 +123,7 @@ class Downloader:
             except NotFound as error:
                 raise CheckpointError(
                     f"{self._store.url(stretch.source.name)} was deleted or replaced while it was "
-                    "being read. Keep it with `tfckpt pin`, and try again."
+                    "being read. Try again, and first keep the one that you want with `tfckpt pin`."
                 ) from error
             checksum, rest = crc.crc32c(data), memoryview(data)
             with open(stretch.path, "rb+") as file:

@@ -24,7 +24,10 @@ class Pull:
         self._downloader = download.Downloader(source.store, source.pool, self.total)
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
-        begun = (self._root / (c.save.parts + f.suffix) for c in checkpoints for f in c.files)
+        places = [
+            (c.save.parts, f"{c.save.prefix}.", f.suffix) for c in checkpoints for f in c.files
+        ]
+        begun = (self._root / (stem + suffix) for *stems, suffix in places for stem in stems)
         download.require_room(self._root, sum(one.size for one in checkpoints), begun)
 
     def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
@@ -70,7 +73,7 @@ def _original(source: ReadableStore, save: SaveAttempt, file: StagedFile) -> Obj
     info = next((info for info in source.list(name, False) if info.name == name), None)
     if info is None or info.size != file.size or info.crc not in (None, file.crc):
         raise CheckpointError(
-            f"{source.url(name)} was deleted or replaced while it was being copied. Keep it with "
-            "`tfckpt pin`, and try again."
+            f"{source.url(name)} was deleted or replaced while it was being copied. Try again, "
+            "and first keep the checkpoint that you want with `tfckpt pin`."
         )
     return info

@@ -70,10 +70,10 @@ class FolderPush:
             despite_races(lambda: self._write_state(writer, plan))
         if plan.obstacle:
             raise CheckpointError(plan.obstacle)
-        if plan.kept is not None and source.latest is not None:
+        if source.latest is not None and (plan.kept or plan.latest) != source.latest:
             logger.warning(
                 "The state file still names %s. To load the copy instead: %s --yes",
-                plan.kept,
+                plan.kept or plan.latest,
                 repair_command(str(self._location), source.latest),
             )
         published = tuple(staged.save.prefix for staged in plan.missing)
