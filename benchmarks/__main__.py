@@ -48,7 +48,7 @@ def _parse() -> argparse.Namespace:
     )
     add("--quick", action="store_true", help="tiny sizes, to check the harness")
     for flag, section, known in [
-        ("--only", "compare", [*compare.CONTENDERS, *compare.LIMITS]),
+        ("--only", "compare and first-save", [*compare.CONTENDERS, *compare.LIMITS]),
         ("--conditions", "compare", compare.CONDITIONS),
         ("--parts", "host and pod", [*host.PARTS, *pod.PARTS]),
     ]:

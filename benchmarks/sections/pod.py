@@ -104,7 +104,7 @@ def _first_save(bench: Bench) -> Row:
     table = Table(
         f"The first save of {tasks} tasks, in mid-training, on a graph with {ops:,} idle ops. "
         "Training is held up by what all steps lose until the commit. Start-up runs from the "
-        "built model to the end of the first step, and is where we serialise the graph.",
+        "built model to the end of the first step, and holds our graph passes.",
         contender="",
         lost="training held up, s",
         committed="step to committed, s",
@@ -117,6 +117,8 @@ def _first_save(bench: Bench) -> Row:
     job = dataclasses.replace(job, idle_ops=ops, cold=True, pace=4)
     ours, stock = (
         table.add(measure(bench, dataclasses.replace(job, contender=name)))
+        if name in (bench.options.only or [name])
+        else {}
         for name in ("ours", "stock")
     )
     targets = Targets()

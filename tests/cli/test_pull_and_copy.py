@@ -162,7 +162,7 @@ def test_a_public_bucket_needs_no_credentials(tfckpt, bucket, folder, monkeypatc
 def test_wrong_calls_say_what_to_give(tfckpt, folder, source):
     add_named(add_named(folder, "a.ckpt"), "b.ckpt")
     for arguments, advice in [
-        ([source], "Give --step. It has: b.ckpt, a.ckpt"),
+        ([source], "Give --step: b.ckpt, a.ckpt"),
         ([source, "--step", "a.ckpt", "--all"], "not both"),
         ([folder], "is the run itself"),
         (["gs://bucket/run"], "use copy"),
@@ -176,3 +176,11 @@ def test_a_destination_that_goes_on_loading_other_weights_says_so(tfckpt, source
     assert (
         f"still names model.ckpt-20. To load the copy instead: tfckpt repair {folder}" in result.err
     )
+
+
+def test_it_neither_guesses_the_latest_nor_replaces_a_foreign_file(tfckpt, source, folder):
+    source.add_run(10, 20).set_state("model.ckpt-5")
+    assert "Give --step: 20, 10" in tfckpt("pull", source, folder).err
+    folder.write("checkpoint", b"\0 of another program")
+    assert "is in the way" in tfckpt("pull", source, folder, "--step", 10).err
+    assert folder.names() == ["checkpoint"]

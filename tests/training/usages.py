@@ -127,6 +127,24 @@ def average_the_weights_and_save_the_last_step_again(bench):
     assert bench.latest() == [21, 11]
 
 
+def save_each_last_step_a_second_time(bench):
+    class Again(tf.train.SessionRunHook):
+        def after_create_session(self, session, coord):
+            self.saver, self.step = (
+                tf.get_collection(tf.GraphKeys.SAVERS)[0],
+                tf.train.get_global_step(),
+            )
+
+        def end(self, session):
+            self.saver.save(session, f"{bench.folder}/model.ckpt", self.step)
+
+    for _ in range(2):
+        model = bench.estimator(save_checkpoints_steps=1, keep_checkpoint_max=3)
+        model.train(input_fn, [Again()], steps=3)
+    listed = tf.train.get_checkpoint_state(bench.folder).all_model_checkpoint_paths
+    return [os.path.basename(path) for path in listed]
+
+
 def number_a_direct_save_by_the_epoch(bench):
     def save(hook, session):
         (saver,) = tf.get_collection(tf.GraphKeys.SAVERS)
@@ -296,6 +314,7 @@ USAGES = [
     read_and_export_after_each_save,
     read_what_a_direct_save_returns,
     average_the_weights_and_save_the_last_step_again,
+    save_each_last_step_a_second_time,
     number_a_direct_save_by_the_epoch,
     a_hook_looks_at_the_latest_checkpoint,
     a_saver_hook_of_ones_own_reads_each_save,

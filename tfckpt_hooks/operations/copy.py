@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import check_source, choose
 from tfckpt_hooks.operations.results import OnProgress, PushResult
@@ -37,4 +37,10 @@ def copy(
     elif target.bucket:
         transfer = Uploader(destination.store, destination.pool, destination.clock)
     its_reader = RunReader(destination.store, destination.open_folder)
+    stored = its_reader.read_state()
+    if stored.info and not stored.state:
+        raise CheckpointError(
+            f"{its_reader.url(stored.info.name)} is in the way, and is no state file: "
+            f"{stored.problem}. Choose another destination."
+        )
     return FolderPush(destination, its_reader, checked, transfer, progress).run()

@@ -7,7 +7,7 @@ from typing import Any, Callable, Collection, NamedTuple, Sequence
 from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.formats.manifest import StagedCheckpoint
+from tfckpt_hooks.formats.manifest import Parent, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import Retention
@@ -206,6 +206,12 @@ class Publisher:
         state = self._writer.load_state().state
         if state:
             self.latest_path, self.latest_step = self._reader.path_of(state.latest), None
+
+    def note_rewritten_files(self) -> None:
+        """Or what is staged next would seem to follow another checkpoint than the run's."""
+        index = self.state and self._reader.stat(f"{self.state.latest}.{names.INDEX}")
+        if index:
+            self._stage.set_parent(Parent(self.run_id, self.committed_step, index.crc))
 
     def set_aside(self, files: Sequence[ObjectInfo], reason: str) -> str:
         return self._writer.set_aside(files, reason)

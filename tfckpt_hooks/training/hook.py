@@ -101,7 +101,9 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                     "says why. Start the job again to go on from the newest committed step."
                 )
 
-    def save_if_ours(self, session: Any, path: Any, global_step: Any, digits: int) -> str | None:
+    def save_if_ours(
+        self, session: Any, path: Any, global_step: Any, digits: int, stock: Callable[[bool], str]
+    ) -> str | None:
         """Stands in for `Saver.save`. Returns None to leave it to TensorFlow."""
         if global_step is None or not self._neighbours.is_our_prefix(os.fsdecode(path)):
             return None
@@ -112,8 +114,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         if is_direct and (
             step == self._saver.last_step or step != session.run(self._loop.global_step)
         ):
-            self._neighbours.before_stock_save(prefix)
-            return None
+            return self._neighbours.save_the_stock_way(prefix, stock)
         self._steps.current = max(self._steps.current, step)
         if self._announced_in is session:
             self._saver.save(session, prefix, step)

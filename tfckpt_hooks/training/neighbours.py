@@ -77,13 +77,17 @@ class Neighbours:
     def is_called_by_the_user(self) -> bool:
         return other_savers.listeners_of_calling_hook() is None
 
-    def before_stock_save(self, prefix: str) -> None:
+    def save_the_stock_way(self, prefix: str, stock: Callable[[bool], str]) -> str:
         logger.warning(
             "Saver.save writes %s straight to model_dir, with no protection from an outage: that "
             "step is saved already, or the number is not the global step.",
             prefix,
         )
         self.wait_for_commit()
+        # TensorFlow would list this one alone in the state file.
+        path = stock(self._publisher.latest_path != self.path_of(prefix))
+        self._publisher.note_rewritten_files()
+        return path
 
     def after_direct_save(self) -> None:
         """Whoever calls `Saver.save` gets a path, and may read it next."""

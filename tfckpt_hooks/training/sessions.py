@@ -124,9 +124,8 @@ class Sessions:
 
     def note_start(self, session: Any) -> None:
         """Once every hook has started."""
-        step = self._recovery.step
-        if step is not None and self._saver.last_step == step:
-            self._saver.warm_up(session, step)
+        if self._saver.last_step == self._recovery.step:  # Nothing has been saved in it.
+            self._saver.warm_up(session, self._steps.first)
         self.has_worked = True
 
     def watched(self, task: Callable[[], Any]) -> Any:

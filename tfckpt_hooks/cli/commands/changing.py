@@ -103,7 +103,7 @@ def report_copied(source: str, dir: str, result: PushResult) -> Report:
     by_number = is_one_family and len(_numbers(every)) == len(every)
     lines = [
         f"{heading}: {some_of(_numbers(names) if by_number else names)}."
-        for heading, names in [("Committed", result.published), ("There already", result.present)]
+        for heading, names in [("Added", result.published), ("There already", result.present)]
         if names
     ] or ["Nothing to commit."]
     if result.latest is not None:

@@ -72,7 +72,8 @@ def choose(reader: RunReader, location: Location, choice: str | None, every: boo
         return Chosen([one], one.prefix, True)
     found, retiring = inventory.checkpoints, inventory.retiring
     latest = _latest_of(reader, inventory) or (found[0].prefix if len(found) == 1 else None)
-    chosen = [one for one in found if one.prefix == latest]
+    is_a_guess = inventory.latest_prefix not in (None, latest)
+    chosen = [one for one in found if one.prefix == latest and not is_a_guess]
     if every:
         chosen = [one for one in found if one in chosen or one.prefix not in retiring]
         for one in [one for one in chosen if not one.has_all_files and one.prefix != latest]:
@@ -80,7 +81,7 @@ def choose(reader: RunReader, location: Location, choice: str | None, every: boo
             chosen.remove(one)
     if not chosen:
         known = some_of([inventory.handle(one) for one in reversed(found)]) or "none"
-        raise SettingError(f"{location} names no latest checkpoint. Give --step. It has: {known}.")
+        raise SettingError(f"{location} names no checkpoint that it has. Give --step: {known}.")
     return Chosen(chosen, latest, False)
 
 

@@ -134,16 +134,29 @@ class TrainingLoop:
         return overriding(manager, "_restore_checkpoint", restore_checkpoint)
 
     def replacing_save(
-        self, saver: Any, save: Callable[[Any, Any, Any, int], str | None]
+        self, saver: Any, save: Callable[[Any, Any, Any, int, Callable[[bool], Any]], str | None]
     ) -> contextlib.AbstractContextManager[None]:
-        """Has `saver` try `save(session, path, step, digits)` first."""
+        """Has `saver` try `save(session, path, step, digits, stock)` first.
+
+        `stock(write_state)` is TensorFlow's own save, of files that the Saver then never deletes.
+        """
         stock, digits = saver.save, 8 if saver._pad_step_number else 1
 
         def either(
             sess: Any, save_path: Any, global_step: Any = None, *args: Any, **kw: Any
         ) -> Any:
-            path = save(sess, save_path, global_step, digits)
-            return path or stock(sess, save_path, global_step, *args, **kw)
+            call = inspect.signature(stock).bind(sess, save_path, global_step, *args, **kw)
+
+            def save_unrecorded(write_state: bool) -> Any:
+                call.arguments["write_state"] = (
+                    call.arguments.get("write_state", True) and write_state
+                )
+                path = stock(*call.args, **call.kwargs)
+                saver._last_checkpoints = [c for c in saver._last_checkpoints if c[0] != path]
+                return path
+
+            path = save(sess, save_path, global_step, digits, save_unrecorded)
+            return path or stock(*call.args, **call.kwargs)
 
         return overriding(saver, "save", either)
 
