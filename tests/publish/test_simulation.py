@@ -44,7 +44,9 @@ def test_promises_hold_under_every_kind_of_fault(first):
     assert totals["steps committed"] > 500
 
 
-@pytest.mark.parametrize("seed", [431, 749, 1059, 1121, 1126, 1148, 1470, 1769, 2747, 7182])
+@pytest.mark.parametrize(
+    "seed", [431, 749, 1059, 1121, 1126, 1148, 1181, 1470, 1515, 1769, 2747, 7182]
+)
 def test_rare_interleavings_of_lost_records_and_late_requests(seed):
     assert simulate(seed)["steps committed"]
 

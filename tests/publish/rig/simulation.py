@@ -138,6 +138,9 @@ class _Process:
         if "no whole checkpoint" in str(error) and not oracle.safe_steps():
             self.simulation.ruined = True
             return "runs with no whole checkpoint"
+        if "and no state file" in str(error) and names.OWNER not in self.world.bucket.data:
+            self.simulation.ruined = True
+            return "runs that nothing shows to be ours"
         raise error
 
     def _check_alive(self):
