@@ -104,7 +104,8 @@ class Oracle:
             require(version or (step != latest and self._was_leaving(step)), f"{step} is not whole")
             if version:
                 self.note_commit(version)
-        for step in self.damaged.intersection(listed):  # Harmed between its last file and this.
+        named = {*listed, *(_step(path) for path, _ in state.retiring)}
+        for step in self.damaged & named:  # Harmed between its last file and this write.
             self.ever_committed.add((step, self._before_damage[step].label))
         passed = [step for step in self.safe_steps() if step > latest]
         require(not passed, f"the state file went back to {latest}, past {passed}")
