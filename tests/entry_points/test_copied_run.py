@@ -37,6 +37,7 @@ def original(request, launcher):
 
 @pytest.mark.parametrize("way", ["attach", pytest.param("listener", marks=pytest.mark.full)])
 @pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.full
 def test_the_copy_trains_on_and_retires_only_its_own_steps(
     emulator, launcher, original, model_dir, edit, way
 ):

@@ -23,7 +23,6 @@ def test_the_gin_example_trains_t5(launcher, tmp_path):
     assert ".tfckpt" in run.files
 
 
-@pytest.mark.every_stack
 def test_the_listener_example_trains_a_tpu_estimator(launcher, model_dir):
     output = launcher.run(EXAMPLES / "tpu_estimator.py", model_dir)
     assert "Newest committed step: 30" in output

@@ -60,6 +60,7 @@ def test_a_staged_last_step_is_committed_and_not_trained_again(launcher, killed_
 
 
 @needs_new_mesh
+@pytest.mark.full
 def test_skip_seen_data_counts_a_staged_step(launcher, killed_run):
     skip = bind("utils.run.skip_seen_data", True)
     output = launcher.run(*t5(killed_run, TINY, OURS, skip, until(30)))

@@ -37,6 +37,7 @@ def bucket(emulator):
         ("{folder}/run", ["--pathlib"]),
     ],
 )
+@pytest.mark.full
 def test_a_model_dir_trains_resumes_and_is_restored(launcher, bucket, tmp_path, typed, flags, way):
     model_dir = typed.format(bucket=bucket, folder=tmp_path)
     for last_step in (2, 4):

@@ -56,6 +56,7 @@ def test_a_disk_that_hangs_while_a_save_waits_for_room_is_given_up_on(folder, mo
         train(estimator(folder), listener, 4, {1: fill_disk})
 
 
+@pytest.mark.full
 def test_a_hung_restore_is_reported_and_given_up_on(folder, monkeypatch, hang):
     train(estimator(folder), Listener(), 2)
     monkeypatch.setattr(tf.train.Saver, "restore", hang)

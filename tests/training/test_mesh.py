@@ -62,6 +62,7 @@ def mesh_model(model_dir, devices, place):
 @pytest.mark.parametrize(
     ("place", "route"), [("training_hooks", "direct"), ("training_chief_hooks", "gather")]
 )
+@pytest.mark.full
 def test_slices_reach_the_masters_before_the_snapshot_even_in_an_outage(
     cluster, bucket_dir, hidden_stage, emulator, place, route
 ):

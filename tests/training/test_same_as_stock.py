@@ -55,6 +55,7 @@ def test_in_a_folder(usage, tmp_path):
     ],
     ids=lambda f: f.__name__,
 )
+@pytest.mark.full
 def test_in_a_slow_bucket(usage, tmp_path, emulator, bucket_dir):
     emulator.set_faults(FaultPlan(latency=0.003))
     assert_same_as_stock(usage, str(tmp_path / "stock"), bucket_dir)

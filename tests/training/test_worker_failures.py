@@ -39,6 +39,7 @@ def before_staging(monkeypatch, route, step, action):
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.full
 def test_a_preempted_worker_costs_only_the_unstaged_snapshot(
     pod, cluster, bucket_dir, monkeypatch, route
 ):
@@ -58,6 +59,7 @@ def test_a_preempted_worker_costs_only_the_unstaged_snapshot(
 
 
 @pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.full
 def test_a_worker_frozen_in_staging_is_named_and_cannot_hang_the_job(
     pod, cluster, bucket_dir, monkeypatch, route
 ):
@@ -82,6 +84,7 @@ def test_a_worker_restarted_in_the_last_save_is_an_error_without_retries(
     assert listener.status().retries <= 2 * len(cluster.devices)
 
 
+@pytest.mark.full
 def test_a_worker_frozen_in_the_snapshot_is_named(pod, cluster, bucket_dir):
     listener = Listener(retry=quick_retry(deadline=6))
 

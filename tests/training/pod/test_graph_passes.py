@@ -11,6 +11,7 @@ from tfckpt_hooks.runtime import waiting
 pytestmark = pytest.mark.tensorflow
 
 
+@pytest.mark.full
 def test_they_do_not_grow_with_hosts_even_with_a_fallback_and_a_slow_save(
     emulator, hidden_stage, bucket_dir, tmp_path, monkeypatch, log
 ):

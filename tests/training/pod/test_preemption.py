@@ -62,6 +62,7 @@ def test_writes_that_take_most_of_the_grace_are_not_given_up(start, bucket_dir, 
     model.assert_as_if_unbroken(bucket_dir, [0, job.trained[-1]])
 
 
+@pytest.mark.full
 def test_hung_writes_neither_stop_training_nor_cost_the_save_at_sigterm(
     start, bucket_dir, emulator
 ):
@@ -90,6 +91,7 @@ def test_an_exit_in_mid_loop_names_the_steps_that_it_loses(start, bucket_dir):
     assert "steps 1 to 80 are lost (the last 40 in a loop that had not ended)" in job.log
 
 
+@pytest.mark.full
 def test_with_max_loop_time_sigterm_saves_in_what_would_be_mid_loop(start, bucket_dir):
     job = start(loop=1000, step_seconds=0.1, max_loop_time=1)
     job.wait_for("trained")
