@@ -125,7 +125,8 @@ class Trainer:
         threads=16,
         keep=0,
         gate=lambda operation: operation.apply(),
-        **room,
+        max_bytes=None,
+        when_full="wait",
     ):
         self.world, self.gate, self.exited_at = world, gate, None
         clock = self.clock = ProcessClock(world.clock)
@@ -135,7 +136,7 @@ class Trainer:
             world, Wire(world.bucket, passing), clock, retry, threads
         )
         reader, graph = RunReader(connection.store), Graph(world, hosts, shard_bytes)
-        queue = self.queue = StageQueue(stage, clock, connection.events, **room)
+        queue = self.queue = StageQueue(stage, clock, connection.events, max_bytes, when_full)
         parts = assemble(connection, reader, stage, queue, ThreadPool(clock, 4, "delete"), 0)
         parts.publisher.retention = Retention(keep)
         self.background, self.health, self.sender = parts.background, parts.health, parts.sender

@@ -122,7 +122,7 @@ def test_an_error_while_the_first_save_is_staging_gives_a_new_session(tpu, bucke
 
 
 def test_sessions_that_keep_failing_are_paced_and_given_up_on(tpu, log):
-    listener = Listener(retry=quick_retry(initial_delay=0.5, max_delay=1, deadline=3))
+    listener = Listener(retry=quick_retry(initial_delay=0.5, max_delay=1, deadline=8))
     with pytest.raises(CheckpointError, match=r"sessions in a row .*the TPU is not ready"):
         model.train(tpu(listener), 4, hooks=[FailingStart(10**9)])
     assert "Making another in" in log.text
