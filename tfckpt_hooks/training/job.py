@@ -178,6 +178,8 @@ class TrainingJob:
         self._clock.hurry()
         self._send_last_side_files(self._deadline)
         self._background.tidy_up(_BRIEF_TIDYING if self._sigterm.requested else None)
+        if self._saver:
+            self._saver.let_hosts_finish()
 
     def _salvage(self) -> None:
         grace = self._settings.shutdown_grace
