@@ -22,7 +22,7 @@ from tests.training.support import (
 from tfckpt_hooks import CheckpointError, WriterConflictError, attach
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
+pytestmark = pytest.mark.tensorflow
 
 
 def heal_when(emulator, condition):

@@ -217,8 +217,7 @@ def stop_early_after_a_first_evaluation(bench):
         model, training, tf.estimator.EvalSpec(input_fn, 1, throttle_secs=0)
     )
     assert bench.latest()[0] < 40
-
-
+    model.train(input_fn, max_steps=40)  # Stock itself stops at 30 or 31.
 def two_saver_hooks(bench):
     for last in (30, 60):
         hooks = [
