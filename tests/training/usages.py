@@ -218,6 +218,8 @@ def stop_early_after_a_first_evaluation(bench):
     )
     assert bench.latest()[0] < 40
     model.train(input_fn, max_steps=40)  # Stock itself stops at 30 or 31.
+
+
 def two_saver_hooks(bench):
     for last in (30, 60):
         hooks = [
