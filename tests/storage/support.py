@@ -1,3 +1,6 @@
+import contextlib
+import http.server
+import json
 import random
 import threading
 
@@ -81,3 +84,28 @@ class FakeCredentials(google.auth.credentials.Credentials):
             if isinstance(token, Exception):
                 raise token
             self.token = token
+
+
+@contextlib.contextmanager
+def scripted_server(answer):
+    """Yields a loopback server's URL. `answer(request)` gives the status, headers and JSON."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            status, headers, reply = answer(self)
+            data = reply if isinstance(reply, bytes) else json.dumps(reply).encode()
+            self.send_response_only(status)
+            for name, value in {**headers, "Content-Length": len(data)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(data)
+
+        do_POST = do_GET
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -149,6 +149,9 @@ class _NotingReads(ReadableStore):
     def url(self, name: str) -> str:
         return self._inner.url(name)
 
+    def now(self) -> float:
+        return self._inner.now()
+
     def stat(self, name: str) -> ObjectInfo | None:
         return self._inner.stat(name)
 

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import stat
+import tempfile
 import time
 import uuid
 from pathlib import Path
@@ -43,6 +44,14 @@ class FolderStore(Store):
 
     def url(self, name: str) -> str:
         return os.path.join(self._root, name)
+
+    def now(self) -> float:
+        """Reads the file system's clock off a new file. A mounted folder's may not be ours."""
+        try:
+            with tempfile.TemporaryFile(dir=self._root, prefix=".tfckpt-") as file:
+                return _fine_time_ns(os.fstat(file.fileno())) / 1e9
+        except OSError:  # Nothing can be written there, so its clock cannot be read.
+            return time.time()
 
     def stat(self, name: str) -> ObjectInfo | None:
         with self._errors("read", name):
@@ -173,8 +182,8 @@ class FolderStore(Store):
         target = self._root / name
         target.parent.mkdir(parents=True, exist_ok=True)
         os.replace(file, target)
-        # The kernel's own stamps are too coarse to tell two quick writes apart.
-        os.utime(target, ns=(time.time_ns(),) * 2)
+        os.utime(target)
+        os.utime(target, ns=(_fine_time_ns(target.stat()),) * 2)
         sync_path(target.parent)
         status = target.stat()
         return ObjectInfo(name, status.st_size, _generation(status), file_crc, status.st_mtime)
@@ -225,6 +234,15 @@ class FolderStore(Store):
             if error.errno in _PERMANENT:
                 raise StoreError(f"{message}. Check the path and its permissions") from error
             raise TransientError(message) from error
+
+
+def _fine_time_ns(just_touched: os.stat_result) -> int:
+    """Returns the file system's time, with this machine's fraction of a second.
+
+    Its own stamps are too coarse to tell two quick writes apart.
+    """
+    own = time.time_ns()
+    return own + int((just_touched.st_mtime_ns - own) / 1e9) * 10**9
 
 
 def _generation(status: os.stat_result) -> int:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import json
-import time
 import uuid
 from typing import Any, Iterator, Sequence
 from urllib.parse import quote
@@ -32,6 +31,9 @@ class GcsStore(Store):
 
     def url(self, name: str) -> str:
         return f"gs://{self._bucket}/{self._prefix}{name}"
+
+    def now(self) -> float:
+        return self._client.now()
 
     def stat(self, name: str) -> ObjectInfo | None:
         try:
@@ -173,9 +175,9 @@ class GcsStore(Store):
                 size=int(resource.get("size") or 0),
                 generation=int(resource["generation"]),
                 crc=crc.from_base64(resource["crc32c"]) if resource.get("crc32c") else None,
-                updated=_seconds(resource.get("updated")) or time.time(),
+                updated=_seconds(resource.get("updated")) or self.now(),
                 held=bool(resource.get("temporaryHold") or resource.get("eventBasedHold"))
-                or _seconds(resource.get("retentionExpirationTime")) > time.time(),
+                or _seconds(resource.get("retentionExpirationTime")) > self.now(),
                 gzipped=resource.get("contentEncoding") == "gzip",
             )
         except (KeyError, TypeError, ValueError) as error:

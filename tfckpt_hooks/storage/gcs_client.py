@@ -31,6 +31,7 @@ _TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")  # Or 
 # A token revoked early fails every request in flight, so one 401 proves nothing. This many in
 # a row, each followed by a refresh, prove that refreshing does not help.
 _MAX_REFRESHES = 3
+_DATE_SLACK = 2.0
 _BODY_CHUNK = 8 * 2**20  # By default, 10 KiB at a time would hold the GIL for most of a read.
 _SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
 _PERMISSIONS = {
@@ -57,6 +58,7 @@ class GcsClient:
         self._credentials = credentials or _find_credentials(bool(emulator), public)
         self._billing = {"userProject": user_project} if user_project else {}
         self._refreshes = 0
+        self._clock_offset: float | None = None  # From monotonic time to the bucket's.
         self._watchdog = Watchdog(stall_timeout)
         self._token_session = requests.Session()  # A token server can stall too.
         # Its own repeat after a 401 would resend a body that is already used up.
@@ -90,6 +92,7 @@ class GcsClient:
         try:
             with self._watchdog.watching(watch):
                 response = self._session.request(method, address, stream=True, **options)
+                self._note_time(response)
                 if not 200 <= response.status_code < 300:
                     raise self._refusal(action, url, response)
                 body = b"".join(response.iter_content(_BODY_CHUNK))
@@ -109,10 +112,24 @@ class GcsClient:
         self._refreshes = 0
         return reply
 
+    def now(self) -> float:
+        """Returns the time on the bucket's clock, as its replies have told it."""
+        offset = self._clock_offset
+        return time.time() if offset is None else time.monotonic() + offset
+
     def close(self) -> None:
         self._watchdog.cut_all()
         self._session.close()
         self._token_session.close()
+
+    def _note_time(self, response: Any) -> None:
+        # A cache repeats an old date, and a gateway's error has the gateway's.
+        if "Age" in response.headers or not (response.ok or response.status_code in (404, 412)):
+            return
+        date = _parse_date(response.headers.get("Date", ""))
+        # A date is rounded down to the second, which should not set the clock back.
+        if date and (self._clock_offset is None or not 0 <= self.now() - date < _DATE_SLACK):
+            self._clock_offset = date - time.monotonic()
 
     def _refusal(self, action: str, url: str, response: Any) -> StoreError:
         token = response.request.headers.get("Authorization", "").partition(" ")[2]
@@ -121,7 +138,7 @@ class GcsClient:
         message = f"cannot {action} {url}: HTTP {status} ({detail})"
         corrupted = status == 400 and re.search("crc32c|checksum", detail, re.IGNORECASE)
         if status in (408, 409, 429) or status >= 500 or corrupted or "ateLimitExceeded" in reason:
-            return TransientError(message, status, _retry_after(response.headers))
+            return TransientError(message, status, _retry_after(response.headers, self.now()))
         if status == 401:
             return self._unauthorized(message, token)
         self._refreshes = 0
@@ -196,12 +213,20 @@ def _explanation(response: Any, token: str) -> tuple[str, str]:
         return "", _redact(plain or response.reason, token)
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
     value = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
         return float(value)
-    date = email.utils.parsedate_tz(value)
-    return max(0.0, email.utils.mktime_tz(date) - time.time()) if date else None
+    date = _parse_date(value)
+    return max(0.0, date - (_parse_date(headers.get("Date", "")) or now)) if date else None
+
+
+def _parse_date(header: str) -> float | None:
+    try:
+        date = email.utils.parsedate_tz(header)
+        return email.utils.mktime_tz(date) if date else None
+    except (ValueError, OverflowError):
+        return None
 
 
 def _as_text(token: str | bytes | None) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import mmap
+import time
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
@@ -28,7 +29,7 @@ class ObjectInfo(NamedTuple):
     size: int
     generation: int  # Changes with every write. Compare it for equality only.
     crc: int | None  # None in a listing where it would take reading the object.
-    updated: float
+    updated: float  # On the store's clock, so compare it with the store's `now()`.
     held: bool = False  # A hold or a retention policy forbids replacing or deleting it.
     gzipped: bool = False  # Its size and CRC are then not those of what a read would give.
 
@@ -97,6 +98,14 @@ class ReadableStore(abc.ABC):
 
         As in a slice, a range that reaches past the object's end stops there.
         """
+
+    def now(self) -> float:
+        """Returns the time on the clock that stamps `updated`, to about a second.
+
+        It sends no request. A bucket's clock is known from its first reply on, so call this after
+        fetching what is to be aged. Until then, this machine's time stands in.
+        """
+        return time.time()
 
     def close(self) -> None:  # noqa: B027
         """Cuts requests in flight and frees connections."""

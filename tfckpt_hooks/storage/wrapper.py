@@ -21,6 +21,9 @@ class StoreWrapper(Store):
     def url(self, name: str) -> str:
         return self._inner.url(name)
 
+    def now(self) -> float:
+        return self._inner.now()
+
     def stat(self, name: str) -> ObjectInfo | None:
         return self._around(lambda: self._inner.stat(name))
 
