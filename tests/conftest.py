@@ -10,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 os.environ["GCS_RETRY_CONFIG_INIT_DELAY_TIME_US"] = "10000"
 os.environ["GCS_RETRY_CONFIG_MAX_DELAY_TIME_US"] = "100000"
 os.environ["GCS_RETRY_CONFIG_MAX_RETRIES"] = "3"
+os.environ["TF_NUM_INTEROP_THREADS"] = "8"  # For the feeds of a pretend TPU in this process.
 trust.prepare()
 
 

@@ -112,6 +112,9 @@ class Cluster:
 
 
 def resolver_for(addresses):
+    """With no addresses, it answers as the resolver of `--tpu=local` does."""
+    if not addresses:
+        return tf.distribute.cluster_resolver.SimpleClusterResolver(tf.train.ClusterSpec({}))
     return tf.distribute.cluster_resolver.SimpleClusterResolver(
         tf.train.ClusterSpec({"worker": addresses}), master=addresses[0], rpc_layer="grpc"
     )

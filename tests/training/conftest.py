@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import logging
 import uuid
@@ -5,6 +6,7 @@ import uuid
 import pytest
 
 from tests import trust
+from tests.training.pod import data
 from tfckpt_hooks.testing import Emulator
 
 if importlib.util.find_spec("tensorflow_estimator") is None:
@@ -15,6 +17,7 @@ if importlib.util.find_spec("tensorflow_estimator") is None:
 def shared_emulator(tmp_path_factory):
     """Without the per-name limit, which TensorFlow's own writes keep running into."""
     with Emulator(tmp_path_factory.mktemp("gcs"), name_interval=0) as emulator:
+        data.upload(emulator)
         yield emulator
 
 
@@ -59,20 +62,27 @@ def cluster(shared_emulator, hidden_stage):
         yield running
 
 
-@pytest.fixture
-def tpu(cluster, bucket_dir):
-    """Makes a TPUEstimator with `use_tpu=True` on three hosts, saving through `listener`."""
+def _tpu_estimator(addresses, model_dir, listener, **options):
     from tests.training.pod import model
     from tfckpt_hooks import attach
 
-    def make(listener, **options):
-        estimator = model.tpu_estimator(cluster.addresses, bucket_dir, **options)
-        if listener is not None:
-            attach(estimator, listener)
-        return estimator
+    estimator = model.tpu_estimator(addresses, model_dir, **options)
+    if listener is not None:
+        attach(estimator, listener)
+    return estimator
 
-    yield make
+
+@pytest.fixture
+def tpu(cluster, bucket_dir):
+    """Makes a TPUEstimator with `use_tpu=True` on three hosts, saving through `listener`."""
+    yield functools.partial(_tpu_estimator, cluster.addresses, bucket_dir)
     cluster.thaw(2)
+
+
+@pytest.fixture
+def tpu_vm(bucket_dir):
+    """Like `tpu`, with everything in this process."""
+    return functools.partial(_tpu_estimator, [], bucket_dir)
 
 
 @pytest.fixture

@@ -1,13 +1,14 @@
 """A plain TPUEstimator on the pretend TPU, with a `host_call` that writes summaries.
 
 Every weight `wN` equals the step. `digest` depends on each batch so far and on their order.
+Empty `addresses` mean a TPU VM, with everything in this process.
 """
 
 import tensorflow.compat.v1 as tf
 import tensorflow.compat.v2 as tf2
 
 from tests.training.cluster import resolver_for
-from tests.training.pod import pretend_tpu  # noqa: F401
+from tests.training.pod import data, pretend_tpu  # noqa: F401
 from tests.training.support import assert_exact
 
 _PRIME = 1_000_003
@@ -35,8 +36,9 @@ def tpu_estimator(
         step, zeros = tf.train.get_global_step(), tf.zeros_initializer()
         digest = tf.get_variable("digest", [], tf.int64, zeros, trainable=False)
         updates = [digest.assign((digest * 31 + features[0]) % _PRIME)]
-        for number in range(len(addresses)):
-            with tf.device(f"/job:worker/task:{number}"):
+        hosts = [f"/job:worker/task:{number}" for number in range(len(addresses))]
+        for number, host in enumerate(hosts or [""]):
+            with tf.device(host):
                 weight = tf.get_variable(f"w{number}", [size], initializer=zeros, trainable=False)
                 updates.append(weight.assign_add(tf.ones([size])))
         with tf.control_dependencies(updates):
@@ -68,15 +70,35 @@ def estimator_on(addresses, model_dir, model_fn, loop, every, keep=None):
         ),
     )
     return tf.estimator.tpu.TPUEstimator(
-        model_fn, config=config, use_tpu=True, train_batch_size=2 * len(addresses)
+        model_fn, config=config, use_tpu=True, train_batch_size=2 * (len(addresses) or 1)
     )
 
 
-def batches(step_seconds=0, transform=None):
-    """An input function whose n-th batch is [n], and takes that long."""
+def in_memory():
+    return tf.data.Dataset.range(10**9)
+
+
+def from_one_file():
+    """Reads the bucket as each session starts, so that training goes on through an outage."""
+    return tf.data.Dataset.range(tf.strings.to_number(tf.io.read_file(data.BATCH_COUNT), tf.int64))
+
+
+def from_many_files():
+    """Reads small files from the bucket one after another, so that an outage starves it."""
+
+    def read(number):
+        lines = tf.data.TextLineDataset(tf.gather(data.FILES, number % len(data.FILES)))
+        first = number * data.LINES_IN_A_FILE
+        return lines.map(lambda line: first + tf.strings.to_number(line, tf.int64))
+
+    return in_memory().flat_map(read)
+
+
+def batches(step_seconds=0, transform=None, source=in_memory):
+    """An input function whose n-th batch is [n], comes from `source`, and takes that long."""
 
     def input_fn(params):
-        numbers = tf.data.Dataset.range(10**9).batch(1, drop_remainder=True)
+        numbers = source().batch(1, drop_remainder=True)
         if step_seconds:
             from tensorflow.python.data.experimental.ops.testing import sleep
 
@@ -110,9 +132,10 @@ class Loops(tf.train.SessionRunHook):
 
 def train(estimator, max_steps, actions=None, input_fn=None, hooks=(), **options):
     """With the input pipeline's state saved, unless other `hooks` are given."""
+    input_fn = input_fn or batches(source=from_one_file)
     loops = Loops(actions)
     hooks = hooks or [tf.data.experimental.CheckpointInputPipelineHook(estimator)]
-    estimator.train(input_fn or batches(), [loops, *hooks], max_steps=max_steps, **options)
+    estimator.train(input_fn, [loops, *hooks], max_steps=max_steps, **options)
     return loops
 
 

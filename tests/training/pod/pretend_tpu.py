@@ -1,55 +1,55 @@
-"""Lets TPUEstimator's use_tpu=True branch run on CPU workers; import it before the graph is built.
+"""Lets TPUEstimator's use_tpu=True branch run on CPUs; import it before the graph is built.
 
 Only the device is replaced: the topology query, compilation, infeed, outfeed and cross-replica
 sums. Replica 0 alone computes, so the mesh must be data-parallel. Hooks, feed threads, the error
 rendezvous, mesh's SIMD slices and masters, and the placement of masters on hosts are the real ones.
-Every worker of the session's cluster is a host of two cores.
+The hosts are the workers of the session's cluster, or with `--tpu=local` this process.
 """
 
-import types
+import contextlib
+import os
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.tpu import (
-    device_assignment,
-    topology,
-    tpu,
-    tpu_feed,
-    tpu_function,
-    tpu_system_metadata,
-)
+from tensorflow.python.tpu import device_assignment, tpu, tpu_feed, tpu_function
 from tensorflow.python.tpu.ops import tpu_ops
-from tensorflow_estimator.python.estimator.tpu import tpu_estimator
+from tensorflow_estimator.python.estimator.tpu import tpu_context, tpu_estimator
 
-FIRST_HOST = "/job:worker/task:0/device:CPU:0"
+from tests.training.pod import pretend_topology  # noqa: F401
+
 OUTFEED_DEPTH = 64
-_DEPTH = [] if tf.__version__.startswith("2.2.") else [1]  # Its topologies have one axis fewer.
+
+# A step, its infeed and its outfeed each hold a thread. A TPU VM has dozens.
+os.environ.setdefault("TF_NUM_INTEROP_THREADS", "8")
+
+_stock_with_mode = tpu_context._InternalTPUContext.with_mode
+_job = None  # The job that has the TPU, in the graph being built. On a TPU VM it has no name.
 
 
-def metadata(master_address, cluster_def=None, query_topology=False):
-    hosts = len(cluster_def.job[0].tasks) if cluster_def else 1
-    cores = [[[host, 0, *(0 for _ in _DEPTH), core] for core in (0, 1)] for host in range(hosts)]
-    chips = topology.Topology(mesh_shape=[hosts, 1, *_DEPTH, 2], device_coordinates=cores)
-    return types.SimpleNamespace(
-        num_cores=2 * hosts,
-        num_hosts=hosts,
-        num_of_cores_per_host=2,
-        topology=chips.serialized(),
-        devices=(),
-    )
+@contextlib.contextmanager
+def with_mode(self, mode):
+    global _job
+    with _stock_with_mode(self, mode) as context:
+        if context._use_tpu:
+            _job = context.master_job
+        yield context
+
+
+def first_host():
+    return tf.device(f"/job:{_job or 'localhost'}/task:0/device:CPU:0")
 
 
 def compile_and_shard(computation, inputs=None, num_shards=1, **_):
     scope = tf.get_variable_scope()
     was = scope.use_resource
     scope.set_use_resource(True)
-    with tpu_function.tpu_shard_context(num_shards), tf.device(FIRST_HOST):
+    with tpu_function.tpu_shard_context(num_shards), first_host():
         outputs = computation(*[shards[0] for shards in inputs])
     scope.set_use_resource(was)
     return tf.no_op(), outputs
 
 
 def infeed(feed):
-    with tf.device(FIRST_HOST):
+    with first_host():
         return tf.FIFOQueue(4, feed.types, feed.shapes, shared_name="infeed")
 
 
@@ -65,7 +65,7 @@ def dequeue(self, tpu_device=0):
 
 
 def outfeed(dtypes, shapes):
-    with tf.device(FIRST_HOST):
+    with first_host():
         return tf.FIFOQueue(OUTFEED_DEPTH, dtypes, shapes, shared_name="outfeed")
 
 
@@ -85,11 +85,11 @@ def receive(dtypes, shapes, device_ordinal):
 
 
 def core_device(self, replica=0, logical_core=0, job=None):
-    return self.host_device(replica, logical_core, "worker")
+    return self.host_device(replica, logical_core, _job)
 
 
 tpu_ops.outfeed_enqueue_tuple, tpu_ops.outfeed_dequeue_tuple = send, receive
-tpu_system_metadata._query_tpu_system_metadata = metadata
+tpu_context._InternalTPUContext.with_mode = with_mode
 tpu.split_compile_and_shard = compile_and_shard
 tf.tpu.initialize_system = tf.tpu.shutdown_system = lambda **_: tf.no_op()
 tpu_feed.InfeedQueue.generate_enqueue_ops = enqueue
