@@ -16,6 +16,7 @@ setup(
     # T5 environments are fragile: these bounds are low so that installing upgrades nothing.
     install_requires=[
         "click>=7",
+        "cramjam>=2.3",
         "google-auth>=1.18",
         "google-crc32c>=1.1",
         "protobuf>=3.12",

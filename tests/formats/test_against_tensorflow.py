@@ -12,6 +12,7 @@ from tfckpt_hooks.formats import bundle, crc, names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import merge_indexes, parse_index, serialize_index, tensor_name
 from tfckpt_hooks.formats.state import State, parse_state, serialize_state
+from tfckpt_hooks.formats.tensors import list_tensors
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 
@@ -86,13 +87,17 @@ def shard_path(prefix, number, count):
 def checked_bundle(prefix):
     """The index and the shards, having checked that the one predicts the others."""
     index = parse_index(Path(f"{prefix}.index").read_bytes())
+    assert all(tensor.parts for tensor in list_tensors(index))
     shards = []
     for number, contents in enumerate(index.by_shard()):
         data = shard_path(prefix, number, index.shard_count).read_bytes()
         assert bundle.shard_size(contents) == len(data)
-        for deep in (False, True):
-            predicted = bundle.shard_crc(contents, lambda a, b, data=data: [data[a:b]], deep)
-            assert predicted == crc.crc32c(data)
+
+        def read(start, end, data=data):
+            return [data[start:end]]
+
+        assert bundle.shard_crc(contents, read) == crc.crc32c(data)
+        assert len(bundle.check_tensors(contents, read)) == len(contents)
         shards.append(data)
     return index, shards
 

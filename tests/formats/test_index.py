@@ -6,11 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.formats.odd_bundles import compressed_table
 from tests.formats.seeded import seeded
 from tfckpt_hooks.formats import bundle, crc, index, table
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import Entry, Index, merge_indexes, parse_index, serialize_index
-from tfckpt_hooks.formats.wire import FormatError, varint
+from tfckpt_hooks.formats.tensors import list_tensors
+from tfckpt_hooks.formats.wire import FormatError, UnknownFormat, bytes_field, varint
 
 HEADER = (b"", b"\x08\x01")
 
@@ -63,7 +65,7 @@ def test_every_bit_flip_of_a_shard_is_noticed():
             return [damaged[start:end]]
 
         with pytest.raises(FormatError, match=r"tensor (weights|words|split) fails"):
-            bundle.shard_crc(contents, read, deep=True)
+            bundle.check_tensors(contents, read)
         with contextlib.suppress(FormatError):
             assert bundle.shard_crc(contents, read) != crc.crc32c(damaged)
 
@@ -80,6 +82,7 @@ def test_checksummed_garbage_is_refused_or_usable(record):
     [
         ([], "header"),
         ([(b"", b"\x08" + varint(2**40))], "limit"),
+        ([(b"", b"\x08\x01" * 16 + b"\x10\x01")], "limit of fields"),
         ([HEADER, (b"a", b"\x18\x01")], "shard that does not exist"),
         ([HEADER, (b"a", b"\x12" + varint(2**60))], "cut short"),
         ([HEADER, (b"a" * 5000, b"")], "longer than"),
@@ -105,8 +108,8 @@ def test_hostile_records_are_refused(items, complaint, monkeypatch):
         ([[HEADER, (b"b", b"")], [(b"a", b"")]], [0, 1], "out of order"),
     ],
 )
-def test_hostile_blocks_are_refused(blocks, order, complaint):
-    with pytest.raises(FormatError, match=complaint):
+def test_odd_blocks_are_not_read(blocks, order, complaint):
+    with pytest.raises(UnknownFormat, match=complaint):
         parse_index(table_of_blocks(blocks, order))
 
 
@@ -119,3 +122,45 @@ def test_a_tensor_in_two_shards_is_refused_by_name():
     shard = Index(1, {b"weights": Entry(1, b"")})
     with pytest.raises(FormatError, match="weights is stored twice"):
         merge_indexes([shard, shard])
+
+
+def test_tensors_that_share_their_bytes_without_end_are_not_read():
+    with pytest.raises(UnknownFormat, match="64 times the size"):
+        parse_index(
+            serialize_index(Index(1, {b"%d" % n: Entry(4, b"", size=1) for n in range(65)}))
+        )
+
+
+def test_snappy_blocks_expand_no_further_than_a_plain_index_may_be_long():
+    def blocks(count):
+        return [[HEADER], *([(b"%d" % n, bytes_field(9, bytes(2**21)))] for n in range(count))]
+
+    assert len(parse_index(compressed_table(blocks(7))).entries) == 7
+    with pytest.raises(UnknownFormat, match="expands to over the limit of 16 MiB"):
+        parse_index(compressed_table(blocks(8)))
+
+
+@pytest.mark.parametrize(
+    ("block", "complaint"),
+    [(varint(2**32 - 1) + b"\0a", "over the limit"), (b"\x01\x08abc", "not valid Snappy")],
+)
+def test_a_snappy_block_that_lies_about_its_length_is_refused(block, complaint):
+    with pytest.raises(FormatError, match=complaint):
+        parse_index(compressed_table([[HEADER]], compress=lambda plain: block))
+
+
+@pytest.mark.parametrize(
+    ("slices", "joinable"),
+    [
+        (["0,2:-", "2,2:0,1", "2,2:1,3"], True),
+        (["0,2:-", "1,2:-"], False),
+        (["0,2:-"], False),
+        (["0,2:0,2", "0,2:2,2", "2,2:0,2", "1,2:1,2"], False),
+    ],
+)
+def test_slices_are_joinable_only_if_they_hold_each_element_once(slices, joinable):
+    writer = ShardWriter(lambda data: None)
+    for spec in (f"4 4 {one}" for one in slices):
+        rows, columns = (4 if n < 0 else n for _, n in bundle.parse_slice_spec(spec)[1])
+        writer.add_numbers(TensorSpec("w", 4, (rows, columns), spec), [bytes(rows * columns)])
+    assert [tensor.is_joinable for tensor in list_tensors(writer.index)] == [joinable]

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.needs_index
 full = pytest.mark.full
 
 # What only this package brings into a T5 environment.
-OUR_NEEDS = {"google_crc32c"}
+OUR_NEEDS = {"cramjam", "google_crc32c"}
 
 
 def test_the_wheel_holds_the_whole_package_and_nothing_else(wheel):
@@ -69,4 +69,4 @@ def test_installing_into_a_t5_stack_changes_nothing_else(wheel, tmp_path):
 @needs_t5
 def test_what_a_t5_stack_lacks_is_added_without_upgrading_it(wheel, tmp_path):
     environment = Environment(tmp_path / "venv", hidden=OUR_NEEDS)
-    assert environment.would_install(wheel) == {"tfckpt-hooks", "google-crc32c"}
+    assert environment.would_install(wheel) == {"tfckpt-hooks", "cramjam", "google-crc32c"}

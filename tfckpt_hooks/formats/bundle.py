@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from typing import Callable, Iterable, NamedTuple, Sequence
 
 from tfckpt_hooks.formats import crc
+from tfckpt_hooks.formats.batches import in_batches
+from tfckpt_hooks.formats.dtypes import DT_STRING, DT_VARIANT
 from tfckpt_hooks.formats.index import (
-    DT_STRING,
-    DT_VARIANT,
     Entry,
     Extents,
     Index,
@@ -100,30 +101,55 @@ def shard_size(contents: ShardContents) -> int:
     return max((entry.offset + entry.size for _, entry in contents), default=0)
 
 
-def shard_crc(contents: ShardContents, read: RangeReader, deep: bool = False) -> int:
-    """The CRC that a sound shard has as a whole.
+def is_packed(contents: ShardContents, size: int) -> bool:
+    """Tells whether each byte of a shard of that size belongs to just one tensor."""
+    starts = [entry.offset for _, entry in contents]
+    return [*starts, size] == [0, *itertools.accumulate(entry.size for _, entry in contents)]
 
-    Unless `deep`, it reads only what the index cannot settle: strings, variants and padding.
-    Raises FormatError, naming the tensor, if one that it read is damaged.
+
+def shard_crc(contents: ShardContents, read: RangeReader, size: int = 0) -> int:
+    """Returns the CRC of the whole shard, if it is sound and any padding, up to `size`, is zeros.
+
+    It reads only strings and variants, and raises FormatError if one of them is damaged.
     """
     pieces, at = [], 0
-    for key, entry in contents:
-        start, end = entry.offset, entry.offset + entry.size
-        if start < at and entry.size:
-            raise FormatError(f"tensor {tensor_name(key)} overlaps the one before it")
-        if start > at:
-            pieces.append((crc.crc32c_of_chunks(read(at, start)), start - at))
-        stored_crc = tensor_crc = entry.crc
-        if not entry.crc_covers_stored_bytes:
-            stored = b"".join(read(start, end))
-            stored_crc, tensor_crc = crc.crc32c(stored), _crc_of_encoded(entry.dtype, stored)
-        elif deep:
-            tensor_crc = crc.crc32c_of_chunks(read(start, end))
-        if tensor_crc != entry.crc:
-            raise FormatError(f"tensor {tensor_name(key)} fails its checksum")
-        pieces.append((stored_crc, entry.size))
-        at = max(at, end)
-    return crc.concatenate(pieces)
+    for (_, entry), checksum in zip(contents, stored_crcs(contents, read)):
+        if entry.offset > at:
+            pieces.append((crc.of_zeros(entry.offset - at), entry.offset - at))
+        pieces.append((checksum, entry.size))
+        at = max(at, entry.offset + entry.size)
+    padding = max(0, size - at)
+    return crc.concatenate([*pieces, (crc.of_zeros(padding), padding)])
+
+
+def stored_crcs(contents: ShardContents, read: RangeReader) -> list[int]:
+    """Returns the CRC of each tensor's stored bytes. For strings and variants it reads them."""
+    encoded = check_tensors(
+        [item for item in contents if not item[1].crc_covers_stored_bytes], read
+    )
+    return [encoded.get(key, entry.crc) for key, entry in contents]
+
+
+def check_tensors(contents: ShardContents, read: RangeReader) -> dict[bytes, int]:
+    """Reads the tensors, and returns the CRC of each one's stored bytes, by key.
+
+    Raises FormatError, naming the tensor, if one is damaged.
+    """
+    found = {}
+    spans = in_batches(contents, lambda item: (item[1].offset, item[1].offset + item[1].size))
+    for start, end, batch in spans:
+        shared = b"".join(read(start, end)) if len(batch) > 1 else None
+        for key, entry in batch:
+            at = entry.offset - start
+            chunks = read(start, end) if shared is None else [shared[at : at + entry.size]]
+            if entry.crc_covers_stored_bytes:
+                found[key] = tensor_crc = crc.crc32c_of_chunks(chunks)
+            else:
+                stored = b"".join(chunks)
+                found[key], tensor_crc = crc.crc32c(stored), _crc_of_encoded(entry.dtype, stored)
+            if tensor_crc != entry.crc:
+                raise FormatError(f"tensor {tensor_name(key)} fails its checksum")
+    return found
 
 
 def _crc_of_encoded(dtype: int, stored: bytes) -> int:

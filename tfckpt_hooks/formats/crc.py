@@ -37,6 +37,11 @@ def concatenate(pieces: Iterable[tuple[int, int]]) -> int:
     return whole
 
 
+def of_zeros(size: int) -> int:
+    """Returns the CRC of that many zero bytes."""
+    return _multiply(_WORD, _shift(size)) ^ _WORD
+
+
 def mask(crc: int) -> int:
     """The form in which TensorFlow's files store a CRC."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _WORD

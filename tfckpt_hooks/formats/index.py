@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Iterator, List, NamedTuple, Sequence, Tuple
+from typing import Iterable, Iterator, List, NamedTuple, Sequence, Tuple
 
 from tfckpt_hooks.formats import crc, table, wire
+from tfckpt_hooks.formats.dtypes import DT_STRING, DT_VARIANT
 from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 
-MAX_INDEX_BYTES = 16 * 2**20
+MAX_INDEX_BYTES = table.MAX_TABLE_BYTES
 MAX_ENTRIES = 250_000
 _MAX_SHARDS = 99_999
+_MAX_OVERLAP = 64
 _MAX_FIELDS = 16  # In one record, besides its slices. TensorFlow writes six at most.
 _MAX_KEY_BYTES = 4 * MAX_INDEX_BYTES
-DT_STRING, DT_VARIANT = 7, 21
 
 # A slice's (start, length) in each dimension; a length of -1 takes the whole dimension.
 Extents = Tuple[Tuple[int, int], ...]
@@ -24,7 +25,7 @@ class Entry(NamedTuple):
     """One stored tensor or slice; or, with `slices`, the list of a partitioned tensor's slices."""
 
     dtype: int
-    shape: bytes  # A TensorShapeProto. Like `slices`, it is only ever passed on, never read.
+    shape: bytes  # A TensorShapeProto. It and `slices` are decoded by `list_tensors`.
     shard: int = 0
     offset: int = 0
     size: int = 0
@@ -56,13 +57,9 @@ def parse_index(data: bytes) -> Index:
     check_index_size(len(data))
     items = table.read_table(data)
     key, header = next(items, (None, b""))
-    fields = list(itertools.islice(wire.read_fields(header), _MAX_FIELDS))
-    shard_count = {tag: number for tag, number, _ in fields}.get(1, 0)
-    if key != b"" or not shard_count:
+    if key != b"":
         raise FormatError("it has no valid header")
-    _check_version(b"".join(value for tag, _, value in fields if tag == 3))
-    if shard_count > _MAX_SHARDS:
-        raise UnknownFormat(f"it is over the limit of {_MAX_SHARDS:,} shards")
+    shard_count = _parse_header(header)
     entries = {}
     key_bytes = slice_count = 0
     for key, value in items:
@@ -75,6 +72,7 @@ def parse_index(data: bytes) -> Index:
             raise UnknownFormat(f"it is over the limit of {MAX_ENTRIES:,} tensors and slices")
         if key_bytes > _MAX_KEY_BYTES:
             raise UnknownFormat(f"its names are over the limit of {_MAX_KEY_BYTES >> 20} MiB")
+    _check_overlap(entries.values())
     return Index(shard_count, entries)
 
 
@@ -135,6 +133,34 @@ def tensor_name(key: bytes) -> str:
     return name.decode(errors="replace")
 
 
+def _parse_header(header: bytes) -> int:
+    """Returns the number of shards, if the bundle is of a kind that we understand."""
+    fields = list(itertools.islice(wire.read_fields(header), _MAX_FIELDS + 1))
+    if len(fields) > _MAX_FIELDS:
+        raise UnknownFormat("its header is over the limit of fields")
+    _check_version(b"".join(value for tag, _, value in fields if tag == 3))
+    numbers = {tag: number for tag, number, value in fields if not value}
+    shard_count, is_little_endian = numbers.get(1, 0), not numbers.get(2)
+    if not shard_count:
+        raise FormatError("it has no valid header")
+    if not is_little_endian:
+        raise UnknownFormat("its numbers are big-endian. Load and save it with TensorFlow first")
+    if shard_count > _MAX_SHARDS:
+        raise UnknownFormat(f"it is over the limit of {_MAX_SHARDS:,} shards")
+    return shard_count
+
+
+def _check_overlap(entries: Iterable[Entry]) -> None:
+    """Tensors may share bytes, but not so often that checking a small file would never end."""
+    ends: dict[int, int] = {}
+    total = 0
+    for entry in entries:
+        total += entry.size
+        ends[entry.shard] = max(ends.get(entry.shard, 0), entry.offset + entry.size)
+    if total > _MAX_OVERLAP * sum(ends.values()):
+        raise UnknownFormat(f"its tensors are over {_MAX_OVERLAP} times the size of its shards")
+
+
 def _check_version(version: bytes) -> None:
     """TensorFlow's own test, as the reader of version 1 that every release has."""
     for tag, number, packed in wire.read_fields(version):
@@ -160,10 +186,10 @@ def _parse_entry(data: bytes) -> Entry:
         if position - len(slices) > _MAX_FIELDS or len(slices) > MAX_ENTRIES:
             raise UnknownFormat("a tensor's record is over the limit of fields")
         if tag == 2:
-            shape = value
+            shape += value  # Protocol buffers join the parts of a message.
         elif tag == 7:
             slices.append(value)
-        elif tag < 7:
+        elif tag < 7 and not value:
             numbers[tag] = number
     dtype, shard, offset, size, masked = (numbers.get(tag, 0) for tag in (1, 3, 4, 5, 6))
     if slices:

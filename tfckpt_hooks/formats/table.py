@@ -1,4 +1,4 @@
-"""The sorted key-value table that a `.index` file is stored in (LevelDB's, uncompressed)."""
+"""The sorted key-value table that a `.index` file is stored in (LevelDB's)."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ _TRAILER_SIZE = 5
 _BLOCK_SIZE = 256 * 1024
 _RESTART_INTERVAL = 16
 _MAX_KEY_SIZE = 4096
+_PLAIN, _SNAPPY = 0, 1
+MAX_TABLE_BYTES = 16 * 2**20  # As stored, and also with its blocks expanded.
 
 
 def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
@@ -25,22 +27,24 @@ def read_table(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     handles = data[-_FOOTER_SIZE : -len(MAGIC)]
     _, _, at = _read_handle(handles, 0)
     offset, size, _ = _read_handle(handles, at)
-    read_up_to = 0
+    locations = _load_block(data, offset, size, MAX_TABLE_BYTES)
+    read_up_to, room = 0, MAX_TABLE_BYTES - len(locations)
     last_key = None
-    for _, handle in _read_block(data, offset, size):
+    for _, handle in _read_block(locations):
         offset, size, _ = _read_handle(handle, 0)
         # Blocks that overlapped would let a small file describe an endless table.
         if offset < read_up_to:
-            raise FormatError("its blocks overlap")
+            raise UnknownFormat("its blocks overlap")
         read_up_to = offset + size + _TRAILER_SIZE
-        key_before = last_key
-        for key, value in _read_block(data, offset, size):
+        block, key_before = _load_block(data, offset, size, room), last_key
+        room -= len(block)
+        for key, value in _read_block(block):
             if last_key is not None and key <= last_key:
-                raise FormatError("its keys are out of order")
+                raise UnknownFormat("its keys are out of order")
             last_key = key
             yield key, value
         if last_key == key_before:  # Or a million of them would slip past any limit on entries.
-            raise FormatError("a block is empty")
+            raise UnknownFormat("a block is empty")
 
 
 def write_table(items: Iterable[tuple[bytes, bytes]]) -> bytes:
@@ -58,16 +62,34 @@ def _read_handle(data: bytes, at: int) -> tuple[int, int, int]:
     return offset, size, at
 
 
-def _read_block(data: bytes, offset: int, size: int) -> Iterator[tuple[bytes, bytes]]:
+def _load_block(data: bytes, offset: int, size: int, room: int) -> bytes:
+    """Returns the block, checked, and expanded to at most `room` bytes."""
     if size < 4 or offset + size + _TRAILER_SIZE > len(data) - _FOOTER_SIZE:
         raise FormatError("a block lies outside the file")
     compression, stored_crc = struct.unpack_from("<BI", data, offset + size)
     block = data[offset : offset + size]
     if crc.crc32c(bytes([compression]), crc.crc32c(block)) != crc.unmask(stored_crc):
         raise FormatError("a block fails its checksum")
-    if compression:
-        raise UnknownFormat("it is compressed, which TensorFlow's Saver never does")
-    end = size - 4 * (1 + int.from_bytes(block[-4:], "little"))
+    if compression not in (_PLAIN, _SNAPPY):
+        raise UnknownFormat(f"a block has compression {compression}, which is not Snappy")
+    # A Snappy block begins with its full length, and the library holds it to that.
+    if (size if compression == _PLAIN else read_varint(block, 0)[0]) > room:
+        raise UnknownFormat(f"it expands to over the limit of {MAX_TABLE_BYTES >> 20} MiB")
+    return block if compression == _PLAIN else _expand_snappy(block)
+
+
+def _expand_snappy(block: bytes) -> bytes:
+    # Few indexes need it, so the others do not pay for loading it.
+    import cramjam  # type: ignore[import-not-found, unused-ignore]
+
+    try:
+        return bytes(cramjam.snappy.decompress_raw(block))
+    except cramjam.DecompressionError as error:
+        raise FormatError("a block is not valid Snappy") from error
+
+
+def _read_block(block: bytes) -> Iterator[tuple[bytes, bytes]]:
+    end = len(block) - 4 * (1 + int.from_bytes(block[-4:], "little"))
     at, key = 0, b""
     while at < end:
         shared, at = read_varint(block, at)
@@ -104,6 +126,6 @@ def _append_block(out: bytearray, items: list[tuple[bytes, bytes]], interval: in
         last_key = key
     block += struct.pack(f"<{len(restarts) + 1}I", *restarts, len(restarts))
     handle = varint(len(out)) + varint(len(block))
-    block.append(0)  # Not compressed.
+    block.append(_PLAIN)
     out += block + struct.pack("<I", crc.mask(crc.crc32c(bytes(block))))
     return handle

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+import collections
+import functools
+import itertools
 import math
 import re
-from typing import Container, Iterator, NamedTuple
+from typing import Callable, Container, Iterator, NamedTuple
 
 from tfckpt_hooks.formats.bundle import parse_slice_spec
+from tfckpt_hooks.formats.dtypes import DTYPES
 from tfckpt_hooks.formats.index import Entry, Extents, Index, slice_key, tensor_name
-from tfckpt_hooks.formats.wire import FormatError, read_fields
+from tfckpt_hooks.formats.wire import UnknownFormat, read_fields
 
 _MAX_RANK = 254  # TensorFlow's own limit.
-_DTYPE_NAMES = (
-    "invalid float32 float64 int32 uint8 int16 int8 string complex64 int64 bool qint8 quint8 "
-    "qint32 bfloat16 qint16 quint16 uint16 complex128 float16 resource variant uint32 uint64 "
-    "float8_e5m2 float8_e4m3fn"
-)
-_DTYPES = dict(enumerate(_DTYPE_NAMES.split()))
+_MAX_CORNERS = 2**22
 _OPTIMIZERS = (
     "Adadelta|Adafactor|Adagrad|AdagradDA|Adam|AdamW|Adamax|Ftrl|LAMB|LARS|Momentum|Nadam|"
     "ProximalAdagrad|RMSProp|RMSprop|SGD"
@@ -49,11 +48,19 @@ class Tensor(NamedTuple):
 
     @property
     def dtype(self) -> str:
-        return _DTYPES.get(self.entry.dtype, f"dtype {self.entry.dtype}")
+        return DTYPES[self.entry.dtype].name
 
     @property
     def size(self) -> int:
         return sum(part.entry.size for part in self.parts)
+
+    @property
+    def is_joinable(self) -> bool:
+        """Tells whether it is stored in one piece, or as slices that `runs` can join into one."""
+        if not self.entry.slices:
+            return True
+        has_rows = self.entry.crc_covers_stored_bytes and len(self.shape) > 0
+        return has_rows and _tile(self.shape, [part.extents for part in self.parts])
 
     def runs(self, part: Part, at: int, length: int) -> Iterator[tuple[int, int]]:
         """Where those bytes of `part` lie in the joined tensor, as (offset, length)."""
@@ -74,9 +81,10 @@ class Tensor(NamedTuple):
 
 
 def list_tensors(index: Index) -> list[Tensor]:
-    """In name order."""
+    """Returns them in name order. Raises UnknownFormat if an entry does not add up."""
+    shape_of = functools.lru_cache(maxsize=None)(_shape)  # A model has few different shapes.
     entries = sorted(item for item in index.entries.items() if not item[0].startswith(b"\0"))
-    return [_tensor(index, key, entry) for key, entry in entries]
+    return [_tensor(index, key, entry, shape_of) for key, entry in entries]
 
 
 def find_extents(tensor: Tensor, slice_spec: str) -> Extents | None:
@@ -93,25 +101,56 @@ def is_optimizer_state(name: str, names: Container[str]) -> bool:
     return bool((slot and slot[1] in names) or _OPTIMIZER_STATE.search(name))
 
 
-def _tensor(index: Index, key: bytes, entry: Entry) -> Tensor:
-    shape = tuple(fields.get(1, 0) for fields in _repeated(entry.shape, 2))
-    if not entry.slices:
-        return Tensor(key, entry, shape, (Part(key, entry, tuple((0, n) for n in shape)),))
-    parts = []
-    for stored in entry.slices:
-        given = tuple((fields.get(1, 0), fields.get(2, -1)) for fields in _repeated(stored, 1))
-        extents = tuple((at, n if n >= 0 else whole) for (at, n), whole in zip(given, shape))
-        fits = all(at + n <= whole for (at, n), whole in zip(extents, shape))
-        own = slice_key(key, given) if fits and len(given) == len(shape) else b""
-        if own not in index.entries:
-            raise FormatError(f"a slice of {tensor_name(key)} is missing, or lies outside it")
-        parts.append(Part(own, index.entries[own], extents))
+def _tensor(
+    index: Index, key: bytes, entry: Entry, shape_of: Callable[[bytes], tuple[int, ...]]
+) -> Tensor:
+    if entry.dtype not in DTYPES:
+        raise UnknownFormat(f"{tensor_name(key)} has the unknown dtype {entry.dtype}")
+    shape, width = shape_of(entry.shape), DTYPES[entry.dtype].width
+    parts = [_slice(index, key, shape, stored) for stored in entry.slices]
+    parts = parts or [Part(key, entry, tuple((0, n) for n in shape))]
+    for _, own, extents in parts:
+        lengths = tuple(length for _, length in extents)
+        agrees = (own.dtype, shape_of(own.shape), own.slices) == (entry.dtype, lengths, ())
+        if not agrees or (width and own.size != width * math.prod(lengths)):
+            raise UnknownFormat(f"what is stored of {tensor_name(key)} does not fit its shape")
     return Tensor(key, entry, shape, tuple(parts))
+
+
+def _slice(index: Index, key: bytes, shape: tuple[int, ...], stored: bytes) -> Part:
+    given = tuple((fields.get(1, 0), fields.get(2, -1)) for fields in _repeated(stored, 1))
+    extents = tuple((at, n if n >= 0 else whole) for (at, n), whole in zip(given, shape))
+    fits = all(at + n <= whole for (at, n), whole in zip(extents, shape))
+    own = slice_key(key, given) if fits and len(given) == len(shape) else b""
+    if own not in index.entries:
+        raise UnknownFormat(f"a slice of {tensor_name(key)} is missing, or lies outside it")
+    return Part(own, index.entries[own], extents)
+
+
+def _tile(shape: tuple[int, ...], slices: list[Extents]) -> bool:
+    """Tells whether the slices cover the shape with no gap or overlap.
+
+    They do if their corners, counted with alternating signs, cancel down to those of the whole.
+    """
+    whole = tuple((0, length) for length in shape)
+    cut = [axis for axis, span in enumerate(whole) if any(one[axis] != span for one in slices)]
+    if len(slices) << len(cut) > _MAX_CORNERS:
+        return False
+    corners: collections.Counter[tuple[int, ...]] = collections.Counter()
+    for sign, box in [(-1, whole), *((1, one) for one in slices)]:
+        for ends in itertools.product((0, 1), repeat=len(cut)):
+            corner = tuple(box[axis][0] + end * box[axis][1] for axis, end in zip(cut, ends))
+            corners[corner] += sign * (-1) ** sum(ends)
+    return not any(corners.values())
+
+
+def _shape(message: bytes) -> tuple[int, ...]:
+    return tuple(fields.get(1, 0) for fields in _repeated(message, 2))
 
 
 def _repeated(message: bytes, wanted: int) -> list[dict[int, int]]:
     """The numbers in each dimension's message, by tag."""
     found = [value for tag, _, value in read_fields(message) if tag == wanted]
     if len(found) > _MAX_RANK:
-        raise FormatError(f"a tensor has over {_MAX_RANK} dimensions")
+        raise UnknownFormat(f"a tensor has over {_MAX_RANK} dimensions")
     return [{tag: number for tag, number, _ in read_fields(value)} for value in found]

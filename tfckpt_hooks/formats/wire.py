@@ -6,6 +6,7 @@ from typing import Iterator
 
 _UINT64 = 2**64 - 1
 _FIXED_WIDTHS = {1: 8, 5: 4}
+_GROUP = 3
 
 
 class FormatError(ValueError):
@@ -70,6 +71,8 @@ def read_fields(data: bytes) -> Iterator[tuple[int, int, bytes]]:
             width, at = read_varint(data, at)
         elif kind in _FIXED_WIDTHS:
             width = _FIXED_WIDTHS[kind]
+        elif kind == _GROUP:
+            raise UnknownFormat("a record holds a group of fields, which TensorFlow never writes")
         else:
             raise FormatError(f"unknown field type {kind}")
         if at + width > len(data):

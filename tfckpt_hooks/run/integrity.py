@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tfckpt_hooks.formats import bundle, crc, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.table import MAGIC
+from tfckpt_hooks.formats.tensors import list_tensors
 from tfckpt_hooks.formats.wire import FormatError, RefusedFormat, UnknownFormat
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.runtime.threads import ThreadPool
@@ -73,21 +74,43 @@ def is_tensorflows(store: ReadableStore, step: Checkpoint) -> bool:
 
 
 def find_shard_damage(
-    store: ReadableStore, shard: ObjectInfo, contents: ShardContents, depth: int = CHECKSUMS
+    store: ReadableStore, shard: ObjectInfo, contents: ShardContents
 ) -> str | None:
-    """From one reading."""
+    """Says, from one reading, what is wrong with a shard that one of our own saves wrote."""
+    return _wrong_size(shard, contents) or _wrong_bytes(store, shard, contents, CHECKSUMS)
+
+
+def _find_damage(
+    store: ReadableStore, shard: ObjectInfo | None, contents: ShardContents, depth: int
+) -> str | None:
+    """Says what is wrong with any shard. TensorFlow minds only the bytes of its tensors."""
+    if shard is None:
+        return "is missing" if contents else None
+    wrong_size = _wrong_size(shard, contents)
+    if shard.size < bundle.shard_size(contents) or (depth == SIZES and not wrong_size):
+        return wrong_size
+    wrong_bytes = _wrong_bytes(store, shard, contents, depth)
+    return wrong_bytes and (wrong_size or wrong_bytes)
+
+
+def _wrong_size(shard: ObjectInfo, contents: ShardContents) -> str | None:
     size = bundle.shard_size(contents)
-    if shard.size != size:
-        return f"has {shard.size:,} bytes where the index says {size:,}"
-    if depth == SIZES:
-        return None
+    return None if shard.size == size else f"has {shard.size:,} bytes where the index says {size:,}"
+
+
+def _wrong_bytes(
+    store: ReadableStore, shard: ObjectInfo, contents: ShardContents, depth: int
+) -> str | None:
     read = functools.partial(store.read_chunks, shard)
     try:
-        expected = bundle.shard_crc(contents, read, depth == EVERY_TENSOR)
+        if depth != EVERY_TENSOR:
+            if bundle.shard_crc(contents, read, shard.size) == store.crc_of(shard):
+                return None
+            if bundle.is_packed(contents, shard.size):
+                return "is damaged: its checksum does not match the index"
+        bundle.check_tensors(contents, read)
     except FormatError as error:
         return f"is damaged: {error}"
-    if depth == CHECKSUMS and store.crc_of(shard) != expected:
-        return "is damaged: its checksum does not match the index"
     return None
 
 
@@ -107,6 +130,7 @@ def _examine_once(
         check_index_size(step.index_file.size)
         data = store.read_all(step.index_file)
         index = parse_index(data)
+        list_tensors(index)  # A checksum proves nothing about an entry that we do not understand.
     except UnknownFormat as error:
         why = f"{step.index_file.name} is not read: {error}"
         return Verdict([], why, isinstance(error, RefusedFormat), store.crc_of(step.index_file))
@@ -115,8 +139,7 @@ def _examine_once(
 
     def check(number: int, contents: ShardContents) -> str | None:
         suffix = names.data_suffix(number, index.shard_count)
-        shard = step.files.get(suffix)
-        problem = find_shard_damage(store, shard, contents, depth) if shard else "is missing"
+        problem = _find_damage(store, step.files.get(suffix), contents, depth)
         return problem and f"{step.prefix}.{suffix} {problem}"
 
     checks = (functools.partial(check, *shard) for shard in enumerate(index.by_shard()))
