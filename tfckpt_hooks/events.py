@@ -19,6 +19,7 @@ _LEVELS = {
 }
 _RETRY_REPORT_INTERVAL = 30.0
 _CALM_SECONDS = 600.0
+_LONGEST_BACKOFF = 120.0
 _OUR_OBJECT = re.compile(r"(/)\.tfckpt/[^\s:]*")
 
 
@@ -106,6 +107,12 @@ class EventLog:
             self._retry_reported = now
         cause = _OUR_OBJECT.sub(r"\1", str(error)).rstrip(".")
         self.tell("retrying", f"{cause}. Retrying.{self.describe_stakes(lasted)}")
+
+    def failing_for(self) -> float:
+        """Returns for how long requests have been retried without one getting through."""
+        now = self._now()
+        is_failing = self.last_error is not None and now - self._last_retry < _LONGEST_BACKOFF
+        return now - self._failing_since if is_failing else 0.0
 
     def note_recovery(self) -> None:
         """A request that had failed has got through."""

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from tfckpt_hooks.policy import fallback, loops
+from tfckpt_hooks.policy import fallback
 from tfckpt_hooks.policy.pieces import cut, cut_into_pieces
 from tfckpt_hooks.policy.units import GIB, MIB
 
@@ -48,17 +48,3 @@ def test_a_small_shard_is_one_piece():
 )
 def test_after_sigterm_a_gather_starts_late_and_only_if_it_can_finish(size, time_left, gathers):
     assert fallback.is_last_chance([size], time_left) == gathers
-
-
-@pytest.mark.parametrize(
-    ("configured", "step_seconds", "advised"), [(100, 0.7, 10), (100, 0.3, 25), (97, 1, 1)]
-)
-def test_the_advised_loop_fits_and_divides_the_present_one(configured, step_seconds, advised):
-    assert loops.advised_steps(configured, step_seconds, shutdown_grace=25) == advised
-
-
-@pytest.mark.parametrize(
-    ("left", "step_seconds", "steps"), [(100, None, 1), (99, 0.3, 25), (5, 0.3, 5), (9, 60, 1)]
-)
-def test_a_shortened_loop_is_an_even_share_of_what_is_left(left, step_seconds, steps):
-    assert loops.next_steps(left, step_seconds, limit=10) == steps

@@ -2,7 +2,6 @@ import pytest
 
 from tfckpt_hooks import CheckpointError, Retention
 from tfckpt_hooks.policy.retention import SaverRetention, Verdict, apply_retention
-from tfckpt_hooks.policy.schedule import SaveClock
 
 
 @pytest.mark.parametrize(
@@ -45,10 +44,11 @@ BEST_TWO = Retention(keep_best=2, metric="loss")
     [
         pytest.param(Retention(2), [], {}, ([6], [2, 4], [1, 3, 5]), id="round"),
         pytest.param(None, [2, 5, 6], {}, ([4, 6], [], [1, 2, 3, 5]), id="timed"),
+        pytest.param(None, [2, 5], {}, ([6], [], [1, 2, 3, 4, 5]), id="timed and passed"),
         pytest.param(
             BEST_TWO, [], {1: 3, 2: NAN, 3: 1, 4: 1, 5: 1}, ([3, 4, 6], [], [1, 2, 5]), id="best"
         ),
-        pytest.param(BEST_TWO, [1, 2], {3: NAN}, ([2, 4, 5, 6], [], [1, 3]), id="unscored"),
+        pytest.param(BEST_TWO, [1, 2], {3: NAN}, ([4, 5, 6], [], [1, 2, 3]), id="unscored"),
         pytest.param(
             BEST_TWO,
             [],
@@ -73,9 +73,3 @@ def test_the_rules_add_to_the_last_one(rules, timed, scores, verdict):
 def test_rules_that_cannot_work_are_refused_by_name(wrong):
     with pytest.raises(CheckpointError, match=next(iter(wrong))):
         Retention(**wrong)
-
-
-def test_a_timed_save_comes_early_enough_to_be_staged_in_time():
-    clock = SaveClock(60)
-    assert next(now for now in range(2, 99, 2) if clock.is_due(now, 0, 10)) == 46
-    assert not SaveClock(None).is_due(10**9, 0, 0)

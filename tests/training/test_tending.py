@@ -22,6 +22,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, Retention, open_run
+from tfckpt_hooks.training.spares import Spares
 
 pytestmark = pytest.mark.tensorflow
 
@@ -79,16 +80,17 @@ def test_timed_and_requested_saves_shift_no_regular_one_even_across_a_restart(fo
     listener = Listener(retire_grace=0)
     train(estimator(folder, every=10, keep=3), listener, 25)
     assert listener.steps("committed") == [20, 25]
-    assert stored_steps(folder) == [10, 13, 20, 25]
+    assert stored_steps(folder) == [10, 20, 25]
     assert "failed. It had reached step 13" in log.text
 
 
 @pytest.mark.every_stack
-def test_on_a_pod_the_loops_fall_back_into_step(tpu, bucket_dir):
+def test_on_a_pod_the_loops_fall_back_into_step(tpu, bucket_dir, monkeypatch):
     listener = Listener(max_loop_time=60)  # Its first loop is one step long.
-    actions = {0: listener.request_save, 1: crash_after(listener)}
+    monkeypatch.setattr(Spares, "after_step", lambda *_: crash_after(listener)())
     with pytest.raises(Crash):
-        pod.train(tpu(listener, loop=4, every=8), 99, actions)
+        pod.train(tpu(listener, loop=4, every=8), 99, {0: listener.request_save})
+    monkeypatch.setattr(Spares, "after_step", lambda *_: None)
     assert pod.train(tpu(Listener(), loop=4, every=8), 18).ends == [4, 8, 12, 16, 18]
     if not tf.__version__.startswith("2.2."):  # Its saver hook notices each save a loop late.
         pod.assert_as_if_unbroken(bucket_dir, [0, 1, 8, 16, 18])

@@ -1,11 +1,16 @@
-"""How many steps a TPU loop may have, given that SIGTERM can save only between two loops."""
+"""How many steps a TPU loop may have, given that a save can fall only between two loops."""
 
 from __future__ import annotations
 
+import collections
 import math
 
+_AUTO_SECONDS = 5.0  # A notice of 15 s then leaves 10 for the save.
+_MOST_OVERHEAD = 0.01
 _SHARE_OF_GRACE = 0.5  # The rest is for the save.
 _HEADROOM = 0.8
+_SINGLE_STEPS = 3
+_GROWTH = 4  # The first steps may be fast only because the input has got ahead.
 
 
 def is_too_long(seconds: float, shutdown_grace: float) -> bool:
@@ -13,16 +18,49 @@ def is_too_long(seconds: float, shutdown_grace: float) -> bool:
 
 
 def advised_time(shutdown_grace: float) -> float:
-    return shutdown_grace * _SHARE_OF_GRACE * _HEADROOM
+    return min(_AUTO_SECONDS, shutdown_grace * _SHARE_OF_GRACE * _HEADROOM) or _AUTO_SECONDS
 
 
 def advised_steps(configured: int, step_seconds: float, shutdown_grace: float) -> int:
-    """A divisor of `configured`, so that loops still end at every step where they do now."""
+    """Returns a divisor of `configured`, so that loops still end wherever they do now."""
     most = min(configured, int(advised_time(shutdown_grace) / step_seconds))
     return next((steps for steps in range(most, 1, -1) if configured % steps == 0), 1)
 
 
-def next_steps(steps_left: int, step_seconds: float | None, limit: float) -> int:
-    """The first of the equal loops, each within `limit`, that make up `steps_left`."""
-    fitting = max(1, int(limit * _HEADROOM / step_seconds)) if step_seconds else 1
-    return math.ceil(steps_left / math.ceil(steps_left / fitting)) if steps_left > 0 else steps_left
+class LoopPlanner:
+    """Cuts loops to `limit` seconds. If it `may_lengthen`, only as far as that costs under 1%.
+
+    It begins with loops of one step. Beside a longer loop, they tell a step's time from what
+    every loop costs to start.
+    """
+
+    def __init__(self, limit: float, may_lengthen: bool) -> None:
+        self._limit = limit
+        self._may_lengthen = may_lengthen
+        self._single_steps: collections.deque[float] = collections.deque(maxlen=_SINGLE_STEPS)
+        self._gaps: collections.deque[float] = collections.deque(maxlen=16)
+        self._step_seconds = self._start_seconds = 0.0
+        self._longest = 1
+
+    def note_loop(self, steps: int, seconds: float, gap: float) -> None:
+        """Takes a loop that did not compile, and the time between it and the one before."""
+        self._gaps.append(gap)
+        self._longest = max(self._longest, steps)
+        if steps == 1:
+            self._single_steps.append(seconds)
+        elif self._single_steps:
+            single = min(self._single_steps)
+            self._start_seconds = max(0, min(single, (single * steps - seconds) / (steps - 1)))
+        self._step_seconds = max(1e-6, (seconds - self._start_seconds) / steps)
+
+    def next_steps(self, steps_left: int) -> int:
+        """Returns the first of the equal loops that make up `steps_left`."""
+        if steps_left <= 1 or len(self._single_steps) < _SINGLE_STEPS:
+            return min(1, steps_left)
+        fitting = int((self._limit * _HEADROOM - self._start_seconds) / self._step_seconds)
+        count = math.ceil(steps_left / max(1, fitting))
+        overhead = self._start_seconds + min(self._gaps)  # The longer gaps hold saves.
+        if self._may_lengthen and overhead:
+            affordable = int(_MOST_OVERHEAD * steps_left * self._step_seconds / overhead)
+            count = min(count, max(1, affordable))
+        return min(math.ceil(steps_left / count), _GROWTH * self._longest)

@@ -86,7 +86,7 @@ def reasons_to_keep(
 
     regular = [step for step in steps if step not in pinned and step not in timed]
     keep(RECENT, regular[-max(0, retention.max_to_keep) :])
-    keep(TIMED, [step for step in steps if step in timed][-1:])
+    keep(TIMED, [step for step in steps[-1:] if step in timed])
     if rules and rules.keep_every_steps:
         keep(ROUND, [step for step in steps if step % rules.keep_every_steps == 0])
     if rules and rules.keep_best:

@@ -12,6 +12,7 @@ from typing import Mapping, Sequence
 from tfckpt_hooks.errors import SettingError
 
 MIB, GIB = 2**20, 2**30
+AUTO = "auto"
 _LONGEST_WAIT = 1e9  # 31 years. A thread cannot wait for much longer.
 
 _SIZES = {
@@ -46,6 +47,15 @@ def parse_seconds(value: object, setting: str, *, zero: bool = False) -> float:
         value = value.total_seconds()
     wanted = 'a time in seconds, such as 90 or "15m"'
     return min(_parse(value, _TIMES, setting, wanted, zero=zero), _LONGEST_WAIT)
+
+
+def parse_seconds_or_auto(value: object, setting: str) -> float | str | None:
+    if isinstance(value, str) and value.strip().lower() == AUTO:
+        return AUTO
+    try:
+        return None if value is None else parse_seconds(value, setting)
+    except SettingError as error:
+        raise SettingError(f'{error} It may also be "auto", or None to turn it off.') from None
 
 
 def parse_number(value: object, setting: str, *, per_second: bool = False) -> float:

@@ -56,6 +56,11 @@ class BackgroundPublisher:
     def waiting_for_room(self) -> bool:
         return self._stager.waiting_for_room
 
+    @property
+    def commit_seconds(self) -> float | None:
+        """The time from the latest checkpoint's snapshot to its commit, if this job made both."""
+        return self._commits.commit_seconds
+
     def look(self, basename: str | None = None) -> Outlook:
         """Before the first `recover`. It takes nothing over, and waits out any outage."""
         self._has_looked = True

@@ -31,6 +31,7 @@ class CommitLoop:
     def __post_init__(self) -> None:
         self.on_lost: Callable[[int], None] = lambda step: None
         self._committing, self._cleaning = Turns(self._clock), Turns(self._clock)
+        self.commit_seconds: float | None = None
         self._has_spent_parts = False
         self._staged_before_loss: float = math.inf
 
@@ -72,6 +73,8 @@ class CommitLoop:
         try:
             self._publisher.publish(staged)
             self._staged_before_loss = math.inf
+            if staged.save.step == self._publisher.committed_step:
+                self.commit_seconds = max(0.0, self._clock.time() - staged.save.time)
         except Superseded:
             return
         except CheckpointLost as loss:

@@ -38,6 +38,7 @@ class StagingRequest(NamedTuple):
     fill: Callable[[PendingCheckpoint], bool]  # Returns whether the weights are finite.
     check: Callable[[], None]  # Raises once it can no longer be staged.
     extra: Extra | None = None
+    needs_room_for_shards: bool = True
 
 
 class Stager:
@@ -110,7 +111,9 @@ class Stager:
             self._uploader.start(save, file)
 
     def _reserve(self, request: StagingRequest, size: int, to_follow: int = 0) -> None:
-        reserve = functools.partial(self._queue.try_reserve, size, to_follow)
+        whole = request.tensor_bytes + request.other_bytes
+        is_essential = not (request.needs_room_for_shards or self._queue.could_hold(whole))
+        reserve = functools.partial(self._queue.try_reserve, size, to_follow, is_essential)
         if not reserve():
             self._wait_for_room(request, self._room_limit(request), reserve)
 

@@ -132,9 +132,9 @@ class StageQueue:
         listed = ", ".join(str(staged.save.step) for staged in steps or self.steps)
         return f"Staged in {self._stage.folder} and not committed: {listed}"
 
-    def try_reserve(self, size: int, to_follow: int = 0) -> bool:
+    def try_reserve(self, size: int, to_follow: int = 0, is_essential: bool = False) -> bool:
         with self._lock:
-            while self._room() < size:
+            while self._room(is_essential=is_essential) < size:
                 if not self.drop_one(size + to_follow):
                     return False
             self._reserved += size
@@ -168,12 +168,15 @@ class StageQueue:
         self._events.tell("dropped", message, step=step)
         return True
 
-    def require_room_for(self, size: int) -> None:
-        """Raises unless an empty stage could hold `size` bytes."""
-        if self._room() + self.staged_bytes - self.aside_bytes < size:
+    def could_hold(self, size: int, is_essential: bool = False) -> bool:
+        """Whether `size` bytes would fit once the queue is empty."""
+        return self._room(is_essential=is_essential) + self.staged_bytes - self.aside_bytes >= size
+
+    def require_room_for(self, size: int, is_essential: bool = False, remedy: str = "") -> None:
+        if not self.could_hold(size, is_essential):
             raise CheckpointError(
                 f"A checkpoint needs {format_size(size)}, but {self.describe_room()}. "
-                "Free some space, or change staging_dir or max_staged_bytes."
+                f"Free some space, or change staging_dir or max_staged_bytes.{remedy}"
             )
 
     def room(self) -> int:
@@ -191,6 +194,8 @@ class StageQueue:
             f"of {format_size(total)}, and {rule}"
         )
 
-    def _room(self, unwritten: int = 0) -> int:
+    def _room(self, unwritten: int = 0, is_essential: bool = False) -> int:
+        """What `is_essential`, as an index is, may take from the share that is left free."""
         free, total = self._stage.space()
+        total = 0 if is_essential else total
         return room_left(self._max_bytes, self.staged_bytes, free - unwritten, total)

@@ -19,6 +19,7 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.status import StatusBoard, Steps
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
@@ -29,6 +30,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
 
     _loop: TrainingLoop
     _saver: SnapshotSaver
+    _spares: Spares
     _sessions: Sessions
     _host_summaries: HostSummaries
     _neighbours: Neighbours
@@ -72,15 +74,18 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._host_summaries.fetch_if_due(session, self._saver.last_step)
         dead_feed = self._sessions.dead_feed
         if dead_feed and not run_context.stop_requested:
-            self.save_and_stage(session)
+            self.save(session, timed=True)
+            self._saver.wait_until_staged()
             raise dead_feed
+        if not run_context.stop_requested:
+            self._spares.after_step(session)
 
     def save(self, session: Any, timed: bool = False) -> bool:
         """Out of turn, unless this step is saved already. Returns whether a listener says stop."""
-        step, regular = session.run(self._loop.global_step), self._loop.last_regular_save
+        step = session.run(self._loop.global_step)
         if step == self._saver.last_step:
             return False
-        self._saver.extra = Extra(self._steps.first if regular is None else regular, timed)
+        self._saver.extra = Extra(self._loop.last_regular_save(self._steps.first), timed)
         try:
             return self._loop.save_now(session, step)
         finally:
@@ -117,13 +122,13 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 )
 
     def save_if_ours(
-        self, session: Any, path: Any, global_step: Any, digits: int, stock: Callable[[bool], str]
+        self, session: Any, path: Any, global_step: Any, stock: Callable[[bool], str]
     ) -> str | None:
         """Stands in for `Saver.save`. Returns None to leave it to TensorFlow."""
         if global_step is None or not self._neighbours.is_our_prefix(os.fsdecode(path)):
             return None
         step = int(session.run(global_step) if tf.is_tensor(global_step) else global_step)
-        prefix = f"{self._loop.basename}-{step:0{digits}d}"
+        prefix = self._loop.prefix_of(step)
         is_direct = self._announced_in is not session and self._neighbours.is_called_by_the_user()
         # Its weights may differ from those saved under this step, as after averaging.
         if is_direct and (

@@ -81,7 +81,12 @@ class TrainingJob:
             connection.single_attempts, clock, lambda: parts.publisher.committed_step
         )
         self.request_save = self._requests.request
-        self._sigterm = SigtermHandler(settings.shutdown_grace, clock, self._report_losses)
+        self._sigterm = SigtermHandler(
+            settings.shutdown_grace,
+            clock,
+            self._report_losses,
+            _describe_stakes=self._describe_risk,
+        )
         attempts.warn_if_tensorflow_cannot_pay(project)
         self._closing = contextlib.ExitStack()
         self._closing.enter_context(self._sigterm.installed())
@@ -266,6 +271,9 @@ class TrainingJob:
         if self._board:
             self._board.record()
         self._sender.send(limit)
+
+    def _describe_risk(self) -> str:
+        return self._board.describe_risk() if self._board else ""
 
     def _report_losses(self) -> None:
         """At an exit after SIGTERM. It may be called while every other thread hangs."""

@@ -47,9 +47,11 @@ class StagedCheckpointListener:
         retry: A RetryPolicy.
         rate: A RateLimit.
         max_loop_time: Shortens a TPU's loops to this time, so that SIGTERM finds the end of one.
+            "auto" is about 5 s, or more where that would cost over 1%. None leaves them alone.
         after_save: What another listener's `after_save` waits for: "committed" or "snapshot".
         on_nonfinite: For weights that have become NaN or infinite: "stop" or "commit".
-        save_every: Also saves when this time has passed, and keeps only the newest such checkpoint.
+        save_every: Also commits a checkpoint this often, and keeps it until the next. "auto" is 10
+            minutes, unless that would call your own saving listeners. None turns it off.
         retention: A Retention.
     """
 
@@ -72,10 +74,10 @@ class StagedCheckpointListener:
         on_event: Callable[[CheckpointEvent], object] | None = None,
         retry: RetryPolicy | None = None,
         rate: RateLimit | None = None,
-        max_loop_time: float | str | None = None,
+        max_loop_time: float | str | None = "auto",
         after_save: str = "committed",
         on_nonfinite: str = "stop",
-        save_every: float | str | None = None,
+        save_every: float | str | None = "auto",
         retention: Retention | None = None,
     ) -> None:
         _require(user_project, "user_project", isinstance(user_project, str), "a project id")
@@ -83,12 +85,8 @@ class StagedCheckpointListener:
         _require(retry, "retry", isinstance(retry, RetryPolicy), "a RetryPolicy(...)")
         _require(rate, "rate", isinstance(rate, RateLimit), "a RateLimit(...)")
         _require(retention, "retention", isinstance(retention, Retention), "a Retention(...)")
-        if save_every is not None:
-            save_every = units.parse_seconds(save_every, "save_every")
         if max_staged_bytes is not None:
             max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
-        if max_loop_time is not None:
-            max_loop_time = units.parse_seconds(max_loop_time, "max_loop_time")
         retry, rate = retry or RetryPolicy(), rate or RateLimit()
         require_progress(rate, retry.deadline)
         self._settings = Settings(
@@ -97,7 +95,7 @@ class StagedCheckpointListener:
             shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
             save_graph=units.parse_flag(save_graph, "save_graph"),
             after_save=units.parse_choice(after_save, "after_save", ("committed", "snapshot")),
-            max_loop_time=max_loop_time,
+            max_loop_time=units.parse_seconds_or_auto(max_loop_time, "max_loop_time"),
             staging_dir=parse_staging_dir(staging_dir),
             retry=retry,
             rate=rate,
@@ -107,7 +105,7 @@ class StagedCheckpointListener:
             user_project=user_project,
             on_event=on_event,
             on_nonfinite=units.parse_choice(on_nonfinite, "on_nonfinite", ("stop", "commit")),
-            save_every=save_every,
+            save_every=units.parse_seconds_or_auto(save_every, "save_every"),
             retention=retention or Retention(),
         )
         self._job: TrainingJob | None = None

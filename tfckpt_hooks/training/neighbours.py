@@ -60,6 +60,12 @@ class Neighbours:
     def path_of(self, prefix: str) -> str:
         return f"{self._location}/{prefix}"
 
+    def called_at_each_save(self) -> list[str]:
+        """Returns the names of the user's code that a save out of turn would run once more."""
+        listeners = (type(one).__name__ for one in self._loop.users_listeners)
+        names = ("train_and_evaluate" if "ListenerForEvaluate" in n else n for n in listeners)
+        return [*names, *other_savers.overriding_class(self._loop.saver_hook)]
+
     def before_their_after_save(self) -> None:
         subclass = other_savers.overriding_class(self._loop.saver_hook)
         self._wait_for([*_acting(self._loop.other_listeners), *subclass])

@@ -70,13 +70,25 @@ class RunWatch:
         self._silent: list[str] = []
         self._silence: StallLimit | None = None
 
-    def note_dead_feed(self, feed: str, error: Exception) -> None:
-        """TPUEstimator expects the step to fail of the same cause, which it need not."""
-        if self.dead_feed is None:
-            cause = f"The TPU's {feed} thread has died of {brief(error)}"
-            logger.warning("%s. Training goes on in a new session.", cause.rstrip("."))
-            self.dead_feed = tf.errors.AbortedError(None, None, cause)
-            self._unfed_since = self._clock.monotonic()
+    def note_dead_feed(
+        self, feed: str, error: Exception, refill: Callable[[], None] | None = None
+    ) -> None:
+        """TPUEstimator expects the step to fail of the same cause, which it need not.
+
+        The loop is given up, unless `refill` brings it the batches that it lacks.
+        """
+        if self.dead_feed is not None:
+            self._give_the_loop_up()
+            return
+        cause = f"The TPU's {feed} thread has died of {brief(error)}"
+        later = "The loop ends once the data can be read, and training" if refill else "Training"
+        logger.warning("%s. %s goes on in a new session.", cause.rstrip("."), later)
+        self.dead_feed = tf.errors.AbortedError(None, None, cause)
+        if refill:
+            refilling = in_background(self._clock, "refill", refill)
+            refilling.add_done_callback(self._note_refill)
+        else:
+            self._give_the_loop_up()
 
     def outlive(self, task: Callable[[], T], is_saving: Callable[[], bool]) -> T:
         """Runs it on a thread that can be left behind. `is_saving` may raise to end the wait."""
@@ -92,6 +104,13 @@ class RunWatch:
             if not self._silent_hosts():
                 return
         self._clock.check()
+
+    def _note_refill(self, refill: Future[None]) -> None:
+        if refill.exception():
+            self._give_the_loop_up()
+
+    def _give_the_loop_up(self) -> None:
+        self._unfed_since = min(self._unfed_since, self._clock.monotonic())
 
     def _check(self, started: float, saving: bool) -> None:
         """Call while a run that began at `started` goes on. A save has a watch of its own."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import random
 from typing import Any, Callable
 
@@ -18,16 +19,18 @@ from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop
+from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.patches.session import SessionGuard
-from tfckpt_hooks.training.restoring.attempts import require_step, restore
+from tfckpt_hooks.training.restoring.attempts import read_patiently, require_step, restore
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.routes.choice import is_remote
 from tfckpt_hooks.training.run_watch import RollCall, RunWatch
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.status import Steps
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
-from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
 from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 
@@ -71,6 +74,7 @@ class Sessions:
     _loop: TrainingLoop
     _graph: SnapshotGraph
     _saver: SnapshotSaver
+    _spares: Spares
     _host_summaries: HostSummaries
     _tpu_loops: TpuLoops | None
     _steps: Steps
@@ -85,6 +89,7 @@ class Sessions:
         self.is_on_tpu = self._tpu_loops is not None
         self._clock, self._retry = self._connection.clock, self._connection.retry
         self._rebuilds = Rebuilds(self._retry, self._clock, self._connection.rng)
+        self._saves_input = bool(InputHook.among(self._loop.hooks))
         self._recovery = Recovery()
         self._guard: SessionGuard | None = None
         self._watch: RunWatch | None = None
@@ -113,9 +118,9 @@ class Sessions:
         silent_hosts = RollCall(clock, loop.addresses).silent_hosts if remote else list
         if remote or self.is_on_tpu:
             self._watch = RunWatch(silent_hosts, clock, self._retry.deadline)
-        overwrites, idle_limit = self._graph.is_overwritten_by, self._idle_limit
+        overwrites, limit = self._graph.is_overwritten_by, self._idle_limit
         self._guard = SessionGuard(
-            session, saver, clock, idle_limit, overwrites, self._watch, self._before_close
+            session, saver, self._spares, clock, limit, overwrites, self._watch, self._before_close
         )
         self._steps.current = self._steps.first = int(session.run(loop.global_step))
         require_step(start, self._steps.first, shared_workers=remote)
@@ -125,6 +130,13 @@ class Sessions:
         return session
 
     def restore_inputs(self, session: Any) -> None:
+        if self._steps.furthest and not self._saves_input:
+            logger.warning(
+                "The new session goes on from step %d, but reads its data from the beginning "
+                "again, as with stock TensorFlow. To have the data go on where it was, set T5's "
+                "utils.run.checkpoint_input_pipeline=True, or add a CheckpointInputPipelineHook.",
+                self._steps.first,
+            )
         for pipeline in self._graph.input_pipelines:
             pipeline.restore(session, self._steps.first, self._connection, self._reader)
 
@@ -147,7 +159,10 @@ class Sessions:
         if self._guard is None or not self._guard.is_guarding(session):
             return True  # Closing its session is what ended the thread.
         if self._watch and isinstance(error, PREEMPTION_ERRORS):
-            self._watch.note_dead_feed(feed, error)
+            # A saved input must go on in its order, which only an earlier checkpoint can give.
+            may_refill = feed == "infeed" and is_from_bucket(error) and not self._saves_input
+            refill = functools.partial(self._refill, session) if may_refill else None
+            self._watch.note_dead_feed(feed, error, refill)
         return False
 
     def close(self) -> None:
@@ -159,6 +174,16 @@ class Sessions:
     def close_and_pause(self) -> None:
         self.close()
         self._rebuilds.pause(self._steps.furthest, self.dead_feed)
+
+    def _refill(self, session: Any) -> None:
+        """Lets the starved loop end, since the weights cannot be read before that."""
+        hooks, steps, guard = self._loop.hooks, self._steps, self._guard
+
+        def is_wanted() -> bool:
+            return self._guard is guard and steps.running > 0
+
+        feed = functools.partial(tpu.feed_from_the_beginning, hooks, session, is_wanted)
+        read_patiently(self._connection, "read the training data", feed)
 
     def _before_close(self, session: Any) -> None:
         for other in tpu.heartbeat_sessions(self._loop.hooks):

@@ -24,8 +24,8 @@ class Settings(NamedTuple):
     on_event: Callable[[CheckpointEvent], object] | None
     retry: RetryPolicy
     rate: RateLimit
-    max_loop_time: float | None
+    max_loop_time: float | str | None
     after_save: str
     on_nonfinite: str
-    save_every: float | None
+    save_every: float | str | None
     retention: Retention

@@ -1,9 +1,13 @@
-"""SIGTERM: note it, let training save at its next step, and be gone when the grace is over."""
+"""SIGTERM: note it, let training save at its next step, and be gone when the grace is over.
+
+SIGHUP does the same, since at a shutdown systemd sends a login session both at once.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import signal
 import threading
@@ -15,7 +19,7 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import wait_until
-from tfckpt_hooks.training.patches.teardown import skip_unsafe_teardown
+from tfckpt_hooks.training.patches.teardown import prepare_exit
 
 EXIT_STATUS = 128 + signal.SIGTERM
 _UNWIND_SECONDS = 3.0
@@ -32,21 +36,23 @@ class SigtermHandler:
     _clock: Clock
     _report_losses: Callable[[], None]
     _exit_now: Callable[[int], object] = os._exit
+    _describe_stakes: Callable[[], str] = str
 
     def __post_init__(self) -> None:
         self.requested = False
-        self._is_over = False
-        self._previous: Any = None
+        self.is_over = False
+        self._name = signal.SIGTERM.name  # Of the first to come.
+        self._previous: dict[int, Any] = {}
+        self._deaf_until = -math.inf
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """At its end it hands SIGTERM back, and concludes."""
-        self._previous = signal.getsignal(signal.SIGTERM)
+        """At its end it hands the signals back, and concludes."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.conclude)
             if threading.current_thread() is not threading.main_thread():
                 logger.warning("train() is not on the main thread, so SIGTERM will not save.")
-            elif self._previous not in (signal.SIG_IGN, None):
+            else:
                 self._install()
                 undo.callback(self._stop_watching)
             yield
@@ -55,11 +61,15 @@ class SigtermHandler:
         """From the signal until `conclude`, or else the forced exit."""
         clock, grace = self._clock, format_seconds(self._grace)
         self.requested = True
-        logger.warning("SIGTERM: saving at the next step, and exiting within %s.", grace)
         clock.hurry(self._grace)
-        if not wait_until(clock, lambda: self._is_over, self._grace):
+        # The stakes come first, since the power may go before the grace is over.
+        logger.warning(
+            "%s: saving at the next step, and exiting within %s.%s",
+            *(self._name, grace, self._describe_stakes()),
+        )
+        if not wait_until(clock, lambda: self.is_over, self._grace):
             clock.cancel()
-            if not wait_until(clock, lambda: self._is_over, _UNWIND_SECONDS):
+            if not wait_until(clock, lambda: self.is_over, _UNWIND_SECONDS):
                 logger.error("SIGTERM: the training step did not end within %s. Exiting.", grace)
                 try:
                     self._report_losses()
@@ -71,60 +81,74 @@ class SigtermHandler:
         self._end()
         if self.requested:
             self._report_losses()
-            if callable(self._previous):
+            earlier = self._previous.get(signal.SIGTERM)
+            if callable(earlier):
                 with contextlib.suppress(SystemExit):  # It may say 0, and the job is not done.
-                    self._previous(signal.SIGTERM, None)
+                    earlier(signal.SIGTERM, None)
             raise SystemExit(EXIT_STATUS)
 
     def _end(self) -> None:
-        self._is_over = True
+        self.is_over = True
         self._clock.wake()
 
     def _install(self) -> None:
+        for lingering in [handler for handler in reversed(_installed) if handler.is_over]:
+            lingering._uninstall()
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._write_end, False)
         self._previous_wakeup = signal.set_wakeup_fd(self._write_end, warn_on_full_buffer=False)
         if self._previous_wakeup != -1:  # An event loop needs it more.
             signal.set_wakeup_fd(self._previous_wakeup)
-        signal.signal(signal.SIGTERM, self._handle)
+        if signal.getsignal(signal.SIGTERM) not in (signal.SIG_IGN, None):
+            self._previous[signal.SIGTERM] = signal.signal(signal.SIGTERM, self._handle)
+        # A user's handler for this one may mean something else, such as "read the config again".
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:
+            self._previous[signal.SIGHUP] = signal.signal(signal.SIGHUP, self._handle)
         _installed.append(self)
         self._watcher = in_background(self._clock, "sigterm", self._watch)
 
     def _uninstall(self) -> None:
-        signal.set_wakeup_fd(self._previous_wakeup)
-        if signal.getsignal(signal.SIGTERM) == self._handle:
-            signal.signal(signal.SIGTERM, self._previous)
+        if not self.is_over:
+            signal.set_wakeup_fd(self._previous_wakeup)
+        for number, previous in self._previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, previous)
         _installed.remove(self)
 
     def _stop_watching(self) -> None:
+        """After a signal the handler lingers, so that a second does not cut the exit short."""
         self._end()
         if self.requested:
-            skip_unsafe_teardown(EXIT_STATUS, self._clock, self._grace + _UNWIND_SECONDS)
+            self._deaf_until = self._clock.monotonic() + self._grace + _UNWIND_SECONDS
+            prepare_exit(EXIT_STATUS, self._clock, self._deaf_until, list(self._previous))
         if self in _installed:
             with contextlib.suppress(ValueError):  # Not the main thread, so the handler must stay.
-                self._uninstall()
+                signal.set_wakeup_fd(self._previous_wakeup)
+                if not self.requested:
+                    self._uninstall()
                 os.write(self._write_end, _STOP)
                 wait_until(self._clock, self._watcher.done, 1)
                 os.close(self._read_end)
                 os.close(self._write_end)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._is_over:  # Reached through a later handler that chains to this one.
-            if not callable(self._previous):
+        if not self.is_over:
+            self.requested = True
+            with contextlib.suppress(BlockingIOError):
+                os.write(self._write_end, bytes([number]))
+        elif self._clock.monotonic() >= self._deaf_until:  # The program has gone on without us.
+            if not callable(self._previous[number]):
                 raise SystemExit(EXIT_STATUS)
-            self._previous(number, frame)
-            return
-        self.requested = True
-        with contextlib.suppress(BlockingIOError):
-            os.write(self._write_end, bytes([number]))
+            self._previous[number](number, frame)
 
     def _watch(self) -> None:
-        while not self._is_over:
-            heard = os.read(self._read_end, 64)
-            # A handler installed after ours has taken the signal over, unless it calls ours.
-            ours = self.requested or signal.getsignal(signal.SIGTERM) == self._handle
-            if signal.SIGTERM in heard and ours:
-                self.count_down()
+        while not self.is_over:
+            for number in os.read(self._read_end, 64):
+                # A handler installed after ours has taken the signal over, unless it calls ours.
+                ours = number in self._previous and not self.is_over
+                if ours and (self.requested or signal.getsignal(number) == self._handle):
+                    self._name = signal.Signals(number).name
+                    self.count_down()
 
 
 def _forget_in_child() -> None:

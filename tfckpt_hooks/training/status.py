@@ -62,6 +62,14 @@ class StatusBoard:
             self._committed, self._recorded = committed, now
             self.record()
 
+    def describe_risk(self) -> str:
+        """Says what is lost if the machine goes now. It asks neither the bucket nor the disk."""
+        steps, committed = self._steps, self._background.status().committed_step
+        safe, last = max(steps.first, committed or 0), steps.current + steps.running
+        if last <= safe:
+            return " No step is at risk."
+        return f" Steps {safe + 1} to {last} are at risk until that is committed."
+
     def report_unsaved_steps(self) -> None:
         steps, committed = self._steps, self._background.status().committed_step
         staged = (staged.save.step for staged in self._background.surviving_steps())

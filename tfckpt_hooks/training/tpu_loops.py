@@ -1,4 +1,4 @@
-"""Times the TPU's loops, and shortens them or warns if SIGTERM would find no end of one."""
+"""Times the TPU's loops, and cuts them into pieces so that SIGTERM finds the end of one."""
 
 from __future__ import annotations
 
@@ -10,41 +10,46 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
-from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.policy.units import AUTO, format_seconds, some_of
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.patches import tpu
-from tfckpt_hooks.training.patches.loop import TrainingLoop
+from tfckpt_hooks.training.patches.cut_loops import LoopInputs, showing_whole_loops
+from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.tpu import LoopSetter
 from tfckpt_hooks.training.status import Steps
 
 
 @dataclasses.dataclass(eq=False)
 class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
-    """Must be the first hook, so that no other hook's work is taken for part of a loop."""
+    """Must be the first hook. A *whole* loop is one that TPUEstimator would have run."""
 
     _loop: TrainingLoop
     _setter: LoopSetter
     _steps: Steps
     _clock: Clock
-    _max_loop_time: float | None
+    _max_loop_time: float | str | None
     _grace: float
 
     def __post_init__(self) -> None:
         self._occasional = tpu.fetched_now_and_then(self._loop.hooks)
+        self._inputs = LoopInputs(self._setter.variable)
+        self._planner = self._make_planner()
         self._warned = False
         self._next_steps = 0
-        self._steps_left = 0  # After the next loop, of the one that TPUEstimator would have run.
-        self._cut_short = False
+        self._steps_done = self._steps_left = 0  # Of the whole loop, before and after the next.
         self._done_of_first = 0  # Of that loop, by the job that saved in the middle of it.
+        self._is_first = self._is_last = True  # Of the pieces of a whole loop, the running one.
         self._started = 0.0
-        self._step_seconds: float | None = None
+        self._ended: float | None = None  # None until the session's first loop, which compiles.
+        self._last_seconds = 0.0
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
+        with adding_our_ops():
+            self._inputs.hold_the_step_still()
+        whole = showing_whole_loops(self._loop.hooks, lambda: self._is_first, lambda: self._is_last)
         self._loop.add_hook(self, first=True)
-        # The saver hook saves at the first loop end that is late enough, so it sees no new ones.
-        saving = self._loop.saving_only_while(self._ends_as_stock)
-        with self._setter.deciding(self._choose), saving, self._loop.sharing_readiness_checks():
+        with self._setter.deciding(self._choose), whole, self._loop.sharing_readiness_checks():
             yield
 
     def share_reads(self, session: Any) -> None:
@@ -55,52 +60,66 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._done_of_first = steps_since_save % (self._setter.configured or 1)
 
     def after_create_session(self, session: Any, coord: object) -> None:
-        self._steps_left, self._steps.running, self._step_seconds = 0, 0, None
+        self._steps_left, self._steps.running, self._ended, self._is_last = 0, 0, None, True
 
     def before_run(self, run_context: Any) -> Any:
-        self._steps.running, self._cut_short = self._next_steps, self._steps_left > 0
-        self._started = self._clock.monotonic()
-        return tf.train.SessionRunArgs(self._occasional)
+        self._is_first, self._is_last = self._is_last, self._steps_left == 0
+        self._steps.running, self._started = self._next_steps, self._clock.monotonic()
+        return tf.train.SessionRunArgs(self._occasional, self._inputs.feed(self._steps_done))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         steps, self._steps.running = max(1, self._steps.running), 0
-        before = self._step_seconds
-        self._step_seconds = (self._clock.monotonic() - self._started) / steps
-        # The first loop compiles, and either may wait for a graph pass, so the faster one counts.
-        if before is not None and not self._warned:
-            self._warn_if_too_long(steps, min(before, self._step_seconds))
+        before, self._ended = self._ended, self._clock.monotonic()
+        seconds = self._ended - self._started
+        if before is not None:
+            if self._planner:
+                self._planner.note_loop(steps, seconds, self._started - before)
+            # One loop may have waited for its input, or for a pass over the graph.
+            self._warn_if_too_long(steps, min(seconds, self._last_seconds))
+        self._last_seconds = seconds
 
-    def _ends_as_stock(self) -> bool:
-        return not self._cut_short
+    def _make_planner(self) -> loops.LoopPlanner | None:
+        limit = self._max_loop_time
+        if limit is None:
+            return None
+        if self._inputs.others:
+            logger.warning(
+                "max_loop_time is off: the graph computes %s once for each loop, so shorter loops "
+                "would give other weights.",
+                some_of(self._inputs.others, 3),
+            )
+            return None
+        seconds = loops.advised_time(self._grace) if limit == AUTO else float(limit)
+        return loops.LoopPlanner(seconds, may_lengthen=limit == AUTO)
 
     def _choose(self, stock: Callable[[], int]) -> int:
-        steps = left = self._steps_left or stock()
-        if self._done_of_first and self._setter.configured:
-            steps = left = min(left, self._setter.configured - self._done_of_first)
-            self._done_of_first = 0
-        if self._max_loop_time is not None:
-            steps = loops.next_steps(left, self._step_seconds, self._max_loop_time)
+        if self._steps_left:
+            left, self._steps_done = self._steps_left, self._steps_done + self._next_steps
+        else:
+            left, self._steps_done, self._done_of_first = stock(), self._done_of_first, 0
+            if self._setter.configured:
+                left = min(left, self._setter.configured - self._steps_done)
+        self._next_steps = self._planner.next_steps(left) if self._planner else left
         # Loops that are given as a time end at no particular steps.
-        self._next_steps, self._steps_left = steps, left - steps if self._setter.configured else 0
-        return steps
+        self._steps_left = left - self._next_steps if self._setter.configured else 0
+        return self._next_steps
 
-    def _warn_if_too_long(self, steps: int, step_seconds: float) -> None:
-        if not loops.is_too_long(steps * step_seconds, self._grace):
+    def _warn_if_too_long(self, steps: int, seconds: float) -> None:
+        if self._warned or not loops.is_too_long(seconds, self._grace):
             return
-        self._warned = True
+        self._warned, step_seconds = True, seconds / steps
         remedy = f'Set max_loop_time="{loops.advised_time(self._grace):g}s"'
         if loops.is_too_long(step_seconds, self._grace):
             remedy = "Even one step is too long, so raise shutdown_grace if the machine allows"
-        elif self._max_loop_time is None:
-            fitting = loops.advised_steps(
-                self._setter.configured or steps, step_seconds, self._grace
-            )
-            remedy += f", or iterations_per_loop={fitting}"
+        elif self._planner is None:
+            configured = self._setter.configured or steps
+            fitting = loops.advised_steps(configured, step_seconds, self._grace)
+            either = "Set" if self._inputs.others else f"{remedy}, or"
+            remedy = f"{either} iterations_per_loop={fitting}"
+        elif self._max_loop_time == AUTO:
+            remedy = f"Shorter loops would cost over 1% of the throughput. {remedy} to have them"
         logger.warning(
             "A loop of %d steps takes %s. SIGTERM can save only between loops, and shutdown_grace "
-            "is %s, so a preemption may cost every step since the last save. %s.",
-            steps,
-            format_seconds(steps * step_seconds),
-            format_seconds(self._grace),
-            remedy,
+            "is %s, so a preemption may cost several loops. %s.",
+            *(steps, format_seconds(seconds), format_seconds(self._grace), remedy),
         )

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from typing import Callable, Iterator
 
+import tensorflow.compat.v1 as tf
+
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.policy.retention import SaverRetention
-from tfckpt_hooks.policy.schedule import SaveClock
-from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.policy.schedule import AUTO_SAVE_SECONDS, SaveClock
+from tfckpt_hooks.policy.units import AUTO, format_size
 from tfckpt_hooks.publish.background import Publishing
+from tfckpt_hooks.publish.outage import OutageWatch
 from tfckpt_hooks.publish.save_requests import SaveRequests
-from tfckpt_hooks.runtime.threads import repeating
+from tfckpt_hooks.runtime.threads import in_background, repeating
+from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
@@ -31,12 +37,14 @@ from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.snapshot.stalls import StallDetector
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
+from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.status import StatusBoard, Steps
 from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 _TICK = 0.5
+_GRAPH_BYTES_PER_OP = 1024
 
 
 @contextlib.contextmanager
@@ -72,7 +80,8 @@ def install(
         saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)
         placer = plan.Placer(is_remote(loop.target), loop.master_task)
         sizes, to_bucket, rate = placer.host_sizes(saved), bool(location.bucket), settings.rate
-        route_name, reason = choose_route(settings.route, loop.target, sizes, to_bucket, rate)
+        fits = queue.could_hold(_with_records(sum(sizes)))
+        route_name, reason = choose_route(settings.route, loop.target, sizes, to_bucket, rate, fits)
         with adding_our_ops():
             graph = SnapshotGraph(
                 placer,
@@ -84,10 +93,12 @@ def install(
                 meta_graph,
                 settings.on_nonfinite == "stop",
             )
-            route = build_route(route_name, graph, settings.rate, connection, reader, health)
+            route = build_route(
+                route_name, graph, rate, connection, reader, health, queue.could_hold
+            )
             switchboard = graph.board if graph.is_cheap_to_call else Switchboard()
             host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
-        queue.require_room_for(graph.tensor_bytes + graph.other_bytes)
+        _check_room(queue, graph, route_name, to_bucket)
         kept = stock_saver.saver_def
         rules, hours = settings.retention, kept.keep_checkpoint_every_n_hours
         publisher.retention = SaverRetention(max(0, kept.max_to_keep), hours * 3600, rules)
@@ -110,10 +121,19 @@ def install(
         if setter:
             tpu_loops = TpuLoops(loop, setter, steps, clock, settings.max_loop_time, grace)
             undo.enter_context(tpu_loops.installed())
+        outage = OutageWatch(connection)
+        if to_bucket:
+            in_background(clock, "outage", outage.run)
+
+        def has_room() -> bool:
+            return queue.room() >= graph.tensor_bytes + graph.other_bytes
+
+        spares = Spares(loop, graph, saver, steps, outage, clock, has_room, setter is not None)
         sessions = Sessions(
             loop,
             graph,
             saver,
+            spares,
             host_summaries,
             tpu_loops,
             steps,
@@ -123,10 +143,18 @@ def install(
             health,
             grace,
         )
-        schedule = SaveClock(settings.save_every)
+        schedule = SaveClock(_save_interval(settings.save_every, loop, neighbours))
+
+        def is_time_to_save() -> bool:
+            seconds = background.commit_seconds or graph.tensor_bytes / SLOWEST_SOUND_SPEED
+            is_due = schedule.is_due(clock.monotonic(), saver.saved_at, seconds)
+            # It must not push a regular checkpoint out of the stage, or make one wait.
+            return is_due and (not queue.steps or has_room())
+
         hook = CheckpointHook(
             loop,
             saver,
+            spares,
             sessions,
             host_summaries,
             neighbours,
@@ -135,7 +163,7 @@ def install(
             health,
             sigterm,
             requests,
-            lambda: schedule.is_due(clock.monotonic(), saver.saved_at, saver.staging_seconds),
+            is_time_to_save,
             rules.keep_every_steps,
         )
         undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
@@ -159,3 +187,41 @@ def install(
         undo.callback(sessions.close)
         loop.add_hook(hook)
         yield hook, sessions, saver, board, neighbours
+
+
+def _with_records(tensor_bytes: int) -> int:
+    """Returns a generous guess at a checkpoint's size, before its graph is serialised."""
+    return tensor_bytes + _GRAPH_BYTES_PER_OP * int(tf.get_default_graph().version) + 64 * 1024
+
+
+def _check_room(queue: StageQueue, graph: SnapshotGraph, route: str, to_bucket: bool) -> None:
+    size = graph.tensor_bytes + graph.other_bytes
+    if route != "direct":
+        remedy = ' Or set route="direct", which needs no room for the weights.'
+        queue.require_room_for(size, remedy=remedy if to_bucket else "")
+    elif not queue.could_hold(size):
+        queue.require_room_for(graph.other_bytes, is_essential=True)
+        logger.warning(
+            "A checkpoint needs %s, but %s. So the hosts write each one straight to the bucket. "
+            "That gives up the stage's help in an outage: a snapshot then waits in memory, where "
+            "a kill loses it, and training pauses at the next save. A larger stage mends that.",
+            *(format_size(size), queue.describe_room()),
+        )
+
+
+def _save_interval(
+    setting: float | str | None, loop: TrainingLoop, neighbours: Neighbours
+) -> float | None:
+    if setting != AUTO:
+        return None if setting is None else float(setting)
+    if (loop.save_seconds or math.inf) <= AUTO_SAVE_SECONDS:
+        return None
+    theirs = neighbours.called_at_each_save()
+    if not theirs:
+        return AUTO_SAVE_SECONDS
+    logger.warning(
+        'save_every="auto" is off, since more saves would call %s more often. A lost machine costs '
+        'all steps since the last regular save. If more calls do no harm, set save_every="10m".',
+        ", ".join(theirs),
+    )
+    return None

@@ -24,7 +24,9 @@ def main(
     hooks = [Report()]
     if not step_seconds:  # The state of a pipeline that sleeps cannot be saved.
         hooks.append(tf.data.experimental.CheckpointInputPipelineHook(estimator))
-    estimator.train(model.batches(step_seconds), hooks, max_steps=max_steps)
+    estimator.train(
+        model.batches(step_seconds, source=model.from_one_file), hooks, max_steps=max_steps
+    )
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def test_maintenance_saves_first_so_the_reset_costs_no_step(tpu, bucket_dir, mon
 
     hook = session_support.GracefulShutdownHook
     monkeypatch.setattr(hook, "after_create_session", answer_heartbeats)
-    loops = model.train(tpu(Listener(route="direct")), 10)
+    loops = model.train(tpu(Listener(route="direct", max_loop_time=None)), 10)
     assert (loops.starts_of_sessions, loops.ends) == ([0, 6], [2, 4, 6, 8, 10])
     assert_as_if_unbroken(bucket_dir, [0, 4, 6, 8, 10])
 

@@ -22,6 +22,7 @@ from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.tpu import share_reads
 
 _EVAL_FOLDER = re.compile("eval(_.*)?")
+_MESH_LISTENER = "MtfCheckpointSaverListener"
 
 
 class TrainingLoop:
@@ -76,7 +77,34 @@ class TrainingLoop:
     @property
     def mesh_listeners(self) -> list[Any]:
         """They copy the slices to the masters, which are what is saved."""
-        return named(self.listeners, "MtfCheckpointSaverListener")
+        return named(self.listeners, _MESH_LISTENER)
+
+    @property
+    def users_listeners(self) -> list[Any]:
+        return [one for one in self.other_listeners if type(one).__name__ != _MESH_LISTENER]
+
+    @property
+    def prepares_saves(self) -> bool:
+        """Whether code of the user's runs before each save, and so may change what is saved."""
+        stock_save, stock = tf.train.CheckpointSaverHook._save, tf.train.CheckpointSaverListener
+        calls = (getattr(one.before_save, "__func__", None) for one in self.users_listeners)
+        return type(self.saver_hook)._save is not stock_save or any(
+            call is not stock.before_save for call in calls
+        )
+
+    @property
+    def save_seconds(self) -> float | None:
+        """The time between the hook's own saves, if it goes by the clock."""
+        return getattr(self.saver_hook._timer, "_every_secs", None)
+
+    def copy_to_masters(self, session: Any) -> None:
+        """Does what mesh's listeners do before a save, without their lines in the log."""
+        for listener in self.mesh_listeners:
+            session.run(listener._op)
+
+    def prefix_of(self, step: int) -> str:
+        digits = 8 if self.saver_hook._get_saver()._pad_step_number else 1
+        return f"{self.basename}-{step:0{digits}d}"
 
     @property
     def global_step(self) -> Any:
@@ -134,13 +162,13 @@ class TrainingLoop:
         return overriding(manager, "_restore_checkpoint", restore_checkpoint)
 
     def replacing_save(
-        self, saver: Any, save: Callable[[Any, Any, Any, int, Callable[[bool], Any]], str | None]
+        self, saver: Any, save: Callable[[Any, Any, Any, Callable[[bool], Any]], str | None]
     ) -> contextlib.AbstractContextManager[None]:
-        """Has `saver` try `save(session, path, step, digits, stock)` first.
+        """Has `saver` try `save(session, path, step, stock)` first.
 
         `stock(write_state)` is TensorFlow's own save, of files that the Saver then never deletes.
         """
-        stock, digits = saver.save, 8 if saver._pad_step_number else 1
+        stock = saver.save
 
         def either(
             sess: Any, save_path: Any, global_step: Any = None, *args: Any, **kw: Any
@@ -155,7 +183,7 @@ class TrainingLoop:
                 saver._last_checkpoints = [c for c in saver._last_checkpoints if c[0] != path]
                 return path
 
-            path = save(sess, save_path, global_step, digits, save_unrecorded)
+            path = save(sess, save_path, global_step, save_unrecorded)
             return path or stock(*call.args, **call.kwargs)
 
         return overriding(saver, "save", either)
@@ -166,12 +194,6 @@ class TrainingLoop:
         first_save = self.saver_hook.after_create_session
         with overriding(self.saver_hook, "after_create_session", lambda *_: None):
             yield first_save
-
-    def saving_only_while(
-        self, may_save: Callable[[], bool]
-    ) -> contextlib.AbstractContextManager[None]:
-        stock = self.saver_hook.after_run
-        return overriding(self.saver_hook, "after_run", lambda *run: may_save() and stock(*run))
 
     def wrapping_restore(
         self, restore: Callable[[Callable[[str | None], Any]], Any]
@@ -239,10 +261,9 @@ class TrainingLoop:
         """As if the hook's timer had fired, so with every listener. Returns whether to stop."""
         return bool(self.saver_hook._save(session, step))
 
-    @property
-    def last_regular_save(self) -> int | None:
+    def last_regular_save(self, default: int) -> int:
         step = self.saver_hook._timer.last_triggered_step()
-        return None if step is None else int(step)
+        return default if step is None else int(step)
 
     def count_saves_from(self, step: int) -> None:
         self.saver_hook._timer.update_last_triggered_step(step)

@@ -7,15 +7,18 @@ import functools
 import threading
 from typing import Any, Callable
 
+import tensorflow.compat.v1 as tf
+
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.training.run_watch import RunWatch
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.spares import Spares
 
 _CLOSE_LIMIT = 30.0
-_BRIEF_CLOSE_LIMIT = 1.0
+_BRIEF_LIMIT = 1.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,6 +33,7 @@ class SessionGuard:
 
     _session: Any
     _saver: SnapshotSaver
+    _spares: Spares
     _clock: Clock
     _idle_limit: float
     _overwrites_snapshot: Callable[[Any], bool]
@@ -51,14 +55,19 @@ class SessionGuard:
         vars(self._session).pop("run", None)
         self._finish("last words", functools.partial(self._last_words, self._session))
         # TensorFlow would wait for a worker's write to the bucket, or for ever for a frozen one.
-        if not self._finish("close", self._stock_close):
+        if not self._finish("close", self._stock_close, self._saver.is_host_writing):
             logger.warning("The session is still closing; going on without it.")
         self._saver.session_ended()
 
-    def _finish(self, name: str, task: Callable[[], None]) -> bool:
-        hopeless = self._watch is not None and self._watch.gave_up
-        limit = _BRIEF_CLOSE_LIMIT if hopeless or self._saver.should_not_linger else _CLOSE_LIMIT
-        return wait_until(self._clock, in_background(self._clock, name, task).done, limit)
+    def _finish(self, name: str, task: Callable[[], None], is_held_up: bool = False) -> bool:
+        """Waits for the task, though only briefly if it is unlikely to end."""
+        clock, hopeless = self._clock, self._watch is not None and self._watch.gave_up
+        limit = min(
+            _CLOSE_LIMIT, clock.time_left() / 8
+        )  # After SIGTERM, the commit needs the rest.
+        if is_held_up or hopeless or self._saver.must_stop():
+            limit = 0
+        return wait_until(clock, in_background(clock, name, task).done, max(limit, _BRIEF_LIMIT))
 
     def _run(self, fetches: Any, *args: Any, **kwargs: Any) -> Any:
         """A frozen worker, or a dead feed thread, holds up the training step for ever.
@@ -66,9 +75,19 @@ class SessionGuard:
         Closing the session does not end that step, and a timeout on it could cut a sound one
         short. So it runs on a thread that can be left behind.
         """
-        if self._saver.is_saving and self._overwrites_snapshot(fetches):
-            self._saver.wait_until_staged()
+        if self._saver.holds_a_snapshot and self._overwrites_snapshot(fetches):
+            self._saver.let_go_of_the_snapshot()
         run = functools.partial(self._stock_run, fetches, *args, **kwargs)
-        if self._watch is None or threading.current_thread() is not self._trainer:
+        if threading.current_thread() is not self._trainer:
             return run()
-        return self._watch.outlive(run, self._saver.is_saving_still)
+        started = self._clock.monotonic()
+
+        def is_saving() -> bool:
+            self._spares.while_running(self._clock.monotonic() - started)
+            return self._saver.is_saving_still()
+
+        try:
+            return self._watch.outlive(run, is_saving) if self._watch else run()
+        except tf.errors.OpError as error:
+            self._spares.after_error(error)
+            raise

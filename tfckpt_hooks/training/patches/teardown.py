@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import atexit
 import os
+import signal
 import sys
 import traceback
 
 from tfckpt_hooks.runtime.clock import Clock
 
 
-def skip_unsafe_teardown(status: int, clock: Clock, within: float) -> None:
-    """For an exit with `status` that is about to begin. Exit handlers still run.
+def prepare_exit(status: int, clock: Clock, until: float, signals: list[int]) -> None:
+    """Keeps an abort, or one of `signals`, from changing the `status` of an exit that is beginning.
 
-    A program that lasts longer than `within` has caught the SystemExit, and chosen to go on.
+    Exit handlers still run. A program that outlives `until` has chosen to go on, and is left alone.
     """
-    until = clock.monotonic() + within
 
     def leave() -> None:
-        if clock.monotonic() < until and _a_thread_is_in_tensorflow():
+        if clock.monotonic() >= until:
+            return
+        for number in signals:  # Python is about to give those that it handles their default back.
+            signal.signal(number, signal.SIG_IGN)
+        if _a_thread_is_in_tensorflow():
             atexit.unregister(leave)
             atexit._run_exitfuncs()
             try:

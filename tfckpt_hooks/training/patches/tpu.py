@@ -55,6 +55,19 @@ def watching_their_waits(
         yield
 
 
+def feed_from_the_beginning(hooks: list[Any], session: Any, is_wanted: Callable[[], bool]) -> None:
+    """Starts the input again, and does the work of the infeed thread for as long as that is wanted.
+
+    Nothing tells how many batches the loop still lacks. So this gives too many, and may block until
+    the session closes.
+    """
+    for hook in named(hooks, "MultiHostDatasetInitializerHook"):
+        session.run(hook._initializers)
+    for hook in named(hooks, "TPUInfeedOutfeedSessionHook"):
+        while is_wanted():
+            session.run(hook._enqueue_ops)
+
+
 def empty_outfeed(hooks: list[Any], limit: float) -> bool:
     """Lets the host_call catch up with the last loop. No further loop may follow."""
     feeds = [hook._outfeed_controller for hook in named(hooks, "TPUInfeedOutfeedSessionHook")]

@@ -34,6 +34,7 @@ class Route(abc.ABC):
     """Made while the graph is open, with all its ops on the switchboard."""
 
     is_local = False
+    needs_room = True  # For the shards, in the stage.
 
     @property
     def is_writing(self) -> bool:

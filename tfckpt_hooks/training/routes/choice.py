@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Collection
+from typing import TYPE_CHECKING, Callable, Collection
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.pacing import RateLimit
@@ -26,7 +26,12 @@ def is_remote(target: str) -> bool:
 
 
 def choose_route(
-    asked: str, target: str, host_sizes: Collection[int], to_bucket: bool, rate: RateLimit
+    asked: str,
+    target: str,
+    host_sizes: Collection[int],
+    to_bucket: bool,
+    rate: RateLimit,
+    fits_stage: bool = True,
 ) -> tuple[str, str]:
     """Returns the route, and the reason for it. The one with more connections measures faster."""
     if asked == "local" and is_remote(target):
@@ -38,6 +43,8 @@ def choose_route(
         raise SettingError('route="direct" needs a gs:// model_dir. Use route="auto".')
     if asked != "auto":
         return asked, "as set"
+    if to_bucket and not fits_stage:
+        return "direct", "the stage has no room for it"
     if not is_remote(target):
         return "local", "the variables live in this process"
     state = f"{format_size(sum(host_sizes))} of state lives on remote workers"
@@ -58,6 +65,7 @@ def build_route(
     connection: Connection,
     reader: RunReader,
     health: Health,
+    fits_stage: Callable[[int], bool],
 ) -> Route:
     """Imports TensorFlow, which the choice alone does not need."""
     from tfckpt_hooks.training.routes import direct, gather, host_writer, local
@@ -69,4 +77,4 @@ def build_route(
     if name == "gather":
         return gathering
     writers = [host_writer.HostWriter(shard, rate.connections_per_host, board) for shard in shards]
-    return direct.DirectRoute(shards, writers, gathering, connection, reader, health)
+    return direct.DirectRoute(shards, writers, gathering, connection, reader, health, fits_stage)

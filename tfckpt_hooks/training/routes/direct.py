@@ -1,7 +1,8 @@
 """Route "direct": each worker writes its shard to the bucket, when the client says so.
 
 What the workers cannot get there in time is gathered to the stage as well. Their writes go on
-meanwhile, and whichever copy of a shard is first to be whole is the one that counts.
+meanwhile, and whichever copy of a shard is first to be whole is the one that counts. If the stage
+is too small for that, the snapshot waits in memory for the workers.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import functools
 import itertools
 import math
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, StoreError, TransientError
 from tfckpt_hooks.events import logger
@@ -47,12 +48,15 @@ _DOUBTED_ATTEMPTS = 3  # One 401 may be no more than an expired token, and one r
 
 @dataclasses.dataclass(eq=False)
 class DirectRoute(Route):
+    needs_room = False
+
     _shards: list[Shard]
     _host_writers: list[HostWriter]
     _gather: GatherRoute
     _connection: Connection
     _reader: RunReader
     _health: Health
+    _fits_stage: Callable[[int], bool] = lambda size: True
 
     def __post_init__(self) -> None:
         self._store = self._connection.single_attempts
@@ -74,7 +78,7 @@ class DirectRoute(Route):
             self._hosts = collections.defaultdict(lambda: Turns(self._clock))
         # Their shards wait, or in an outage each save would add to a host's hung writes.
         busy = {host for host, turns in self._hosts.items() if turns.taken}
-        if self._health.failure:
+        if self._health.failure and self._can_gather(pending, snapshot):
             self._gather.fill(pending, snapshot)
             return
         writes = DirectRound(pending, snapshot, self._connection, self._reader)
@@ -86,6 +90,12 @@ class DirectRoute(Route):
             reason = self._wait_for_hosts(pending, snapshot, running, writes)
             missing = self._missing(pending)
             self._fell_back = bool(missing)
+            if missing and not self._can_gather(pending, snapshot):
+                raise CheckpointError(
+                    f"step {snapshot.step} cannot be saved: {reason.rstrip('.')}. The stage has "
+                    "no room to take it instead. Mend that or give staging_dir a larger disk, "
+                    "and start the job again."
+                )
             if missing:
                 listed = "; ".join(map(str, missing))
                 logger.warning(
@@ -96,6 +106,9 @@ class DirectRoute(Route):
 
     def _missing(self, pending: PendingCheckpoint) -> list[Shard]:
         return [shard for shard in self._shards if not pending.has_shard(shard.number)]
+
+    def _can_gather(self, pending: PendingCheckpoint, snapshot: Snapshot) -> bool:
+        return self._fits_stage(sum(map(snapshot.size_of, self._missing(pending))))
 
     def _wait_for_hosts(
         self,
@@ -124,6 +137,9 @@ class DirectRoute(Route):
                     reason = str(error)
             if writes.is_being_paced:
                 snapshot.note_progress()
+            if running and not self._can_gather(pending, snapshot):
+                self._health.check()
+                return False
             # After SIGTERM a busy host is waited for, since a gather may take too long.
             if all(running.values()) and math.isinf(self._clock.exit_at):
                 return True

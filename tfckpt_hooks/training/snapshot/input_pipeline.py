@@ -6,6 +6,7 @@ files are the ones that it writes, so stock TensorFlow resumes from them too.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -25,6 +26,10 @@ from tfckpt_hooks.training.snapshot.plan import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 
+# A buffer keeps a failed read among its elements, under such a key. Every session that restored
+# that state would fail again at the same batch.
+_BUFFERED_ERROR = re.compile(rb"[._]error_message")
+
 
 def serialized_states(hook: InputHook) -> list[plan.Saved]:
     """Each iterator's state as a string, since a variant cannot be fetched."""
@@ -42,6 +47,11 @@ class InputPipeline:
         self._hook = hook
         self._fetchers = [(shard, Fetcher(shard, board)) for shard in shards]
 
+    def holds_an_error(self, session: Any) -> bool:
+        """Looks at the live state, and leaves the snapshot as it is."""
+        states = session.run([item.tensor for shard, _ in self._fetchers for item in shard.items])
+        return any(map(_BUFFERED_ERROR.search, states))
+
     def add_to(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         pending.reserve(sum(snapshot.size_of(shard) for shard, _ in self._fetchers))
         chunks: list[bytes] = []
@@ -49,6 +59,12 @@ class InputPipeline:
         for shard, fetcher in self._fetchers:
             with snapshot.working_on(shard, pending.save.folder):
                 for position, (serialized,) in fetcher.pieces(snapshot):
+                    if _BUFFERED_ERROR.search(serialized):
+                        logger.warning(
+                            "step %d is saved without the input's state: it holds a failed read.",
+                            snapshot.step,
+                        )
+                        return
                     writer.add_serialized_variants(shard.items[position].name, serialized)
         prefix = f"{self._hook.basename}-{snapshot.step}"
         pending.add_companion(f"{prefix}.{names.data_suffix(0, 1)}", chunks)

@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import math
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
@@ -34,6 +34,13 @@ _MAX_LOSSES_IN_A_ROW = 2  # In one session. Training on would put ever more step
 _SESSION_ENDED = "its session ended first"
 
 
+class _Taken(NamedTuple):
+    snapshot: Snapshot
+    prefix: str
+    time: float
+    extra: Extra | None
+
+
 @dataclasses.dataclass(eq=False)
 class SnapshotSaver:
     """One snapshot at a time: the next waits until this one is staged."""
@@ -57,12 +64,17 @@ class SnapshotSaver:
         self._clock, self._events = self._connection.clock, self._connection.events
         self._snapshot: Snapshot | None = None
         self._staging: Future[None] | None = None
+        self._spare: _Taken | None = None
         self._paused_at = math.nan
         self._losses_in_a_row = 0
 
     @property
     def is_saving(self) -> bool:
         return self._snapshot is not None
+
+    @property
+    def holds_a_snapshot(self) -> bool:
+        return self.is_saving or self._spare is not None
 
     @property
     def staging_step(self) -> int | None:
@@ -74,15 +86,17 @@ class SnapshotSaver:
         )
 
     @property
-    def should_not_linger(self) -> bool:
-        """Whether waiting for the session to close would be long, or cost a hurried exit."""
-        return self._must_stop() or self._route.is_writing or math.isfinite(self._clock.exit_at)
+    def is_host_writing(self) -> bool:
+        return self._route.is_writing
 
     def is_saving_still(self) -> bool:
         """Raises once the save is stuck."""
         if self.stuck:
             raise self.stuck
         return self.is_saving
+
+    def must_stop(self) -> bool:
+        return self.stuck is not None or self._clock.cancelled
 
     def require_finite(self) -> None:
         if self.diverged:
@@ -121,7 +135,7 @@ class SnapshotSaver:
         snapshot = self._snapshot
         if snapshot is None or (snapshot.step, snapshot.phase) != (step, Phase.TAKING):
             self._paused_at = self._clock.monotonic()
-            self.wait_until_staged()
+            self.let_go_of_the_snapshot()
             self._check()
             self.require_finite()
             snapshot = self._snapshot = Snapshot(session, step, self._clock)
@@ -132,17 +146,37 @@ class SnapshotSaver:
         if snapshot is None:
             return
         snapshot.measures = self._graph.take(session)
-        snapshot.enter(Phase.STAGING)
-        self.last_step, self.last_was_lost = step, False
-        self.saved_at = self._clock.monotonic()
-        stage = functools.partial(self._stage, snapshot, prefix, self._clock.time(), self.extra)
-        self._staging = in_background(self._clock, "stage", stage)
+        self._begin_staging(_Taken(snapshot, prefix, self._clock.time(), self.extra))
         if not self._graph.copies:
             self.wait_until_staged()
         self.pause = self._clock.monotonic() - self._paused_at
         kept = " saved to memory;" if self._graph.copies else ":"
         message = f"step {step}{kept} training paused for {format_seconds(self.pause)}."
         self._events.tell("snapshot", message, step=step, seconds=self.pause)
+
+    def take_spare(
+        self, session: Any, prefix: str, step: int, extra: Extra, prepare: Callable[[Any], None]
+    ) -> None:
+        """Takes a snapshot that stays in memory, unless `stage_spare` comes before the next."""
+        self.let_go_of_the_snapshot()
+        prepare(session)
+        snapshot = Snapshot(session, step, self._clock)
+        snapshot.measures = self._graph.take(session)
+        self._spare = _Taken(snapshot, prefix, self._clock.time(), extra)
+
+    def stage_spare(self, reason: str) -> None:
+        """Begins to stage the spare snapshot, if there is one."""
+        spare, self._spare = self._spare, None
+        if spare and self._health.can_stage and not self.diverged:
+            step, self._snapshot = spare.snapshot.step, spare.snapshot
+            message = f"step {step} is saved from a spare snapshot, since {reason}."
+            self._events.tell("snapshot", message, step=step, seconds=0.0)
+            self._begin_staging(spare)
+
+    def let_go_of_the_snapshot(self) -> None:
+        """Call before its memory is overwritten."""
+        self._spare = None
+        self.wait_until_staged()
 
     def wait_until_staged(self, timeout: float = LIMITED_ELSEWHERE) -> bool:
         """`supervise` bounds this wait."""
@@ -167,7 +201,7 @@ class SnapshotSaver:
                 progress = self._health.last_progress()
             elif snapshot.phase is Phase.SYNCING or self._route.is_local:
                 progress = now  # Our own disk is trusted as far as `supervise` allows.
-            return self._must_stop() or now - max(began, progress) > idle_limit
+            return self.must_stop() or now - max(began, progress) > idle_limit
 
         wait_until(self._clock, lambda: is_over() or is_hopeless(), LIMITED_ELSEWHERE)
         if not is_over():
@@ -175,10 +209,10 @@ class SnapshotSaver:
 
     def session_ended(self) -> None:
         staging, snapshot = self._staging, self._snapshot
-        limit = _BRIEF_ABANDON_WAIT if self._must_stop() else _ABANDON_WAIT
+        limit = _BRIEF_ABANDON_WAIT if self.must_stop() else _ABANDON_WAIT
         if snapshot and staging and not wait_until(self._clock, staging.done, limit):
             self._report_lost(snapshot, _SESSION_ENDED)
-        self._snapshot = self._staging = None
+        self._snapshot = self._staging = self._spare = None
 
     def let_hosts_finish(self) -> None:
         """A write that returns while Python is exiting aborts the process."""
@@ -219,11 +253,14 @@ class SnapshotSaver:
         if not self._health.can_stage:
             self._health.check()
 
-    def _must_stop(self) -> bool:
-        return self.stuck is not None or self._clock.cancelled
+    def _begin_staging(self, taken: _Taken) -> None:
+        taken.snapshot.enter(Phase.STAGING)
+        self.last_step, self.last_was_lost = taken.snapshot.step, False
+        self.saved_at = self._clock.monotonic()
+        self._staging = in_background(self._clock, "stage", functools.partial(self._stage, taken))
 
-    def _stage(self, snapshot: Snapshot, prefix: str, taken: float, extra: Extra | None) -> None:
-        graph = self._graph
+    def _stage(self, taken: _Taken) -> None:
+        graph, snapshot = self._graph, taken.snapshot
 
         def fill(pending: PendingCheckpoint) -> bool:
             snapshot.enter(Phase.STAGING)
@@ -238,16 +275,17 @@ class SnapshotSaver:
 
         yield_to_training()
         request = StagingRequest(
-            prefix=prefix,
+            prefix=taken.prefix,
             step=snapshot.step,
-            time=taken,
+            time=taken.time,
             shard_count=len(graph.shards),
             tensor_bytes=sum(map(snapshot.size_of, graph.shards)),
             other_bytes=graph.other_bytes,
             meta_graph=graph.meta_graph,
             fill=fill,
             check=snapshot.check,
-            extra=extra,
+            extra=taken.extra,
+            needs_room_for_shards=self._route.needs_room,
         )
         try:
             self._background.submit(request)

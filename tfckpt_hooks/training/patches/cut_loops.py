@@ -1,0 +1,107 @@
+"""Makes the pieces of a TPU loop that we have cut look like the whole, to the graph and to hooks.
+
+Two things happen once for each loop, and would give other weights if they happened more often:
+what the graph computes before the loop, such as T5's learning rate, and what users' hooks do.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Callable, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.training.patches import named, overriding
+from tfckpt_hooks.training.patches.masters import reach
+
+_ENTRIES = ("Enter", "While", "StatelessWhile")
+_FOR_EVERY_LOOP = (
+    "TPUInfeedOutfeedSessionHook",
+    "_TPUStopAtStepHook",
+    "GracefulShutdownHook",
+    "NanTensorHook",
+)
+
+
+class LoopInputs:
+    """The values that the graph computes from its state just before it enters a loop.
+
+    `others` names those that do not come from the global step, and that we cannot hold still.
+    """
+
+    def __init__(self, loop_length: Any) -> None:
+        entries = (op for op in tf.get_default_graph().get_operations() if op.type in _ENTRIES)
+        sources = reach((source for op in entries for source in _sources(op)), _sources)
+        stateful = [op for op in sources if op.op_def.is_stateful and not _reads(op, loop_length)]
+        step = tf.train.get_global_step()
+        self._step_reads = [op for op in stateful if _reads(op, step)]
+        self.others = sorted(op.name for op in stateful if op not in self._step_reads)
+        self._steps_done: Any = None
+
+    def hold_the_step_still(self) -> None:
+        """Changes the graph, so that with `feed` they see the step at which the whole began."""
+        if self._step_reads:
+            dtype = self._step_reads[0].outputs[0].dtype
+            self._steps_done = tf.placeholder_with_default(tf.zeros([], dtype), [], "steps_done")
+        for read in self._step_reads:
+            (value,), users = read.outputs, read.outputs[0].consumers()
+            with tf.device(read.device):
+                earlier = value - self._steps_done
+            for user in users:
+                for position, tensor in enumerate(user.inputs):
+                    if tensor is value:
+                        user._update_input(position, earlier)
+
+    def feed(self, steps_done: int) -> dict[Any, int]:
+        return {} if self._steps_done is None else {self._steps_done: steps_done}
+
+
+def _sources(op: Any) -> list[Any]:
+    """Returns the ops outside any loop whose values it takes. A variable's handle is no value."""
+    inputs = (tensor.op for tensor in op.inputs if tensor.dtype != tf.resource)
+    return [source for source in inputs if not _is_in_a_loop(source)]
+
+
+def _is_in_a_loop(op: Any) -> bool:
+    context = op._control_flow_context
+    while context and not context.IsWhileContext():
+        context = context.outer_context
+    return context is not None
+
+
+def _reads(op: Any, variable: Any) -> bool:
+    return op.type == "ReadVariableOp" and op.inputs[0] is getattr(variable, "handle", None)
+
+
+@contextlib.contextmanager
+def showing_whole_loops(
+    hooks: list[Any], is_first: Callable[[], bool], is_last: Callable[[], bool]
+) -> Iterator[None]:
+    """Calls a hook's `before_run` before a loop's first piece, and `after_run` after its last."""
+    with contextlib.ExitStack() as stack:
+        for hook in hooks:
+            if not any(named([hook], kind) for kind in _FOR_EVERY_LOOP):
+                whole = _WholeLoops(hook, is_first, is_last)
+                stack.enter_context(overriding(hook, "before_run", whole.before_run))
+                stack.enter_context(overriding(hook, "after_run", whole.after_run))
+        yield
+
+
+class _WholeLoops:
+    def __init__(self, hook: Any, is_first: Callable[[], bool], is_last: Callable[[], bool]):
+        self._before, self._after = hook.before_run, hook.after_run
+        self._is_first, self._is_last = is_first, is_last
+
+    def before_run(self, context: Any) -> Any:
+        if self._is_first():  # A context of its own, so that a request to stop waits for the end.
+            self._context = tf.train.SessionRunContext(context.original_args, context.session)
+            self._request = self._before(self._context)
+        if self._request is None or self._is_last():
+            return self._request
+        return self._request._replace(fetches=None)
+
+    def after_run(self, context: Any, values: Any) -> None:
+        if self._is_last():
+            if self._context.stop_requested:
+                context.request_stop()
+            self._after(context, values)
