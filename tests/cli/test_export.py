@@ -2,17 +2,29 @@
 
 import json
 import struct
+import tempfile
 
 import pytest
 
-from tests.cli.runs import Folder, shard_name
+from tests.cli.runs import Bucket, Folder, shard_name
 from tests.cli.test_pull_and_copy import bytes_read
 from tfckpt_hooks import open_run
+from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
+from tfckpt_hooks.formats.index import serialize_index
 from tfckpt_hooks.formats.tensors import is_optimizer_state
+from tfckpt_hooks.operations import destination
 from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 pytestmark = pytest.mark.tensorflow
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path_factory, monkeypatch):
+    """The folder for temporary files."""
+    folder = Folder(tmp_path_factory.mktemp("scratch"))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +46,7 @@ def saved(tf, tmp_path_factory):
         with tf.device("/cpu:1"):
             for dtype in ["bfloat16", "float16", "float64", "int8", "int64", "uint8", "bool"]:
                 tf.Variable(tf.cast(numbers[0, 0, :3], dtype), name=f"of/{dtype}", trainable=False)
+            tf.Variable([1 + 2j], dtype=tf.complex64, name="of/complex64", trainable=False)
             tf.Variable(tf.zeros([0, 3]), name="empty", trainable=False)
         kernel = tf.Variable([1.0, 2.0], name="kernel")
         tf.train.AdamOptimizer().minimize(
@@ -131,8 +144,10 @@ def test_safetensors_loads_them_too(tfckpt, tf, saved, tmp_path):
     assert {name: (t["shape"], bytes(t["data"])) for name, t in loaded.items()} == {
         name: (list(value.shape), value.tobytes()) for name, value in stock.items()
     }
-    dtypes = [loaded[f"of/{name}"]["dtype"] for name in ("bfloat16", "float16", "uint8", "int64")]
-    assert dtypes == ["BF16", "F16", "U8", "I64"]
+    dtypes = [
+        loaded[f"of/{name}"]["dtype"] for name in ("bfloat16", "float16", "uint8", "complex64")
+    ]
+    assert dtypes == ["BF16", "F16", "U8", "C64"]
     assert [path.name for path in tmp_path.iterdir()] == [out.name]
 
 
@@ -162,11 +177,141 @@ def test_a_damaged_tensor_is_named_and_the_others_can_be_had(tfckpt, source, fol
     "name",
     ["checkpoint", "model.ckpt-10.index", "model.ckpt-10.data-00000-of-00001", "x.safetensors"],
 )
-def test_nothing_at_the_destination_is_overwritten(tfckpt, source, folder, name):
-    folder.write(name, bytes(128))
-    out = folder.path / name if name.endswith("safetensors") else folder
+def test_nothing_at_the_destination_is_overwritten(tfckpt, source, place, name):
+    place.write(name, bytes(128))
+    out = f"{place}/{name}" if name.endswith("safetensors") else place
     assert "holds something else" in tfckpt("export", source.add_run(10), out).err
-    assert folder.contents() == {name: bytes(128)}
+    assert place.contents() == {name: bytes(128)}
+
+
+def test_other_weights_of_the_same_shapes_are_not_taken_for_a_joined_export(tfckpt, saved, folder):
+    out = folder.path / "cut.safetensors"
+    assert tfckpt("export", saved, out, "--include", "cut/*").status == 0
+    other = out.read_bytes()[:-1] + b"?"
+    out.write_bytes(other)
+    assert "holds something else" in tfckpt("export", saved, out, "--include", "cut/*").err
+    assert folder.contents() == {out.name: other}
+
+
+@pytest.mark.parametrize("name", ["x.npz", "pytorch_model.bin", "model.H5", "m.safetensor"])
+def test_the_name_of_another_format_is_refused(tfckpt, source, place, name):
+    result = tfckpt("export", source.add_run(10), f"{place}/{name}")
+    assert (result.status, place.names()) == (2, [])
+    assert "checkpoint folder" in result.err and "a .safetensors file" in result.err
+
+
+@pytest.mark.parametrize("name", ["t5.1.1.base", "npz", "x.bin/run"])
+def test_a_folder_may_have_dots_in_its_name(tfckpt, source, folder, name):
+    assert tfckpt("export", source.add_run(10), folder.path / name).status == 0
+
+
+@pytest.mark.parametrize("name", ["", "m.safetensors"])
+def test_an_export_to_a_bucket_equals_one_to_a_folder(tfckpt, saved, folder, bucket, scratch, name):
+    for place in (folder, bucket, bucket):
+        assert tfckpt("export", saved, f"{place}/{name}", "--exclude", "words").status == 0
+    assert (bucket.contents(), scratch.names()) == (folder.contents(), [])
+
+
+def test_slices_that_cannot_be_joined_stay_slices(tfckpt, tf, source, folder):
+    specs = {"words": ("4 2,2", ["c", "d"]), "half": ("4 0,2", [1.0, 2.0])}
+    slices, values = zip(*specs.values())
+    with tf.Graph().as_default(), tf.Session() as session:
+        asked = {"tensor_names": list(specs), "shape_and_slices": slices}
+        tensors = list(map(tf.constant, values))
+        session.run(tf.raw_ops.SaveV2(prefix=f"{source}/m-1", tensors=tensors, **asked))
+        assert tfckpt("export", source, folder).status == 0
+        dtypes = [tensor.dtype for tensor in tensors]
+        got = session.run(tf.raw_ops.RestoreV2(prefix=f"{folder}/m-1", dtypes=dtypes, **asked))
+    assert [one.tolist() for one in got] == [[b"c", b"d"], [1.0, 2.0]]
+    refusal = tfckpt("export", source, folder.path / "m.safetensors", "--exclude", "words")
+    assert "half has slices that do not make up the whole" in refusal.err
+
+
+@pytest.mark.parametrize("command", [["export", "OUT"], ["verify", "--deep", "--finite"]])
+def test_small_tensors_share_requests(tfckpt, bucket, folder, command):
+    data = bytearray()
+    writer = ShardWriter(data.extend)
+    for number in range(1500):
+        writer.add_numbers(TensorSpec(f"w{number}", 1, (256,)), [bytes(1024)])
+        writer.add_strings(TensorSpec(f"s{number}", 7, ()), [b"word"])
+    bucket.write("m-1.data-00000-of-00001", bytes(data))
+    bucket.write("m-1.index", serialize_index(writer.index))
+    bucket.set_state("m-1")
+    bucket.emulator.requests(clear=True)
+    name, *rest = (folder if word == "OUT" else word for word in command)
+    assert tfckpt(name, bucket, *rest).status == 0
+    assert len([r for r in bucket.emulator.requests() if ".data-" in r.name]) == 2
+
+
+@pytest.mark.parametrize("name", ["", "m.safetensors"])
+def test_what_a_download_left_goes_with_the_next_export(tfckpt, bucket, folder, name):
+    out = folder.path / name
+    bucket.add_run(10).emulator.set_faults(FaultPlan(Fault("error", status=403, name="00001-of")))
+    assert tfckpt("export", bucket, out).status == 1
+    assert folder.names() and all(".partial/" in left for left in folder.names())
+    bucket.emulator.set_faults(None)
+    assert tfckpt("export", bucket.add_run(10, 20, size=32), out).status == 0
+    assert tfckpt("export", bucket, folder.path.with_name("fresh") / name).status == 0
+    assert folder.contents() == Folder(folder.path.with_name("fresh")).contents()
+    assert not list(folder.path.glob(".*"))
+
+
+@pytest.mark.parametrize("stopped_at", ["-10.data-00000-of-00001", "-10.index", "checkpoint"])
+def test_what_a_half_placed_export_left_goes_unless_it_is_whole(
+    tfckpt, source, place, scratch, monkeypatch, stopped_at
+):
+    def add_until(self, file):
+        if file.name.endswith(stopped_at):
+            raise OSError("killed")
+        add(self, file)
+
+    kind = destination._Folder if isinstance(place, Folder) else destination._Bucket
+    add = kind._add
+    with monkeypatch.context() as patch:
+        patch.setattr(kind, "_add", add_until)
+        assert tfckpt("export", source.add_run(10, size=MIB), place).status == 1
+    assert tfckpt("export", source.add_run(20, size=MIB), place).status == 0
+    steps = [10, 20] if stopped_at == "checkpoint" else [20]
+    assert (place.steps(), len(place.names()), scratch.names()) == (steps, 2 * len(steps) + 1, [])
+    assert tfckpt("verify", place, "--deep").status == 0
+
+
+def test_an_interrupted_upload_goes_on(tfckpt, source, bucket, scratch):
+    call = ["export", source.add_run(10, size=MIB), f"{bucket}/m.safetensors"]
+    bucket.emulator.set_faults(FaultPlan(Fault("error", status=403, operations=["compose"])))
+    assert tfckpt(*call).status == 1
+    bucket.emulator.set_faults(None)
+    bucket.emulator.requests(clear=True)
+    assert (tfckpt(*call).status, bucket.names(), scratch.names()) == (0, ["m.safetensors"], [])
+    assert sum(request.bytes_in for request in bucket.emulator.requests()) < MIB
+
+
+def test_a_second_export_to_the_same_place_is_refused(tfckpt, source, folder):
+    refusals = []
+
+    def meanwhile(update):
+        if update.finished and not refusals:
+            refusals.append(tfckpt("export", source, folder).err)
+
+    with open_run(source.add_run(10).path) as run:
+        run.export(folder.path, progress=meanwhile)
+    assert "Another process is exporting" in refusals[0]
+    assert tfckpt("verify", folder, "--deep").status == 0
+
+
+@pytest.mark.parametrize("command", ["pull", "copy"])
+def test_what_a_pull_or_copy_left_goes_with_the_next(tfckpt, bucket, folder, command):
+    out = folder if command == "pull" else Bucket(bucket.emulator, f"{bucket.prefix}-copy")
+    refusal = Fault("error", status=403, operations=["read", "compose"], name="00001-of")
+    bucket.add_run(10).emulator.set_faults(FaultPlan(refusal))
+    assert tfckpt(command, bucket, out).status == 1
+    bucket.emulator.set_faults(None)
+    assert [name for name in out.names() if "/parts/10-" in name]
+    jobs = [".tfckpt/parts/30-ab/index.0-9", ".tfckpt/parts/30-ab/shard0.index"]
+    for name in jobs:
+        out.write(name, b"of a job")
+    assert tfckpt(command, bucket.add_run(10, 20), out).status == 0
+    assert [name for name in out.names() if "/parts/" in name] == jobs
 
 
 def test_all_keeps_the_latest_and_a_typo_is_refused(tfckpt, source, folder):

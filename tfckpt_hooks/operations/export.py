@@ -2,66 +2,60 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import hashlib
-import math
 import os
 from pathlib import Path
-from typing import Callable, Iterable, NamedTuple, Sequence
+from typing import Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.formats import bundle, crc, names, safetensors
+from tfckpt_hooks.formats import crc, names, safetensors
 from tfckpt_hooks.formats.index import Index, serialize_index
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.formats.tensors import Part, Tensor
-from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.formats.tensors import Tensor
+from tfckpt_hooks.operations.destination import Destination, NewFile, Taken, open_destination
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Chosen, read_config
 from tfckpt_hooks.operations.results import ExportResult, OnProgress
-from tfckpt_hooks.operations.tensors import read_tensors
-from tfckpt_hooks.policy.retry import retry_at_once
+from tfckpt_hooks.operations.tensors import ranges_of, read_tensors
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.storage.store import read_file_range
-from tfckpt_hooks.transfer.download import Downloader, Stretch, require_room
+from tfckpt_hooks.transfer.download import Downloader, require_room
+from tfckpt_hooks.transfer.scan import Stretch
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # Without it a tf.train.Checkpoint restores nothing.
+_SAFETENSORS = ".safetensors"
+_FILE_TYPES = (
+    "7z bin bz2 csv engine flax ggml gguf gz h5 hdf hdf5 index joblib json keras mat meta mlmodel "
+    "mlpackage msgpack nemo npy npz onnx parquet pb pbtxt pdparams pickle pkl pt pth safetensor "
+    "safetensors sft tar tflite tgz txt xz zip zst"
+)
 
 
 class _File(NamedTuple):
-    """A file to make: a header, then tensors. It gets its name once it is complete."""
+    """A file to make: a header, then tensors."""
 
-    path: Path
+    name: str
     header: bytes
-    tensors: list[tuple[Tensor, int]]  # With their offsets.
-    stretches: list[Stretch]
+    tensors: Sequence[tuple[Tensor, int]] = ()  # With their offsets.
+    stretches: Sequence[Stretch] = ()  # In the order of the file.
 
     @property
     def size(self) -> int:
-        return len(self.header) + sum(tensor.size for tensor, _ in self.tensors)
+        return len(self.header) + sum(stretch.size for stretch in self.stretches)
 
-    @property
-    def partial(self) -> Path:
-        content = repr((self.path.name, self.header, [(s.offset, s.crc) for s in self.stretches]))
-        return self.path.with_name(f".{hashlib.sha256(content.encode()).hexdigest()[:16]}.partial")
-
-    def is_done(self) -> bool:
-        """Raises if something else has its name."""
-        if not os.path.lexists(self.path):
-            return False
-        if self.path.is_file() and self.path.stat().st_size == self.size:
-            header = (
-                b"".join(read_file_range(self.path, 0, len(self.header))) if self.header else b""
-            )
-            if header == self.header and all(stretch.is_on_disk() for stretch in self.stretches):
-                return True
-        raise _taken(self.path)
+    def describe(self, work: Path | None = None) -> NewFile:
+        """Gives its size and CRC. Where slices are joined, the CRC takes the file in `work`."""
+        if not any(stretch.scatter for stretch in self.stretches):
+            pieces = [(stretch.crc, stretch.size) for stretch in self.stretches]
+            checksum = crc.concatenate([(crc.crc32c(self.header), len(self.header)), *pieces])
+            return NewFile(self.name, self.size, checksum)
+        found = _crc_in(work / self.name, 0, self.size) if work else None
+        return NewFile(self.name, self.size, found)
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,20 +66,19 @@ class Export:
     _progress: OnProgress
 
     def write(self, chosen: Chosen, out: Location) -> ExportResult:
-        if out.bucket:
-            raise SettingError(f"Export to this machine, not to {out}. Then use `tfckpt push`.")
-        if out.path.lower().endswith(".safetensors"):
-            files = [self._write_safetensors(chosen.checkpoints, Path(out.path))]
+        if out.path.rstrip("/").lower().endswith(_SAFETENSORS):
+            files = [self._write_safetensors(chosen.checkpoints, out)]
         else:
+            require_folder_name(out)
             require_restorable(out)
-            if os.path.isfile(out.path):
-                raise _taken(Path(out.path))
-            files = self._write_checkpoints(chosen, Path(out.path))
+            if os.path.isfile(str(out)):
+                raise Taken(out)
+            files = self._write_checkpoints(chosen, out)
         tensors = sorted({tensor.name for file in files for tensor, _ in file.tensors})
         exported = tuple(checkpoint.prefix for checkpoint in chosen.checkpoints)
-        return ExportResult(out.path, exported, tuple(tensors), sum(file.size for file in files))
+        return ExportResult(str(out), exported, tuple(tensors), sum(file.size for file in files))
 
-    def _write_safetensors(self, checkpoints: Sequence[Checkpoint], path: Path) -> _File:
+    def _write_safetensors(self, checkpoints: Sequence[Checkpoint], out: Location) -> _File:
         if len(checkpoints) > 1:
             raise SettingError("A .safetensors file holds one checkpoint. Choose it with --step.")
         index, tensors = read_tensors(self._reader, checkpoints[0])
@@ -97,129 +90,106 @@ class Export:
             raise CheckpointError(
                 f"safetensors cannot hold every tensor: {some_of(refused)}. Use --exclude."
             )
-        file = self._plan(checkpoints[0], index, path, *safetensors.lay_out(tensors))
-        self._fetch([file])
+        folder, _, name = str(out).rpartition("/")
+        file = self._plan(checkpoints[0], index, name, *safetensors.lay_out(tensors))
+        with open_destination(self._connection, f"{folder}/", name, self._progress) as destination:
+            self._make(destination, [file])
+            destination.place([file.describe(destination.work)])
         return file
 
-    def _write_checkpoints(self, chosen: Chosen, folder: Path) -> list[_File]:
+    def _write_checkpoints(self, chosen: Chosen, out: Location) -> list[_File]:
         prefixes = [checkpoint.prefix for checkpoint in chosen.checkpoints]
         latest = chosen.latest or prefixes[-1]
-        state = serialize_state(State(latest, (*(p for p in prefixes if p != latest), latest)))
-        _is_there(folder / names.STATE, state)
-        files = []
-        for checkpoint in chosen.checkpoints:
-            index, tensors = read_tensors(self._reader, checkpoint)
-            placed, at = [], 0
-            for tensor in self._select(tensors, [_OBJECT_GRAPH]):
-                placed.append((tensor, at))
-                at += tensor.size
-            path = folder / f"{checkpoint.prefix}.{names.data_suffix(0, 1)}"
-            its_index = folder / f"{checkpoint.prefix}.{names.INDEX}"
-            if os.path.lexists(its_index) and not path.exists():
-                raise _taken(its_index)
-            files.append(self._plan(checkpoint, index, path, b"", placed))
-        self._fetch(files)
-        config = read_config(self._reader)
-        if config is not None and not os.path.lexists(folder / OPERATIVE_CONFIG):
-            _add(folder / OPERATIVE_CONFIG, config)
-        for prefix, file in zip(prefixes, files):
-            _add(folder / f"{prefix}.{names.INDEX}", serialize_index(_index_of(file)))
-        _add(folder / names.STATE, state)
-        return files
+        listed = State(latest, (*(prefix for prefix in prefixes if prefix != latest), latest))
+        shards = [self._plan_shard(checkpoint) for checkpoint in chosen.checkpoints]
+        config, state = read_config(self._reader), _File(names.STATE, serialize_state(listed))
+        with open_destination(self._connection, str(out), "", self._progress) as destination:
+            work, indexes = destination.work, [f"{prefix}.{names.INDEX}" for prefix in prefixes]
+            for name, shard in zip(indexes, shards):
+                if destination.has(name) and not destination.has(shard.name):
+                    raise Taken(f"{out}/{name}")
+            configs = [] if config is None else [_File(OPERATIVE_CONFIG, config)]
+            configs = [file for file in configs if not destination.has(file.name)]
+            self._make(destination, [*configs, *shards, state])
+            files = [file.describe() for file in configs]
+            for name, shard in zip(indexes, shards):
+                index = _File(name, serialize_index(_index_of(shard, work)))
+                (work / index.name).write_bytes(index.header)
+                files.append(shard.describe(work)._replace(useless_without=index.name))
+                files.append(index.describe())
+            destination.place([*files, state.describe()])
+        return shards
+
+    def _plan_shard(self, checkpoint: Checkpoint) -> _File:
+        index, tensors = read_tensors(self._reader, checkpoint)
+        placed, at = [], 0
+        for tensor in self._select(tensors, [_OBJECT_GRAPH]):
+            placed.append((tensor, at))
+            at += tensor.size
+        name = f"{checkpoint.prefix}.{names.data_suffix(0, 1)}"
+        return self._plan(checkpoint, index, name, b"", placed)
 
     def _plan(
         self,
         checkpoint: Checkpoint,
         index: Index,
-        path: Path,
+        name: str,
         header: bytes,
         placed: list[tuple[Tensor, int]],
     ) -> _File:
+        ranges = ranges_of(self._reader, checkpoint, index, [tensor for tensor, _ in placed])
         stretches = []
         for tensor, offset in placed:
-            joined = _is_joined(tensor)
+            is_joined = tensor.entry.slices and tensor.is_joinable
             for part in tensor.parts:
-                suffix = names.data_suffix(part.entry.shard, index.shard_count)
-                stretch = self._stretch(checkpoint, suffix, tensor, part, path)
-                scatter = functools.partial(tensor.runs, part) if joined else None
-                stretches.append(stretch._replace(offset=offset, scatter=scatter))
-        return _File(path, header, placed, stretches)
+                scatter = functools.partial(tensor.runs, part) if is_joined else None
+                stretches.append(ranges[part.key]._replace(offset=offset, scatter=scatter))
+                offset += 0 if is_joined else part.entry.size
+        return _File(name, header, placed, stretches)
 
-    def _stretch(
-        self, checkpoint: Checkpoint, suffix: str, tensor: Tensor, part: Part, path: Path
-    ) -> Stretch:
-        shard, entry = checkpoint.files.get(suffix), part.entry
-        damaged = f"{self._reader.url(checkpoint.prefix)}.{suffix} is missing or damaged"
-        if shard is None or shard.size < entry.offset + entry.size:
-            raise CheckpointError(f"{damaged}. Choose another checkpoint with --step.")
-
-        def read(start: int, end: int) -> Iterable[bytes]:
-            return self._reader.read_chunks(shard, entry.offset + start, entry.offset + end)
-
-        alone = [(part.key, entry._replace(offset=0))]
-        try:  # It reads only strings and variants, whose checksum is not that of their bytes.
-            checksum = retry_at_once(lambda: bundle.shard_crc(alone, read), (FormatError,))
-        except FormatError as error:
-            raise CheckpointError(f"{damaged}: {error}.") from error
-        return Stretch(f"Tensor {tensor.name}", shard, entry.offset, entry.size, checksum, path)
-
-    def _fetch(self, files: list[_File]) -> None:
-        connection, missing = self._connection, [file for file in files if not file.is_done()]
+    def _make(self, destination: Destination, files: Sequence[_File]) -> None:
+        """Writes, in the work folder, those that the destination does not hold yet."""
+        connection, work = self._connection, destination.work
+        missing = [file for file in files if not destination.holds(file.describe())]
+        destination.keep_only([file.name for file in missing if file.stretches])
         size = sum(file.size for file in missing)
-        require_room(files[0].path.parent, size, (file.partial for file in missing))
+        require_room(work, size, (work / file.name for file in missing))
+        for file in missing:
+            (work / file.name).touch()
+            with open(work / file.name, "rb+") as output:
+                output.write(file.header)
+                output.truncate(file.size)
+        stretches = [s._replace(path=work / file.name) for file in missing for s in file.stretches]
+        size = sum(stretch.size for stretch in stretches)
         with reporting(connection.clock, self._progress, "Downloading", size) as progress:
             downloader = Downloader(connection.store, connection.pool, progress)
-            for file in missing:
-                partial = file.partial
-                journal = partial.with_suffix(".journal")
-                downloader.fetch([s._replace(path=partial) for s in file.stretches], journal)
-                with open(partial, "rb+") as output:
-                    output.write(file.header)
-                Disk().sync(partial)
-                if not file.is_done():
-                    os.rename(partial, file.path)
-                journal.unlink()
+            downloader.fetch(stretches, destination.journal)
 
 
-def _is_joined(tensor: Tensor) -> bool:
-    if not tensor.entry.slices:
-        return False
-    counts = [math.prod(length for _, length in part.extents) for part in tensor.parts]
-    whole = math.prod(tensor.shape)
-    sizes_fit = all(p.entry.size * whole == n * tensor.size for p, n in zip(tensor.parts, counts))
-    is_numbers = tensor.entry.crc_covers_stored_bytes and tensor.shape
-    if sum(counts) != whole or not (is_numbers and sizes_fit) or (whole and tensor.size % whole):
-        raise CheckpointError(f"The slices of {tensor.name} cannot be joined. Use --exclude.")
-    return True
+def require_folder_name(out: Location) -> None:
+    """Refuses to make a folder whose name promises a file of some other format."""
+    _, dot, ending = out.path.rstrip("/").rpartition(".")
+    if dot and ending.lower() in _FILE_TYPES.split() and not os.path.isdir(str(out)):
+        raise SettingError(
+            f"{out} is named like a .{ending} file, and this would write a folder. The formats are "
+            "a TensorFlow checkpoint folder and, with `tfckpt export`, a .safetensors file."
+        )
 
 
-def _index_of(file: _File) -> Index:
+def _index_of(shard: _File, work: Path) -> Index:
     index = Index(1, {})
-    for tensor, offset in file.tensors:
-        entry = tensor.entry._replace(shard=0, offset=offset, size=tensor.size, slices=())
-        if tensor.entry.slices:
-            stored = read_file_range(file.path, offset, offset + tensor.size) if tensor.size else ()
-            entry = entry._replace(crc=crc.crc32c_of_chunks(stored))
-        index.entries[tensor.key] = entry
+    for tensor, offset in shard.tensors:
+        if tensor.entry.slices and tensor.is_joinable:
+            checksum = _crc_in(work / shard.name, offset, tensor.size)
+            joined = tensor.entry._replace(offset=offset, size=tensor.size, crc=checksum, slices=())
+            index.entries[tensor.key] = joined
+            continue
+        index.entries[tensor.key] = tensor.entry
+        for key, entry, _ in tensor.parts:
+            index.entries[key] = entry._replace(shard=0, offset=offset)
+            offset += entry.size
     return index
 
 
-def _is_there(path: Path, data: bytes) -> bool:
-    """Raises if something else has its name."""
-    if not os.path.lexists(path):
-        return False
-    with contextlib.suppress(OSError):
-        if path.stat().st_size == len(data) and path.read_bytes() == data:
-            return True
-    raise _taken(path)
-
-
-def _add(path: Path, data: bytes) -> None:
-    if not _is_there(path, data):
-        temporary = path.with_name(f".{hashlib.sha256(data).hexdigest()[:16]}.partial")
-        Disk().replace_durably(temporary, data)
-        os.rename(temporary, path)
-
-
-def _taken(path: Path) -> CheckpointError:
-    return CheckpointError(f"{path} holds something else, and stays. Export to another place.")
+def _crc_in(path: Path, start: int, size: int) -> int:
+    return crc.crc32c_of_chunks(read_file_range(path, start, start + size))

@@ -5,22 +5,20 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from typing import Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import floats, meta, names
-from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state
+from tfckpt_hooks.formats.tensors import is_optimizer_state
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress
-from tfckpt_hooks.operations.tensors import read_tensors
+from tfckpt_hooks.operations.tensors import ranges_of, read_tensors
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint, family
 from tfckpt_hooks.run.inventory import Inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.transfer.download import Stretch
 from tfckpt_hooks.transfer.scan import Piece, Scanner
 
 
@@ -86,7 +84,12 @@ class FiniteScan:
     def _scan(self, checkpoint: Checkpoint, wanted: set[str]) -> dict[str, int]:
         index, tensors = read_tensors(self._reader, checkpoint)
         chosen = [t for t in tensors if t.name in wanted and t.dtype in floats.FLOATS]
-        stretches = _stretches(checkpoint, index.shard_count, chosen)
+        ranges = ranges_of(self._reader, checkpoint, index, chosen)
+        stretches = [
+            ranges[part.key]._replace(offset=position)
+            for position, tensor in enumerate(chosen)
+            for part in tensor.parts
+        ]
         values: dict[Piece, int] = {}  # A piece that is read again replaces its first verdict.
 
         def judge(arrived: list[tuple[Piece, memoryview]]) -> None:
@@ -100,18 +103,3 @@ class FiniteScan:
             scanner.scan(stretches, "Run `tfckpt repair` first")
         by_value = sorted(values.items(), key=lambda item: item[1])
         return {chosen[piece.stretch.offset].name: value for piece, value in by_value}
-
-
-def _stretches(
-    checkpoint: Checkpoint, shard_count: int, tensors: Sequence[Tensor]
-) -> list[Stretch]:
-    """Each one's `offset` is its tensor's position."""
-    found = []
-    for position, tensor in enumerate(tensors):
-        for entry in (part.entry for part in tensor.parts):
-            shard = checkpoint.files[names.data_suffix(entry.shard, shard_count)]
-            label = f"Tensor {tensor.name}"
-            found.append(
-                Stretch(label, shard, entry.offset, entry.size, entry.crc, offset=position)
-            )
-    return found

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import collections
 import fnmatch
+import functools
 from typing import Any, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
-from tfckpt_hooks.formats.index import Index
+from tfckpt_hooks.formats import bundle
+from tfckpt_hooks.formats.index import Index, ShardContents, tensor_name
+from tfckpt_hooks.formats.names import data_suffix
 from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.results import TensorInfo
+from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.storage.store import GZIPPED
+from tfckpt_hooks.transfer.scan import Stretch
 
 
 def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list[Tensor]]:
@@ -27,12 +34,41 @@ def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list
         raise CheckpointError(f"The index of {url} cannot be read: {error}.") from error
 
 
+def ranges_of(
+    reader: RunReader, checkpoint: Checkpoint, index: Index, tensors: Sequence[Tensor]
+) -> dict[bytes, Stretch]:
+    """Finds the stored bytes of each part of the tensors, by the part's key."""
+    by_shard: dict[int, ShardContents] = collections.defaultdict(list)
+    for key, entry, _ in (part for tensor in tensors for part in tensor.parts):
+        by_shard[entry.shard].append((key, entry))
+    found = {}
+    for number, contents in by_shard.items():
+        suffix = data_suffix(number, index.shard_count)
+        shard, url = checkpoint.files.get(suffix), f"{reader.url(checkpoint.prefix)}.{suffix}"
+        remedy = "Choose another checkpoint with --step."
+        if shard and shard.gzipped:
+            raise CheckpointError(f"{url} {GZIPPED}.")
+        if shard is None or shard.size < bundle.shard_size(contents):
+            raise CheckpointError(f"{url} is missing or damaged. {remedy}")
+        read = functools.partial(reader.read_chunks, shard)
+        try:
+            checksums = retry_at_once(
+                functools.partial(bundle.stored_crcs, contents, read), (FormatError,)
+            )
+        except FormatError as error:
+            raise CheckpointError(f"{url} is damaged: {error}. {remedy}") from error
+        for (key, entry), checksum in zip(contents, checksums):
+            label = f"Tensor {tensor_name(key)}"
+            found[key] = Stretch(label, shard, entry.offset, entry.size, checksum)
+    return found
+
+
 def describe(reader: RunReader, checkpoint: Checkpoint) -> list[TensorInfo]:
     _, tensors = read_tensors(reader, checkpoint)
-    names = {tensor.name for tensor in tensors}
+    every = {tensor.name for tensor in tensors}
     return [
         TensorInfo(
-            checkpoint.prefix, t.name, t.shape, t.dtype, t.size, is_optimizer_state(t.name, names)
+            checkpoint.prefix, t.name, t.shape, t.dtype, t.size, is_optimizer_state(t.name, every)
         )
         for t in tensors
     ]

@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import functools
+import re
 from pathlib import Path
 from typing import Sequence
 
 from tfckpt_hooks.errors import CheckpointError, NotFound
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, Store, generation_of
 from tfckpt_hooks.transfer import download
+
+_JOURNAL = "journal"
+# A job's parts have other names: those of a byte range, or of a worker's shard.
+_OUR_PART = re.compile(
+    rf"({re.escape(names.PARTS)}-?[0-9]+-\w+/)({_JOURNAL}|index|meta|data-[0-9]+-of-[0-9]+)"
+)
 
 
 class Pull:
@@ -19,11 +28,12 @@ class Pull:
 
     def __init__(self, source: Connection, destination: Connection) -> None:
         self.total = Progress(source.clock)
-        self._source, self._store = source.store, destination.store
+        self._source, self._store, self._pool = source.store, destination.store, destination.pool
         self._root = Path(destination.location.path)
         self._downloader = download.Downloader(source.store, source.pool, self.total)
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
+        _discard_abandoned(self._store, self._pool, checkpoints)
         places = [
             (c.save.parts, f"{c.save.prefix}.", f.suffix) for c in checkpoints for f in c.files
         ]
@@ -36,7 +46,7 @@ class Pull:
             info = _original(self._source, save, file)
             path = folder / file.suffix
             stretches.append(download.Stretch("A file", info, 0, file.size, file.crc, path))
-        self._downloader.fetch(stretches, folder / "journal")
+        self._downloader.fetch(stretches, folder / _JOURNAL)
         found = {info.name: info for info in self._store.list(save.parts)}
         return {f.suffix: [found[save.parts + f.suffix]._replace(crc=f.crc)] for f in files}
 
@@ -49,7 +59,7 @@ class ServerCopy:
         self._source, self._store, self._pool = source.store, destination.store, destination.pool
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
-        """A bucket has no limit."""
+        _discard_abandoned(self._store, self._pool, checkpoints)  # A bucket has no limit.
 
     def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
         copies = self._pool.run_all(functools.partial(self._copy, save, file) for file in files)
@@ -66,6 +76,14 @@ class ServerCopy:
             raise NotFound(f"{self._store.url(name)} does not match its original")
         self.total.advance(file.size)
         return info
+
+
+def _discard_abandoned(store: Store, pool: ThreadPool, wanted: Sequence[StagedCheckpoint]) -> None:
+    """Deletes what an interrupted pull or copy brought of checkpoints that this one leaves out."""
+    kept = {checkpoint.save.parts for checkpoint in wanted}
+    parts = ((info, _OUR_PART.fullmatch(info.name)) for info in store.list(names.PARTS))
+    abandoned = [info for info, match in parts if match and match[1] not in kept]
+    pool.run_all(functools.partial(store.delete, i.name, i.generation) for i in abandoned)
 
 
 def _original(source: ReadableStore, save: SaveAttempt, file: StagedFile) -> ObjectInfo:

@@ -1,21 +1,44 @@
-"""Reads tensors in parallel, and hands their bytes on without keeping them."""
+"""Reads ranges of stored objects in parallel, checks them, and hands their bytes on."""
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import functools
-from typing import Callable, Iterator, NamedTuple, Sequence
+from pathlib import Path
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 
+from tfckpt_hooks.errors import CheckpointError, NotFound
 from tfckpt_hooks.formats import crc
+from tfckpt_hooks.formats.batches import BATCH_BYTES, in_batches
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
-from tfckpt_hooks.transfer.download import PIECE_BYTES, Stretch, read_range, read_until_sound
 
-_WIDEST_GAP = 64 * 1024  # Reading past this much costs less than another request.
+_MOST_READS = 5
+
+
+class Stretch(NamedTuple):
+    """Bytes that have one checksum: a file, or a tensor."""
+
+    label: str
+    source: ObjectInfo
+    start: int
+    size: int
+    crc: int
+    path: Path = Path()
+    offset: int = 0
+    # Gives the (offset, length) runs for (at, length), where the bytes do not stay in one piece.
+    scatter: Callable[[int, int], Iterable[tuple[int, int]]] | None = None
+
+    def pieces(self) -> list[Piece]:
+        starts = range(0, self.size, BATCH_BYTES)
+        return [Piece(self, at, min(BATCH_BYTES, self.size - at)) for at in starts]
 
 
 class Piece(NamedTuple):
+    """As much of a stretch as one request brings."""
+
     stretch: Stretch
     at: int
     length: int
@@ -28,50 +51,84 @@ class Piece(NamedTuple):
     def end(self) -> int:
         return self.start + self.length
 
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """Yields where its bytes belong in the stretch's `path`, as (offset, length)."""
+        scatter, whole = self.stretch.scatter, (self.at, self.length)
+        for offset, count in scatter(*whole) if scatter else [whole]:
+            yield self.stretch.offset + offset, count
+
 
 @dataclasses.dataclass(eq=False)
 class Scanner:
     """`deliver` gets the pieces of each request, and again those of a tensor that failed its CRC.
 
-    `nearby(source, start, end)` may have the bytes on this machine.
+    `nearby(source, start, end)` may have the bytes on this machine. `recall(piece)` gives the CRC
+    of a piece that an earlier run has delivered, and `note` hears those of the ones delivered now.
     """
 
-    _store: ReadableStore
-    _pool: ThreadPool
-    _progress: Progress
-    _deliver: Callable[[list[tuple[Piece, memoryview]]], None]
-    _nearby: Callable[[ObjectInfo, int, int], bytes | None] = lambda source, start, end: None
+    store: ReadableStore
+    pool: ThreadPool
+    progress: Progress
+    deliver: Callable[[list[tuple[Piece, memoryview]]], None]
+    nearby: Callable[[ObjectInfo, int, int], bytes | None] = lambda source, start, end: None
+    recall: Callable[[Piece], int | None] = lambda piece: None
+    note: Callable[[dict[Piece, int]], None] = lambda checksums: None
 
     def scan(self, stretches: Sequence[Stretch], remedy: str) -> None:
-        read_until_sound(self._store, stretches, self._read_all, remedy)
+        """Delivers them all. One bad read proves nothing, and two that agree prove damage."""
+        wanted = list(stretches)
+        seen: set[tuple[Stretch, int]] = set()
+        for attempt in range(_MOST_READS):
+            checksums, unsound = self._read_all(wanted, attempt == 0), []
+            for stretch in wanted:
+                got = crc.concatenate((checksums[p], p.length) for p in stretch.pieces())
+                if got != stretch.crc and (stretch, got) in seen:
+                    raise CheckpointError(
+                        f"{stretch.label} in {self.store.url(stretch.source.name)} is damaged: it "
+                        f"fails its checksum. {remedy}."
+                    )
+                if got != stretch.crc:
+                    seen.add((stretch, got))
+                    unsound.append(stretch)
+            if not unsound:
+                return
+            wanted = unsound
+        raise CheckpointError(f"{wanted[0].label} reads differently each time. Check the network.")
 
-    def _read_all(self, wanted: list[Stretch], is_first: bool) -> list[int]:
-        pieces = [Piece(stretch, *span) for stretch in wanted for span in stretch.pieces()]
-        tasks = (functools.partial(self._read, batch, is_first) for batch in _batches(pieces))
-        checksums = dict(pair for pairs in self._pool.run_all(tasks) for pair in pairs)
-        return [checksums[piece] for piece in pieces]
+    def _read_all(self, wanted: list[Stretch], is_first: bool) -> dict[Piece, int]:
+        pieces = (piece for stretch in wanted for piece in stretch.pieces())
+        tasks = (functools.partial(self._read, batch, is_first) for *_, batch in _batches(pieces))
+        return {piece: c for found in self.pool.run_all(tasks) for piece, c in found.items()}
 
-    def _read(self, batch: list[Piece], is_first: bool) -> list[tuple[Piece, int]]:
-        source, start, end = batch[0].stretch.source, batch[0].start, max(p.end for p in batch)
-        nearby = self._nearby(source, start, end) if is_first else None
-        data = memoryview(nearby or read_range(self._store, source, start, end))
-        arrived = [(piece, data[piece.start - start : piece.end - start]) for piece in batch]
-        self._deliver(arrived)
-        self._progress.advance(sum(piece.length for piece in batch) if is_first else 0)
-        return [(piece, crc.crc32c(view)) for piece, view in arrived]
+    def _read(self, batch: list[Piece], is_first: bool) -> dict[Piece, int]:
+        recalled = ((piece, self.recall(piece)) for piece in batch if is_first)
+        checksums = {piece: checksum for piece, checksum in recalled if checksum is not None}
+        for source, start, end, pieces in _batches(p for p in batch if p not in checksums):
+            nearby = self.nearby(source, start, end) if is_first else None
+            data = memoryview(nearby or read_range(self.store, source, start, end))
+            arrived = [(piece, data[piece.start - start : piece.end - start]) for piece in pieces]
+            self.deliver(arrived)
+            delivered = {piece: crc.crc32c(view) for piece, view in arrived}
+            self.note(delivered)
+            checksums.update(delivered)
+        self.progress.advance(sum(piece.length for piece in batch) if is_first else 0)
+        return checksums
 
 
-def _batches(pieces: list[Piece]) -> Iterator[list[Piece]]:
-    """Neighbours in a file share a request."""
-    batch: list[Piece] = []
-    for piece in sorted(pieces, key=lambda piece: (piece.stretch.source.name, piece.start)):
-        if batch and (
-            piece.stretch.source != batch[0].stretch.source
-            or piece.start - batch[-1].end > _WIDEST_GAP
-            or piece.end - batch[0].start > PIECE_BYTES + _WIDEST_GAP
-        ):
-            yield batch
-            batch = []
-        batch.append(piece)
-    if batch:
-        yield batch
+def read_range(store: ReadableStore, source: ObjectInfo, start: int, end: int) -> bytes:
+    try:
+        return store.read(source, start, end)
+    except NotFound as error:
+        raise CheckpointError(
+            f"{store.url(source.name)} was deleted or replaced while it was being read. Try again, "
+            "and first keep the one that you want with `tfckpt pin`."
+        ) from error
+
+
+def _batches(pieces: Iterable[Piece]) -> Iterator[tuple[ObjectInfo, int, int, list[Piece]]]:
+    by_source = collections.defaultdict(list)
+    for piece in pieces:
+        by_source[piece.stretch.source].append(piece)
+    for source in sorted(by_source, key=lambda source: source.name):
+        for start, end, batch in in_batches(by_source[source], lambda p: (p.start, p.end)):
+            yield source, start, end, batch

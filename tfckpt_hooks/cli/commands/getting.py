@@ -85,7 +85,7 @@ def export(
 ) -> Report:
     """Write tensors of DIR's latest checkpoint to OUT: a folder, or a .safetensors file.
 
-    Only those tensors are downloaded. If it is interrupted, run it again.
+    OUT may be in a bucket. Only those tensors are downloaded. If it is interrupted, run it again.
     """
     with open_run(**where) as run:
         result = run.export(
