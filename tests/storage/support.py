@@ -87,7 +87,7 @@ class FakeCredentials(google.auth.credentials.Credentials):
 
 
 @contextlib.contextmanager
-def scripted_server(answer):
+def scripted_server(answer, tls=None):
     """Yields a loopback server's URL. `answer(request)` gives the status, headers and JSON."""
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -104,8 +104,10 @@ def scripted_server(answer):
         do_POST = do_GET
 
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
-            yield f"http://127.0.0.1:{server.server_port}"
+            yield f"{'https' if tls else 'http'}://127.0.0.1:{server.server_port}"
         finally:
             server.shutdown()

@@ -19,7 +19,9 @@ def crc32c(data: bytes | memoryview, previous: int = 0) -> int:
     try:
         return int(google_crc32c.extend(previous, data))
     except TypeError:  # Before 1.9 it takes bytes only.
-        return int(google_crc32c.extend(previous, bytes(data)))
+        viewed = memoryview(data).obj
+        is_all_of_it = isinstance(viewed, bytes) and len(viewed) == len(data)
+        return int(google_crc32c.extend(previous, viewed if is_all_of_it else bytes(data)))
 
 
 def crc32c_of_chunks(chunks: Iterable[bytes | memoryview]) -> int:

@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import re
-from typing import Callable, Container, Iterator, NamedTuple
+from typing import Callable, Container, Iterator, NamedTuple, Tuple
 
 from tfckpt_hooks.formats.bundle import parse_slice_spec
 from tfckpt_hooks.formats.dtypes import DTYPES
@@ -26,6 +26,8 @@ _OPTIMIZER_STATE = re.compile(
     rf"(^|/)beta[12]_power(_[0-9]+)?$|/\.OPTIMIZER_SLOT/|^optimizer/|^(training/)?({_OPTIMIZERS})/"
     rf"|./(adam_[mv]|({_OPTIMIZERS})(_[0-9]+)?)$"
 )
+
+_Geometry = Tuple[Tuple[int, ...], Extents, int]  # A shape, the whole of it, and its elements.
 
 
 class Part(NamedTuple):
@@ -82,9 +84,9 @@ class Tensor(NamedTuple):
 
 def list_tensors(index: Index) -> list[Tensor]:
     """Returns them in name order. Raises UnknownFormat if an entry does not add up."""
-    shape_of = functools.lru_cache(maxsize=None)(_shape)  # A model has few different shapes.
+    geometry = functools.lru_cache(maxsize=None)(_geometry)  # A model has few different shapes.
     entries = sorted(item for item in index.entries.items() if not item[0].startswith(b"\0"))
-    return [_tensor(index, key, entry, shape_of) for key, entry in entries]
+    return [_tensor(index, key, entry, geometry) for key, entry in entries]
 
 
 def find_extents(tensor: Tensor, slice_spec: str) -> Extents | None:
@@ -102,19 +104,24 @@ def is_optimizer_state(name: str, names: Container[str]) -> bool:
 
 
 def _tensor(
-    index: Index, key: bytes, entry: Entry, shape_of: Callable[[bytes], tuple[int, ...]]
+    index: Index, key: bytes, entry: Entry, geometry: Callable[[bytes], _Geometry]
 ) -> Tensor:
     if entry.dtype not in DTYPES:
         raise UnknownFormat(f"{tensor_name(key)} has the unknown dtype {entry.dtype}")
-    shape, width = shape_of(entry.shape), DTYPES[entry.dtype].width
-    parts = [_slice(index, key, shape, stored) for stored in entry.slices]
-    parts = parts or [Part(key, entry, tuple((0, n) for n in shape))]
-    for _, own, extents in parts:
-        lengths = tuple(length for _, length in extents)
-        agrees = (own.dtype, shape_of(own.shape), own.slices) == (entry.dtype, lengths, ())
-        if not agrees or (width and own.size != width * math.prod(lengths)):
-            raise UnknownFormat(f"what is stored of {tensor_name(key)} does not fit its shape")
-    return Tensor(key, entry, shape, tuple(parts))
+    shape, whole, elements = geometry(entry.shape)
+    width = DTYPES[entry.dtype].width
+    if not entry.slices and (not width or entry.size == width * elements):
+        return Tensor(key, entry, shape, (Part(key, entry, whole),))
+    parts = tuple(_slice(index, key, shape, stored) for stored in entry.slices)
+
+    def fits(part: Part) -> bool:
+        own, lengths = part.entry, tuple(length for _, length in part.extents)
+        agrees = (own.dtype, geometry(own.shape)[0], own.slices) == (entry.dtype, lengths, ())
+        return agrees and (not width or own.size == width * math.prod(lengths))
+
+    if not (parts and all(map(fits, parts))):
+        raise UnknownFormat(f"what is stored of {tensor_name(key)} does not fit its shape")
+    return Tensor(key, entry, shape, parts)
 
 
 def _slice(index: Index, key: bytes, shape: tuple[int, ...], stored: bytes) -> Part:
@@ -144,8 +151,9 @@ def _tile(shape: tuple[int, ...], slices: list[Extents]) -> bool:
     return not any(corners.values())
 
 
-def _shape(message: bytes) -> tuple[int, ...]:
-    return tuple(fields.get(1, 0) for fields in _repeated(message, 2))
+def _geometry(message: bytes) -> _Geometry:
+    shape = tuple(fields.get(1, 0) for fields in _repeated(message, 2))
+    return shape, tuple((0, length) for length in shape), math.prod(shape)
 
 
 def _repeated(message: bytes, wanted: int) -> list[dict[int, int]]:

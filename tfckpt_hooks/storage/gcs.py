@@ -12,7 +12,16 @@ from urllib.parse import quote
 from tfckpt_hooks.errors import NotFound, StoreError, TransientError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.storage.gcs_client import GcsClient
-from tfckpt_hooks.storage.store import CHUNK_BYTES, GZIPPED, Body, Chunk, ObjectInfo, Page, Store
+from tfckpt_hooks.storage.store import (
+    CHUNK_BYTES,
+    GZIPPED,
+    Body,
+    Chunk,
+    ObjectInfo,
+    Page,
+    PartlyDone,
+    Store,
+)
 from tfckpt_hooks.storage.watchdog import Watch
 
 _FIELDS = (
@@ -28,6 +37,7 @@ class GcsStore(Store):
         self._prefix = prefix
         self._client = client
         self._may_have_folders = True
+        self._rewrite_tokens: dict[tuple[str, int, int], str] = {}  # Of copies that were cut short.
 
     def url(self, name: str) -> str:
         return f"gs://{self._bucket}/{self._prefix}{name}"
@@ -125,11 +135,25 @@ class GcsStore(Store):
             "ifGenerationMatch": if_generation,
             "ifSourceGenerationMatch": source.generation,
         }
+        key = (path, source.generation, if_generation)
+        token = first_token = self._rewrite_tokens.pop(key, None)
         while True:
-            reply = self._request("write", name, "POST", path, query)
-            if not reply.get("rewriteToken") or reply.get("done"):
+            try:
+                resumed = {**query, "rewriteToken": token} if token else query
+                reply = self._request("write", name, "POST", path, resumed)
+            except TransientError as error:
+                if token:
+                    self._rewrite_tokens[key] = token
+                if token == first_token:
+                    raise
+                raise PartlyDone(str(error), error.status, error.retry_after) from None
+            except StoreError as error:
+                if first_token and token == first_token and error.status in (400, 410):
+                    raise TransientError(f"{error}; the copy starts again") from None  # Expired.
+                raise
+            token = reply.get("rewriteToken")
+            if not token or reply.get("done"):
                 return self._info(reply.get("resource") or {})
-            query["rewriteToken"] = reply["rewriteToken"]
 
     def remove_empty_folders(self, prefix: str) -> None:
         """Only a hierarchical bucket has them. Any other refuses to list them, which tells."""

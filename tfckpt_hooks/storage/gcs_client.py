@@ -7,15 +7,15 @@ Not through google-cloud-storage: its methods buffer whole bodies, retry by them
 from __future__ import annotations
 
 import email.utils
+import functools
 import http.client
 import json
-import os
 import re
 import shlex
+import threading
 import time
 from typing import Any, Mapping
 
-import google.auth
 import google.auth.credentials
 import google.auth.exceptions
 import requests
@@ -24,16 +24,20 @@ from google.auth.transport.requests import AuthorizedSession, Request
 
 from tfckpt_hooks.errors import Forbidden, NotFound, PreconditionFailed, StoreError, TransientError
 from tfckpt_hooks.storage import remedies
+from tfckpt_hooks.storage.credentials import (
+    find_client_certificate,
+    find_credentials,
+    find_endpoint,
+)
+from tfckpt_hooks.storage.remedies import redact
 from tfckpt_hooks.storage.watchdog import Watch, Watchdog, WatchedAdapter
 
-_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_TOKEN = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")  # Or a proxy's password.
 # A token revoked early fails every request in flight, so one 401 proves nothing. This many in
 # a row, each followed by a refresh, prove that refreshing does not help.
 _MAX_REFRESHES = 3
 _DATE_SLACK = 2.0
 _BODY_CHUNK = 8 * 2**20  # By default, 10 KiB at a time would hold the GIL for most of a read.
-_SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+_QUOTA_PROJECT = re.compile("serviceusage|quota project|user project .*invalid", re.IGNORECASE)
 _PERMISSIONS = {
     "read": "storage.objects.get",
     "list": "storage.objects.list",
@@ -51,27 +55,29 @@ class GcsClient:
         credentials: Any = None,
         public: bool = False,
     ) -> None:
-        emulator = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
-        if emulator and "://" not in emulator:
-            emulator = f"http://{emulator}"
+        """If the bucket may be `public`, it is asked anonymously when no token can be had."""
         self.stall_timeout = stall_timeout
-        self._credentials = credentials or _find_credentials(bool(emulator), public)
+        self._credentials = credentials or find_credentials(public)
+        self._public = public
         self._billing = {"userProject": user_project} if user_project else {}
         self._refreshes = 0
         self._clock_offset: float | None = None  # From monotonic time to the bucket's.
+        self._no_token: StoreError | None = None  # Why requests go anonymously.
+        self._token_reply = threading.local()  # google-auth's errors leave its status out.
         self._watchdog = Watchdog(stall_timeout)
-        self._token_session = requests.Session()  # A token server can stall too.
+        self._anonymous_session, self._token_session = requests.Session(), requests.Session()
+        self._token_session.hooks["response"].append(self._note_token_reply)
         # Its own repeat after a 401 would resend a body that is already used up.
         self._session = AuthorizedSession(
             self._credentials, refresh_status_codes=(), auth_request=Request(self._token_session)
         )
-        for session in (self._session, self._token_session):
-            for scheme in ("http://", "https://"):
-                session.mount(scheme, WatchedAdapter(pool_maxsize=connections))
-        universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN", "googleapis.com")
-        self._endpoint = (
-            emulator or os.environ.get("API_ENDPOINT_OVERRIDE") or f"https://storage.{universe}"
-        )
+        tls = find_client_certificate()
+        self._endpoint = find_endpoint(has_certificate=tls is not None)
+        # A token server can stall too.
+        self._sessions = (self._session, self._anonymous_session, self._token_session)
+        for session in self._sessions:
+            session.mount("http://", WatchedAdapter(connections))
+            session.mount("https://", WatchedAdapter(connections, tls))
 
     def request(
         self,
@@ -89,28 +95,24 @@ class GcsClient:
         watch = watch or Watch(self.stall_timeout)
         address = f"{self._endpoint}{'/upload' if upload else ''}/storage/v1{path}"
         options.update(params={**query, **self._billing}, timeout=self.stall_timeout)
+        options.update(method=method, url=address, stream=True)
+        send = functools.partial(self._send, action, url, watch, expect_json, options)
+        no_token, self._token_reply.status = self._no_token, None
+        if no_token is None:
+            try:
+                return send(self._session)
+            except google.auth.exceptions.GoogleAuthError as error:
+                no_token = self._token_failure(f"cannot {action} {url}", error)
+            if isinstance(no_token, TransientError) or not self._public:
+                raise no_token
+            self._no_token = no_token
         try:
-            with self._watchdog.watching(watch):
-                response = self._session.request(method, address, stream=True, **options)
-                self._note_time(response)
-                if not 200 <= response.status_code < 300:
-                    raise self._refusal(action, url, response)
-                body = b"".join(response.iter_content(_BODY_CHUNK))
-            reply = json.loads(body) if expect_json and body else body
-        except google.auth.exceptions.GoogleAuthError as error:
-            remedy = remedies.for_token(str(error))
-            message = f"cannot {action} {url}: no access token ({_redact(error)})"
-            raise _failure(message, remedy) from None
-        except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
-            stalled = watch.was_cut or "timed out" in str(e)
-            cause = "the connection stalled" if stalled else _redact(_root_cause(e))
-            remedy = remedies.for_connection(f"{type(e).__name__}: {e}")
-            message = f"cannot {action} {url}: {cause}"
-            raise _failure(message, remedy) from None
-        if watch.was_cut:  # A reply that was cut short can pass for a whole one.
-            raise TransientError(f"cannot {action} {url}: the connection stalled")
-        self._refreshes = 0
-        return reply
+            return send(self._anonymous_session)
+        except StoreError as error:
+            if error.status != 401 and not isinstance(error, Forbidden):
+                raise
+        self._no_token = None  # It is not public, so the next request asks for a token again.
+        raise no_token
 
     def now(self) -> float:
         """Returns the time on the bucket's clock, as its replies have told it."""
@@ -119,8 +121,64 @@ class GcsClient:
 
     def close(self) -> None:
         self._watchdog.cut_all()
-        self._session.close()
-        self._token_session.close()
+        for session in self._sessions:
+            session.close()
+
+    def _send(
+        self,
+        action: str,
+        url: str,
+        watch: Watch,
+        expect_json: bool,
+        options: Mapping[str, Any],
+        session: Any,
+    ) -> Any:
+        try:
+            with self._watchdog.watching(watch):
+                response = session.request(**options)
+                self._note_time(response)
+                if not 200 <= response.status_code < 300:
+                    raise self._refusal(action, url, response)
+                body = b"".join(response.iter_content(_BODY_CHUNK))
+            reply = json.loads(body) if expect_json and body else body
+        except google.auth.exceptions.GoogleAuthError:
+            raise  # Some are ValueErrors too.
+        except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
+            stalled = watch.was_cut or "timed out" in str(e)
+            cause = "the connection stalled" if stalled else redact(_causes(e)[-1])
+            remedy = remedies.for_connection(f"{type(e).__name__}: {e}")
+            message = f"cannot {action} {url}: {cause}"
+            raise (
+                StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
+            ) from None
+        if watch.was_cut:  # A reply that was cut short can pass for a whole one.
+            raise TransientError(f"cannot {action} {url}: the connection stalled")
+        self._refreshes = 0
+        return reply
+
+    def _note_token_reply(self, response: Any, **options: Any) -> None:
+        self._token_reply.status = response.status_code
+
+    def _token_failure(self, failed: str, error: Exception) -> StoreError:
+        """Tells a token server that is down from one that refuses."""
+        message, status = f"{failed}: no access token ({redact(error)})", self._token_reply.status
+        remedy = remedies.for_token(str(error))
+        if remedy:
+            return StoreError(f"{message}. {remedy}")
+        was_refused = status and 400 <= status < 500 and status not in (408, 429)
+        # google-auth raises its TransportError also for a refusal of the metadata server.
+        outages = requests.RequestException if status else google.auth.exceptions.TransportError
+        if (
+            (status and not was_refused)
+            or getattr(error, "retryable", False)
+            or any(isinstance(cause, outages) for cause in _causes(error))
+        ):
+            return TransientError(message)
+        return Forbidden(
+            f"{message}. Check that this account may get tokens: with Workload Identity, that it "
+            f"is bound to a service account. Or use another. {remedies.SIGN_IN}",
+            403,
+        )
 
     def _note_time(self, response: Any) -> None:
         # A cache repeats an old date, and a gateway's error has the gateway's.
@@ -148,17 +206,23 @@ class GcsClient:
             return NotFound(message, status)
         if status == 412 and "orgPolicy" not in reason:
             return PreconditionFailed(message, status)
-        # Without the object's name, which may hold any word.
-        remedy = remedies.for_refusal(
-            f"HTTP {status} {reason} {re.sub(r'[^ ]*/[^ ]*', '', detail)}"
-        )
+        words = re.sub(r"[^ ]*/[^ ]*", "", detail)  # Not the object's name, which may hold any.
+        if _QUOTA_PROJECT.search(words) and not self._billing:
+            project = getattr(self._credentials, "quota_project_id", None) or "none"
+            return (Forbidden if status == 403 else StoreError)(
+                f"{message}. {self._identity()} needs serviceusage.services.use on the quota "
+                f"project of the credentials ({project}). Or choose another, with `gcloud auth "
+                "application-default set-quota-project PROJECT`",
+                status,
+            )
+        remedy = remedies.for_refusal(f"HTTP {status} {reason} {words}")
         if remedy:
             return StoreError(
                 f"{message}. {remedy.replace(' URL ', f' {shlex.quote(url)} ')}", status
             )
         if status != 403:
             return StoreError(message, status)
-        if "serviceusage" in detail:
+        if "serviceusage" in words:
             needs = "serviceusage.services.use on user_project"
         else:
             needs = f"{_PERMISSIONS[action]}; roles/storage.objectUser on the bucket grants it"
@@ -172,7 +236,7 @@ class GcsClient:
             self._refreshes += 1
             self._credentials.token = None  # The next request fetches a new one.
         if anonymous:
-            return StoreError(f"{message}. An anonymous caller is refused. {_SIGN_IN}", 401)
+            return StoreError(f"{message}. An anonymous caller is refused. {remedies.SIGN_IN}", 401)
         if hopeless:
             return StoreError(f"{message}. The credentials of {self._identity()} are refused", 401)
         return TransientError(message, 401)
@@ -184,33 +248,15 @@ class GcsClient:
         return str(account or getattr(self._credentials, "account", None) or "The signed-in user")
 
 
-def _failure(message: str, remedy: str | None) -> StoreError:
-    return StoreError(f"{message}. {remedy}") if remedy else TransientError(message)
-
-
-def _find_credentials(anonymous: bool, public: bool) -> Any:
-    """If the bucket may be `public`, having none is no error."""
-    if anonymous:
-        return google.auth.credentials.AnonymousCredentials()
-    try:
-        return google.auth.default(scopes=_SCOPES)[0]
-    except (google.auth.exceptions.GoogleAuthError, OSError, ValueError, AttributeError) as error:
-        if public and not os.environ.get("GOOGLE_APPLICATION_CREDENTIALS"):
-            return google.auth.credentials.AnonymousCredentials()
-        raise StoreError(
-            f"No Google credentials were found ({_redact(error)}). {_SIGN_IN}."
-        ) from None
-
-
 def _explanation(response: Any, token: str) -> tuple[str, str]:
     """The reason code and the message. Gateways answer in HTML, which is left out."""
     try:
         error = response.json()["error"]
         reasons = " ".join(item.get("reason", "") for item in error.get("errors", []))
-        return reasons, _redact(error["message"], token)
+        return reasons, redact(error["message"], token)
     except (ValueError, LookupError, TypeError, AttributeError):
         plain = response.text if "<" not in response.text else ""
-        return "", _redact(plain or response.reason, token)
+        return "", redact(plain or response.reason, token)
 
 
 def _retry_after(headers: Mapping[str, str], now: float) -> float | None:
@@ -233,11 +279,7 @@ def _as_text(token: str | bytes | None) -> str | None:
     return token.decode() if isinstance(token, bytes) else token  # A self-signed one is bytes.
 
 
-def _root_cause(error: BaseException) -> BaseException:
+def _causes(error: BaseException) -> list[BaseException]:
+    """Returns the error and those that led to it, the root last."""
     cause = error.__cause__ or error.__context__
-    return _root_cause(cause) if cause else error
-
-
-def _redact(text: object, token: str = "") -> str:
-    line = " ".join(str(text).split())
-    return _TOKEN.sub("<token>", line.replace(token, "<token>") if token else line)[:400]
+    return [error, *(_causes(cause) if cause else [])]

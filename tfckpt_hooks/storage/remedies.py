@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from typing import Mapping
 
+SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATION_CREDENTIALS"
+# An access token, or a proxy's password.
+_SECRET = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")
 _PROXY = "The proxy wants a login. Put it in HTTPS_PROXY, as http://USER:PASSWORD@HOST:PORT"
 _CONNECTION = {
     "CERTIFICATE_VERIFY_FAILED|certificate verify failed|hostname .* doesn't match": (
@@ -26,7 +29,8 @@ _TOKEN = {
         "Run `gcloud auth application-default login` again, or use a new key file"
     ),
     "service-accounts/.*Status: 404": (
-        "This VM has no service account. Attach one, or set GOOGLE_APPLICATION_CREDENTIALS"
+        f"This machine has no service account, and nobody is signed in. {SIGN_IN}. In Colab, call "
+        "google.colab.auth.authenticate_user()"
     ),
 }
 _REFUSAL = {
@@ -67,6 +71,12 @@ def for_token(error: str) -> str | None:
 def for_refusal(reply: str) -> str | None:
     """`reply` is the status, the reason code and the message."""
     return _look_up(_REFUSAL, reply)
+
+
+def redact(text: object, token: str = "") -> str:
+    """Returns the text as one short line, without secrets."""
+    line = " ".join(str(text).split())
+    return _SECRET.sub("<token>", line.replace(token, "<token>") if token else line)[:400]
 
 
 def _look_up(remedies: Mapping[str, str], text: str) -> str | None:

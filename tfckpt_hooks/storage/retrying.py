@@ -21,7 +21,7 @@ from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retry import Credit, RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, Store
+from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, PartlyDone, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")
@@ -64,6 +64,8 @@ class Retrier:
             except (TransientError, Forbidden) as error:
                 clock.check()
                 now, retry_after = clock.monotonic(), getattr(error, "retry_after", None)
+                if isinstance(error, PartlyDone):  # The limits are for requests that get nowhere.
+                    failures, quick_retries, backoffs, failing_since = 0, 0, 0, math.inf
                 failures, failing_since = failures + 1, min(failing_since, now)
                 if isinstance(error, Forbidden):
                     forbidden_since = min(forbidden_since, now)

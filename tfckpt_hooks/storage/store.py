@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 from typing import Callable, Iterator, NamedTuple, Sequence, Union
 
-from tfckpt_hooks.errors import SourceError, StoreError
+from tfckpt_hooks.errors import SourceError, StoreError, TransientError
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.runtime.waiting import Progress
 
@@ -22,6 +22,10 @@ GZIPPED = (
     "is stored with Content-Encoding: gzip, which TensorFlow cannot read. Download it, and upload "
     "it again without compression (no -z or -Z)"
 )
+
+
+class PartlyDone(TransientError):
+    """A request failed after some progress, which its next attempt keeps."""
 
 
 class ObjectInfo(NamedTuple):

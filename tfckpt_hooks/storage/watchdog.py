@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import socket
+import ssl
 import threading
 import time
 from typing import Any, Iterable, Iterator
@@ -119,12 +120,17 @@ _POOLS = {
 
 
 class WatchedAdapter(requests.adapters.HTTPAdapter):
+    def __init__(self, connections: int, tls: ssl.SSLContext | None = None) -> None:
+        self._tls: dict[str, Any] = {"ssl_context": tls} if tls else {}
+        super().__init__(pool_maxsize=connections)
+
     def init_poolmanager(self, *args: Any, **kwargs: Any) -> None:
+        kwargs.update(self._tls)
         super().init_poolmanager(*args, **kwargs)
         self.poolmanager.pool_classes_by_scheme = _POOLS
 
     def proxy_manager_for(self, proxy: str, **kwargs: Any) -> Any:
-        manager = super().proxy_manager_for(proxy, **kwargs)
+        manager = super().proxy_manager_for(proxy, **kwargs, **self._tls)
         if isinstance(manager, urllib3.ProxyManager):  # A SOCKS manager needs its own pools.
             manager.pool_classes_by_scheme = _POOLS
         return manager
