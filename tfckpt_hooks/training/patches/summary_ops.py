@@ -7,9 +7,10 @@ other place to write to, and takes no code of ours, so the ops themselves are re
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
-from typing import Any, NamedTuple
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -20,6 +21,9 @@ SUMMARY, GRAPH, EVENT = "summary", "graph", "event"
 _WRITER, _OPENER = "SummaryWriter", "CreateSummaryFileWriter"
 _IDLE = {_OPENER, "CreateSummaryDbWriter", "FlushSummaryWriter", "CloseSummaryWriter"}
 _SUFFIX = "_tfckpt"
+# The first mark puts an op into the TPU's step. With the second, that part of it runs on the host.
+_ON_TPU = "_tpu_replicate"
+_TPU_MARKS = (_ON_TPU, "_xla_outside_compilation")
 
 
 class _Encoder(NamedTuple):
@@ -50,6 +54,17 @@ def find_writers(graph: Any) -> dict[Any, str | None]:
             logdir = tf.get_static_value(openers[0].inputs[1]) if openers else None
             writers[op] = None if logdir is None else os.fsdecode(np.asarray(logdir).item())
     return writers
+
+
+def makes_writers_as_it_runs(graph: Any) -> bool:
+    """Says whether a loop, a function or a TPU replica makes a writer, out of our reach."""
+    in_functions = (node.op for body in _functions(graph).values() for node in body.node_def)
+    return _WRITER in in_functions or any(
+        _ON_TPU in op.node_def.attr or (context and context.GetWhileContext())
+        for op in graph.get_operations()
+        if op.type == _WRITER
+        for context in [op._control_flow_context]
+    )
 
 
 def replace_with_queues(graph: Any, writers: list[Any]) -> list[Any]:
@@ -136,13 +151,10 @@ def _constant(name: str, value: object, dtype: Any) -> Any:
 
 
 def _replace_op(graph: Any, old: Any, nodes: list[Any]) -> None:
-    """An op cannot be removed, and hooks may fetch it. So it waits for the new, and is skipped."""
-    outer, context = graph._get_control_flow_context(), old._control_flow_context
-    # A host_call's own context is there only to forbid ops like these.
-    branching = context and (context.IsCondContext() or context.IsWhileContext())
-    graph._set_control_flow_context(context if branching else None)
+    """Puts `nodes` where `old` is: on its device, in its branch, and on its side of the TPU."""
+    marks = _tpu_marks(old.node_def)
     made: dict[str, Any] = {}
-    with tf.device(old.device):
+    with _beside(graph, old):
         for node in nodes:
             inputs = [
                 old.inputs[int(name[1:])] if name[0] == "$" else made[name].outputs[0]
@@ -150,19 +162,50 @@ def _replace_op(graph: Any, old: Any, nodes: list[Any]) -> None:
                 if name[0] != "^"
             ]
             after = [made[name[1:]] for name in node.input if name[0] == "^"]
-            new = graph.create_op(node.op, inputs, name=node.name, attrs=dict(node.attr))
+            attributes = {name: value for name, value in node.attr.items() if name not in marks}
+            new = graph.create_op(node.op, inputs, name=node.name, attrs=attributes)
             new._add_control_inputs([*after, *old.control_inputs])
+            for name, value in marks.items():
+                new._set_attr(name, value)
             made[node.name] = new
-        off = tf.placeholder_with_default(False, [])  # A constant would be folded away.
-        never = tf.identity(tf.raw_ops.Switch(data=off, pred=off)[1])
-    graph._set_control_flow_context(outer)
     for old_output, new_output in zip(old.outputs, new.outputs):
         _move_consumers(old_output, new_output)
     for user in old._control_outputs:
         others = [op for op in user.control_inputs if op is not old]
         user._remove_all_control_inputs()
         user._add_control_inputs([*others, new])
+    if _ON_TPU in marks:
+        _cut_off(old)
+    else:
+        _skip(graph, old, new)
+
+
+@contextlib.contextmanager
+def _beside(graph: Any, op: Any) -> Iterator[None]:
+    outer, context = graph._get_control_flow_context(), op._control_flow_context
+    # A host_call's own context is there only to forbid ops like these.
+    branching = context and (context.IsCondContext() or context.IsWhileContext())
+    graph._set_control_flow_context(context if branching else None)
+    with tf.device(op.device):
+        yield
+    graph._set_control_flow_context(outer)
+
+
+def _skip(graph: Any, old: Any, new: Any) -> None:
+    """An op cannot be removed, and hooks may fetch it. So it waits for the new, and is skipped."""
+    with _beside(graph, old):
+        off = tf.placeholder_with_default(False, [])  # A constant would be folded away.
+        never = tf.identity(tf.raw_ops.Switch(data=off, pred=off)[1])
     old._add_control_inputs([new, never.op])
+
+
+def _cut_off(op: Any) -> None:
+    """Takes an op out of the TPU's step, which would wait for it. Nothing there can be fetched."""
+    for name in _tpu_marks(op.node_def):
+        op._clear_attr(name)
+    op._remove_all_control_inputs()
+    for position, tensor in enumerate(op.inputs):
+        op._update_input(position, tf.placeholder(tensor.dtype))
 
 
 def _move_consumers(old: Any, new: Any) -> None:
@@ -172,12 +215,20 @@ def _move_consumers(old: Any, new: Any) -> None:
                 user._update_input(position, new)
 
 
-def _rewrite_functions(graph: Any) -> dict[str, str]:
-    """Adds a rewritten copy of each function that writes summaries, and returns the new names."""
-    untouched = {
+def _functions(graph: Any) -> dict[str, Any]:
+    return {
         name: getattr(function, "cached_definition", None) or function.definition
         for name, function in graph._functions.items()
     }
+
+
+def _tpu_marks(node: Any) -> dict[str, Any]:
+    return {name: node.attr[name] for name in _TPU_MARKS if name in node.attr}
+
+
+def _rewrite_functions(graph: Any) -> dict[str, str]:
+    """Adds a rewritten copy of each function that writes summaries, and returns the new names."""
+    untouched = _functions(graph)
     library = tf.GraphDef()
     renamed: dict[str, str] = {}
     while True:
@@ -243,5 +294,7 @@ def _replace_node(definition: Any, old: Any) -> None:
         controls = (name for name in given if name[0] == "^")
         node.input[:] = list(itertools.chain(map(resolve, node.input), controls))
         node.name, node.device = stem if node is nodes[-1] else f"{stem}/{node.name}", device
+        for name, value in _tpu_marks(old).items():
+            node.attr[name].CopyFrom(value)
     old.CopyFrom(nodes[-1])
     definition.node_def.extend(nodes[:-1])

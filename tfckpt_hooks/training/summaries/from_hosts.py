@@ -36,6 +36,13 @@ class HostSummaries:
             for logdir in logdirs.values()
         ):
             return
+        if summary_ops.makes_writers_as_it_runs(graph):
+            logger.warning(
+                "The graph's summaries are written by TensorFlow, so an outage can hang training: "
+                "a writer is made inside a loop or the TPU's step. Make it outside, or with "
+                "tf.compat.v2.summary.create_file_writer."
+            )
+            return
         queues = summary_ops.replace_with_queues(graph, list(logdirs))
         tpu.drop_writer_upkeep(hooks)
         for queue, (op, logdir) in zip(queues, logdirs.items()):
