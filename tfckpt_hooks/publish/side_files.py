@@ -26,11 +26,16 @@ from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import ticks, wait_until
 from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.appending import write_by_consuming_append
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, generation_of
+from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, ObjectInfo, generation_of
 
 _SPOOLED = re.compile(r"(.+)@(whole|[0-9]+)")
+_OFFSET = re.compile(r"[0-9]{12}")
+_OPERATIVE_CONFIG = "operative_config.gin"
 _MAX_UNSPOOLED_BYTES = 2**30
+# A bucket may bill a copy of the whole file for each append, so a larger one goes on in another.
+_MAX_APPENDED_TO_BYTES = 2**20
 _SEND_INTERVAL = 30.0
 _SPOOL_INTERVAL = 10.0
 _OWNER_CHECK_INTERVAL = 5.0
@@ -72,6 +77,8 @@ class SideFiles:
         self._tails: dict[str, bytearray] = {}
         self._lengths: dict[str, int] = {}
         self._continued_at: dict[str, int] = {}
+        self._size_limit = _MAX_APPENDED_TO_BYTES if connection.location.bucket else math.inf
+        self._may_consume: bool | None = None  # Until the first append has tried it.
         self._overflowing = False
 
     @property
@@ -124,7 +131,16 @@ class SideFiles:
         for name, group in itertools.groupby(by_name, key=lambda segment: segment.name):
             segments = list(group)
             despite_races(functools.partial(self._send, name, segments))
+            if name == _OPERATIVE_CONFIG:
+                self._keep_a_copy(segments[-1])
             self._forget(segments)
+
+    def _keep_a_copy(self, segment: _Segment) -> None:
+        """Leaves it in the stage too, for a push to another run while this one's bucket is down."""
+        copy = self.folder.with_name(segment.name)
+        with contextlib.suppress(OSError):
+            self._disk.write(copy.with_suffix(".tmp"), map(bytes, self._body([segment]).chunks()))
+            self._disk.rename(copy.with_suffix(".tmp"), copy)
 
     def _seal(self) -> list[_Segment]:
         with self._memory_lock:
@@ -180,30 +196,47 @@ class SideFiles:
 
     def _extend(self, file: str, segments: list[_Segment]) -> None:
         """Sends only the new bytes, and composes them onto the end of the object."""
-        store, start = self._store, self._continued_at.get(file)
-        name = file if start is None else f"{file}.{start:012d}"
-        old = store.stat(name)
-        size = (start or 0) + (old.size if old else 0)
+        if file not in self._continued_at:
+            self._continued_at[file] = 0 if file in self._lengths else self._last_start(file)
+        start = self._continued_at[file]
+        name = f"{file}.{start:012d}" if start else file
+        old = self._store.stat(name)
+        size = start + (old.size if old else 0)
         missing = [s for s in segments if (s.offset or 0) + s.size > size]
         if not missing:
             return
-        body = self._body(missing)
-        if missing[0].offset == size and old is None:
-            store.write(name, body, ABSENT)
-            return
-        if old and missing[0].offset == size and not old.held:
-            tail = store.write(names.TEMP + new_id(self._rng), body, ABSENT)
-            try:
-                # Consumed, or soft delete and versioning would bill a copy for every append.
-                store.compose(name, [old, tail], old.generation, consume=True)
-                return
-            except StoreError as error:
-                if error.status not in (400, 403) or isinstance(error, Forbidden):
-                    raise
-                store.delete(tail.name, tail.generation)
-        # Its beginning was deleted, torn, or may no longer be changed, so this goes in a new file.
-        self._replace(f"{file}.{missing[0].offset:012d}", body)
-        self._continued_at[file] = missing[0].offset or 0
+        body, offset = self._body(missing), missing[0].offset or 0
+        if offset == size and old is None:
+            self._store.write(name, body, ABSENT)
+        elif not (old and offset == size and self._try_to_append(old, body)):
+            # Its beginning is deleted, torn, full or unchangeable, so this goes in a new file.
+            self._replace(f"{file}.{offset:012d}", body)
+            self._continued_at[file] = offset
+
+    def _last_start(self, file: str) -> int:
+        """Finds the offset at which an earlier job began the last part of `file`."""
+        suffixes = (info.name[len(file) + 1 :] for info in self._store.list(f"{file}."))
+        return max((int(suffix) for suffix in suffixes if _OFFSET.fullmatch(suffix)), default=0)
+
+    def _try_to_append(self, old: ObjectInfo, body: Body) -> bool:
+        if old.held or old.size >= self._size_limit:
+            return False
+        store, tail = self._store, None
+        if self._may_consume is None:
+            tail = write_by_consuming_append(store, names.TEMP + new_id(self._rng), body)
+            self._may_consume = tail is not None
+        tail = tail or store.write(names.TEMP + new_id(self._rng), body, ABSENT)
+        try:
+            # Unless they are consumed, soft delete and versioning bill a copy of both.
+            store.compose(old.name, [old, tail], old.generation, consume=self._may_consume)
+        except StoreError as error:
+            if error.status not in (400, 403) or isinstance(error, Forbidden):
+                raise
+            store.delete(tail.name, tail.generation)
+            return False
+        if not self._may_consume:
+            store.delete(tail.name, tail.generation)
+        return True
 
     def _body(self, segments: list[_Segment]) -> Body:
         def read(segment: _Segment) -> Body:

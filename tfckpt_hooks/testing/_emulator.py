@@ -41,6 +41,9 @@ class Emulator:
         autoclass: Whether objects of 128 KiB or more cool after 30 days unread, beyond compose.
         hierarchical: Whether folders outlive their objects.
         default_hold: Whether every new object gets an event-based hold.
+        consumed_destination: What a compose does to a destination that it also consumes, which
+            Google does not document: "replaced", "billed" (replaced, and the old copy stays
+            billable), "deleted" once written, "deleted_first" and so never written, or "refused".
     """
 
     def __init__(
@@ -57,6 +60,7 @@ class Emulator:
         autoclass: bool = False,
         hierarchical: bool = False,
         default_hold: bool = False,
+        consumed_destination: str = "replaced",
     ) -> None:
         if isinstance(tokens, str):
             tokens = [tokens]
@@ -72,6 +76,7 @@ class Emulator:
             autoclass=autoclass,
             hierarchical=hierarchical,
             default_hold=default_hold,
+            consumed_destination=consumed_destination,
         )
         self._process: subprocess.Popen[bytes] | None = None
         self._port = 0

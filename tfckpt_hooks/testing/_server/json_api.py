@@ -15,7 +15,6 @@ from tfckpt_hooks.testing._server.calls import (
     optional_int,
     target_of,
 )
-from tfckpt_hooks.testing._server.features import require_not_held
 from tfckpt_hooks.testing._server.replies import ApiError, Reply, json_reply
 from tfckpt_hooks.testing._server.resources import media_reply, object_resource, resource_reply
 from tfckpt_hooks.testing._server.store import Store, Target
@@ -157,14 +156,9 @@ class JsonApi:
                 raise ApiError(
                     400, "Compose needs all sources to be in the Standard storage class."
                 )
-            consumed = {p.name: p for p in parts} if request.get("deleteSourceObjects") else {}
-            for part in consumed.values():
-                require_not_held(part)
             attributes["componentCount"] = components
-            stored = self._store.put(target, blobs, attributes, purge=target.name in consumed)
-            for name in consumed.keys() - {target.name}:
-                source = Target(target.bucket, name, consumed[name].generation, rate_limited=False)
-                self._store.delete(source, purge=True)
+            consumed = parts if request.get("deleteSourceObjects") else []
+            stored = self._store.put_consuming(target, blobs, attributes, consumed)
         return resource_reply(exchange, object_resource(stored))
 
     def _copy(self, exchange: Exchange, source: Target, target: Target, verb: str) -> Reply:

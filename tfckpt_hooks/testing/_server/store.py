@@ -10,7 +10,7 @@ import re
 import threading
 import time
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 from tfckpt_hooks.testing._server.blobs import Blob, BlobFolder, total_crc32c, total_size
 from tfckpt_hooks.testing._server.catalog import Catalog, StoredObject
@@ -40,6 +40,7 @@ class Store:
         self.features = Features(settings)
         self._defaults = {"eventBasedHold": True} if settings.default_hold else {}
         self._folder = Path(settings.folder)
+        self._consumed_destination = settings.consumed_destination
         self._name_interval = settings.name_interval
         self._changed_at: collections.OrderedDict[tuple[str, str], float]
         self._changed_at = collections.OrderedDict()
@@ -123,6 +124,35 @@ class Store:
             self.features.created(stored)
             if replaced and not purge:
                 self.features.removed(replaced, by_generation=False)
+        return stored
+
+    def put_consuming(
+        self,
+        target: Target,
+        blobs: Sequence[Blob],
+        attributes: dict[str, Any],
+        sources: Sequence[StoredObject],
+    ) -> StoredObject:
+        """Writes `target` and deletes `sources`, of which no billable copy stays."""
+        generations: dict[str, int | None] = {source.name: source.generation for source in sources}
+        fate = self._consumed_destination if target.name in generations else None
+        if fate == "refused":
+            raise ApiError(400, "The destination cannot be one of the sources to delete.")
+        for source in sources:
+            require_not_held(source)
+
+        def consume(names: Iterable[str]) -> None:
+            for name in names:
+                source = Target(target.bucket, name, generations[name], rate_limited=False)
+                self.delete(source, purge=True)
+
+        with self.lock:
+            if fate == "deleted_first":
+                consume(generations)
+                return self.put(target, blobs, attributes)
+            stored = self.put(target, blobs, attributes, purge=fate in ("replaced", "deleted"))
+            generations[target.name] = stored.generation
+            consume(name for name in generations if name != target.name or fate == "deleted")
         return stored
 
     def delete(self, target: Target, purge: bool = False) -> None:

@@ -13,6 +13,7 @@ import ssl
 import struct
 import threading
 import time
+from email.utils import formatdate
 from http.client import responses
 from typing import Iterator
 from urllib.parse import parse_qsl
@@ -127,7 +128,7 @@ class Exchange:
     def send(self, reply: Reply) -> None:
         lines = [f"HTTP/1.1 {reply.status} {responses.get(reply.status, 'Error')}"]
         lines += [f"{name}: {value}" for name, value in reply.headers.items()]
-        lines += [f"Content-Length: {reply.length}", "", ""]
+        lines += [f"Date: {formatdate(usegmt=True)}", f"Content-Length: {reply.length}", "", ""]
         head = "\r\n".join(lines).encode()
         self.traffic.status = reply.status
         if self.method == "HEAD" or not reply.length:
