@@ -1,9 +1,21 @@
+import json
+import subprocess
+import sys
+
 import pytest
 
 from tests.cli.runs import OWNER
 from tfckpt_hooks.operations import doctor
 from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.testing import Fault, FaultPlan
+
+TRIALS = {"delete", "write", "stat", "preconditions", "read", "compose", "append", "rewrite"}
+
+
+@pytest.fixture(autouse=True)
+def no_pause_between_changes_of_a_name(monkeypatch):
+    monkeypatch.setattr("tfckpt_hooks.storage.connection._GCS_NAME_INTERVAL", 0)
 
 
 def with_status(result, status):
@@ -16,7 +28,7 @@ def test_leaves_a_running_job_and_its_run_as_they_were(tfckpt, place, staging_di
     before = place.contents()
     result = tfckpt("doctor", place, "--json")
     assert result.status == 0
-    assert {"tensorflow", "write", "compose", "speed", "staging"} <= set(with_status(result, "ok"))
+    assert {"tensorflow", *TRIALS, "speed"} <= set(with_status(result, "ok"))
     assert (place.contents(), staging_dir.exists()) == (before, False)
 
 
@@ -25,12 +37,39 @@ def test_leaves_no_folder_where_there_was_none(tfckpt, folder):
     assert not folder.path.exists()
 
 
-@pytest.mark.parametrize("operation", ["list", "delete", "write", "compose"])
-def test_names_the_missing_permission(tfckpt, bucket, operation):
+@pytest.mark.parametrize(
+    ("operation", "check"),
+    [(name, name) for name in ("list", "delete", "write", "read", "compose")]
+    + [("copy", "rewrite")],
+)
+def test_names_the_missing_permission(tfckpt, bucket, operation, check):
     bucket.emulator.set_faults(FaultPlan(Fault("error", status=403, operations=[operation])))
     result = tfckpt("doctor", bucket, "--json")
-    assert (result.status, list(with_status(result, "failed"))) == (1, [operation])
-    assert "storage.objects." in with_status(result, "failed")[operation]
+    assert (result.status, list(with_status(result, "failed"))) == (1, [check])
+    assert "storage.objects." in with_status(result, "failed")[check]
+    assert bucket.names() == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "ignored", "check"),
+    [
+        ("POST /b/bucket/o ", "ifGenerationMatch", "preconditions"),
+        ("/compose", "ifGenerationMatch", "preconditions"),
+        ("/rewriteTo/", "ifGenerationMatch", "preconditions"),
+        ("DELETE", "ifGenerationMatch generation", "preconditions"),
+        ("GET", "generation", "read"),
+    ],
+)
+def test_finds_a_server_that_ignores_a_condition(tfckpt, bucket, monkeypatch, kind, ignored, check):
+    send = GcsClient.request
+
+    def forgetful(client, action, url, method, path, query, **options):
+        if kind in f"{method} {path} ":
+            query = {name: value for name, value in query.items() if name not in ignored.split()}
+        return send(client, action, url, method, path, query, **options)
+
+    monkeypatch.setattr(GcsClient, "request", forgetful)
+    assert list(with_status(tfckpt("doctor", bucket, "--json"), "failed")) == [check]
     assert bucket.names() == []
 
 
@@ -47,3 +86,20 @@ def test_unsupported_versions_and_a_full_disk(tfckpt, folder, monkeypatch):
     result = tfckpt("doctor", folder.add_run(1), "--json")
     assert set(with_status(result, "failed")) == {"tensorflow", "staging"}
     assert set(with_status(result, "warning")) == {"gin-config"}
+
+
+def test_a_stage_without_room_is_only_a_warning_for_a_bucket(tfckpt, bucket, monkeypatch):
+    monkeypatch.setattr(Disk, "space", lambda disk, path: (10, 100))
+    result = tfckpt("doctor", bucket.add_run(1), "--json")
+    assert "pauses training at the next save" in with_status(result, "warning")["staging"]
+    assert result.status == 0
+
+
+def test_warns_of_a_stage_in_memory(folder, tmp_path):
+    stage = tmp_path / "with space"
+    stage.mkdir()
+    mounting = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', stage]
+    command = ["-m", "tfckpt_hooks.cli", "doctor", folder.path, "--staging-dir", stage / "new"]
+    output = subprocess.check_output([*mounting, sys.executable, *command, "--json"])
+    (check,) = (check for check in json.loads(output)["checks"] if check["name"] == "staging")
+    assert (check["status"], "It is in memory" in check["detail"]) == ("warning", True)

@@ -35,3 +35,22 @@ def test_412_for_the_delete_of_an_absent_name_passes_the_doctor(tfckpt, bucket):
     )
     checks = tfckpt("doctor", bucket, "--json").json["checks"]
     assert {c["status"] for c in checks if c["name"] in ("delete", "write")} == {"ok"}
+
+
+@pytest.mark.parametrize(
+    ("features", "append"),
+    [
+        ({"versioning": True}, "ok"),
+        ({"consumed_destination": "deleted"}, "warning"),
+        ({"consumed_destination": "deleted_first", "hierarchical": True}, "warning"),
+    ],
+)
+def test_the_doctor_tries_an_append(tfckpt, tmp_path, monkeypatch, features, append):
+    with Emulator(tmp_path / "gcs", **features) as emulator:
+        for variable, value in emulator.environment().items():
+            monkeypatch.setenv(variable, value)
+        result = tfckpt("doctor", "gs://bucket/run", "--json")
+        statuses = {check["name"]: check["status"] for check in result.json["checks"]}
+        assert (result.status, statuses["append"]) == (0, append)
+        assert emulator.names("gs://bucket/") == []
+        assert emulator.billable_bytes("gs://bucket/") < 100

@@ -13,6 +13,8 @@ import google_crc32c
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.results import Check
+from tfckpt_hooks.operations.trial_requests import TrialRequests
+from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import MIB, count, format_seconds, format_size
 from tfckpt_hooks.policy.versions import release, tensorflow_problem
 from tfckpt_hooks.run.inventory import take_inventory
@@ -38,6 +40,8 @@ _FIRST_BYTES = MIB // 2
 _STREAMS, _STREAM_BYTES = 8, 4 * MIB
 _SLOW_SECONDS = 1.0  # If the first write takes longer, the larger trial would take too long.
 _SETTLE_LIMIT = 5.0
+_MOUNTS = Path("/proc/self/mountinfo")
+_IN_MEMORY = ("tmpfs", "ramfs")
 
 
 def doctor(
@@ -103,16 +107,35 @@ def check_staging(staging_dir: Path, location: Location, step_size: int) -> Chec
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
         return verdict(FAILED, f"{nearest} is not a folder that you can write to. {remedy}")
-    free, _ = Disk().space(nearest)
-    room = f"{format_size(free)} free for {staging_dir}"
-    if not step_size:
-        return verdict(OK, room)
-    room += f", and a checkpoint takes {format_size(step_size)}"
-    if free < step_size:
+    free = max(0, room_left(None, 0, *Disk().space(nearest)))
+    room = f"{format_size(free)} of room for {staging_dir}"
+    if step_size:
+        room += f", and a checkpoint takes {format_size(step_size)}"
+    if free < max(1, step_size) and not location.bucket:
         return verdict(FAILED, f"{room}. {remedy}")
-    if free < 2 * step_size:
-        return verdict(WARNING, f"{room}, so an outage will soon pause training. {remedy}")
+    warnings = []
+    if free < max(1, step_size):
+        warnings.append(
+            "Checkpoints go straight to the bucket, so an outage pauses training at the next save."
+        )
+    elif free < 2 * step_size:
+        warnings.append("An outage will soon pause training.")
+    if _file_system_of(nearest) in _IN_MEMORY:
+        warnings.append("It is in memory, which training needs too, and a reboot empties it.")
+    if warnings:
+        return verdict(WARNING, " ".join([f"{room}.", *warnings, remedy]))
     return verdict(OK, room)
+
+
+def _file_system_of(path: Path) -> str | None:
+    """Returns its type, such as "ext4". Only Linux tells."""
+    if not _MOUNTS.exists():
+        return None
+    device = path.stat().st_dev
+    for fields in map(bytes.split, _MOUNTS.read_bytes().splitlines()):
+        if fields[2] == b"%d:%d" % (os.major(device), os.minor(device)):
+            return os.fsdecode(fields[fields.index(b"-") + 1])
+    return None
 
 
 def _check_tensorflow() -> Check:
@@ -140,27 +163,16 @@ def _check_checksums() -> Check:
 
 
 def check_writing(connection: Connection, step_size: int) -> list[Check]:
-    store, clock = connection.store, connection.clock
+    """Stops at the first failure, since the later trials build on the earlier ones."""
     scratch = f"{names.TEMP}doctor-{new_id(connection.rng)}/"
     checks, trying = [], "delete"
     with _leaving_no_folders(connection):
         try:
-            # First, so that nothing is written that could not be removed.
-            store.delete(f"{scratch}absent", if_generation=1)
-            checks.append(Check(trying, OK, "allowed"))
-            trying, started = "write", clock.monotonic()
-            first = store.write(f"{scratch}first", Body.of_bytes(os.urandom(_FIRST_BYTES)), ABSENT)
-            seconds = clock.monotonic() - started
-            checks.append(Check(trying, OK, "allowed"))
-            trying = "compose"
-            copy = store.compose(f"{scratch}copy", [first], ABSENT)
-            checks.append(Check(trying, OK, "allowed"))
-            trying = "read"
-            store.read_all(copy)
-            checks.append(Check(trying, OK, "allowed"))
+            for trying, trial in TrialRequests(connection.store, scratch).by_name().items():
+                warning = trial()
+                checks.append(Check(trying, WARNING if warning else OK, warning or "works"))
             trying = "speed"
-            slow = seconds > _SLOW_SECONDS
-            speed = _FIRST_BYTES / seconds if slow else _measure_speed(connection, scratch)
+            speed = _measure_speed(connection, scratch)
             checks.append(Check(trying, OK, _describe_speed(speed, step_size)))
         except StoreError as error:
             checks.append(Check(trying, FAILED, str(error)))
@@ -171,13 +183,18 @@ def check_writing(connection: Connection, step_size: int) -> list[Check]:
 
 
 def _measure_speed(connection: Connection, scratch: str) -> float:
-    body = Body.of_bytes(os.urandom(_STREAM_BYTES))
-    started = connection.clock.monotonic()
-    connection.pool.run_all(
-        functools.partial(connection.store.write, f"{scratch}{stream}", body, ABSENT)
-        for stream in range(_STREAMS)
-    )
-    return _STREAMS * _STREAM_BYTES / (connection.clock.monotonic() - started)
+    def seconds_for(streams: int, size: int) -> float:
+        body, started = Body.of_bytes(os.urandom(size)), connection.clock.monotonic()
+        connection.pool.run_all(
+            functools.partial(connection.store.write, f"{scratch}{stream}-{size}", body, ABSENT)
+            for stream in range(streams)
+        )
+        return connection.clock.monotonic() - started
+
+    seconds = seconds_for(1, _FIRST_BYTES)
+    if seconds > _SLOW_SECONDS:
+        return _FIRST_BYTES / seconds
+    return _STREAMS * _STREAM_BYTES / seconds_for(_STREAMS, _STREAM_BYTES)
 
 
 def _describe_speed(speed: float, step_size: int) -> str:
