@@ -35,10 +35,14 @@ class _Simulation:
 
     def run(self):
         for _ in range(self.rng.randint(2, 4)):
-            self._run_job(self.rng.choice(["ends", "SIGTERMs", "kills"]))
+            self._run_job(self.rng.choice(["ends", "SIGTERMs", "kills", "power cuts"]))
         self.network.calm = True
         self._run_job("ends")
         require(not self.world.host.stage.step_folders(), "the stage is not empty")
+        told = [(event.kind, event.step) for event in self.world.events]
+        kept = {step for step, _ in self.world.oracle.ever_committed}
+        for step in (step for kind, step in told if kind == "staged"):
+            require(step in kept or ("dropped", step) in told, f"{step} was staged, and is gone")
         return self.counts + collections.Counter(event.kind for event in self.world.events)
 
     def note(self, what, *details):
@@ -56,6 +60,7 @@ class _Simulation:
             max_bytes=rng.choice([None, None, 9000]),
             when_full=rng.choice(["wait", "drop_oldest"]),
         )
+        job.sync_seconds = 0 if self.network.calm else rng.choice([0, 0, 0.5, 8])
         job.is_dead, job.gate = False, lambda operation: self._pass(job, operation)
         for host in job.hosts:
             host.seconds = {n: rng.choice([0.1, 1, 1, 20, 200]) for n in range(9)}
@@ -67,13 +72,17 @@ class _Simulation:
         finally:
             job.is_dead = True
             job.clock.cancel()
+            world.clock.sleep(job.sync_seconds)  # Its threads die in this time.
             world.host.stage.unlock()
             if self._broken:
                 raise self._broken[0]
+        if fate == "power cuts":
+            luck = rng.choice([0, 0.5])
+            world.host.disk.cut_power(lambda: rng.random() < luck)
         self._note_safe_steps(first_event)
         told = collections.Counter(event.kind for event in world.events[first_event:])
         accounted = told["snapshot"] <= told["staged"] + told["lost"]
-        require(fate == "kills" or accounted, "a snapshot vanished in silence")
+        require(fate in ("kills", "power cuts") or accounted, "a snapshot vanished in silence")
 
     def _train(self, job, first_event):
         rng, clock, step = self.rng, self.world.clock, self._resume(job)
@@ -109,7 +118,7 @@ class _Simulation:
             job.save_and_exit(step)
             require(job.exited_at <= began + _GRACE + 3.1, "it outlived its grace")
         else:
-            self.world.clock.sleep(self.rng.uniform(0, 5))
+            self.world.clock.sleep(self.rng.uniform(0, self.rng.choice([5, 40])))
 
     def _note_safe_steps(self, first_event):
         """Only drop_oldest may give up the newest staged step."""
@@ -120,6 +129,8 @@ class _Simulation:
         self._safe_step = max(staged, default=self._safe_step)
 
     def _pass(self, job, operation):
+        if operation.kind == "disk-sync" and job.sync_seconds and not job.is_dead:
+            self.world.clock.sleep(job.sync_seconds)
         if job.is_dead:
             raise Killed
         try:

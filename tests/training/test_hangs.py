@@ -30,12 +30,12 @@ def hang():
 
 
 @pytest.mark.full
-def test_a_hung_disk_is_reported_and_given_up_on(folder, monkeypatch, hang):
+def test_a_disk_that_hangs_in_a_write_is_reported_and_given_up_on(folder, monkeypatch, hang):
     listener = Listener(retry=quick_retry(deadline=4))
 
     def hang_disk():
         listener.wait()
-        monkeypatch.setattr(Disk, "sync", hang)
+        monkeypatch.setattr(Disk, "make_folder", lambda *_, **__: hang())
 
     with pytest.raises(CheckpointError, match="step 2 is in its staging phase"):
         train(estimator(folder), listener, 4, {1: hang_disk})

@@ -17,6 +17,7 @@ from tfckpt_hooks.policy.retry import retry_at_once
 _FORMAT = 1
 MANIFEST = "manifest.json"
 NONFINITE = "nonfinite"
+EARLY_INDEX = "index-unsynced"  # For the upload. The real one vouches for files that are synced.
 _MAX_RECORD_BYTES = 32 * 2**20  # A shard takes about 200 bytes.
 _MAX_PARTS = 10**6
 _GARBLED = (ValueError, LookupError, TypeError, OverflowError, RecursionError, StopIteration)
@@ -42,6 +43,7 @@ class SaveAttempt(NamedTuple):
     folder: Path
     stem: str = ""  # What the names of the files in `folder` have before their suffixes.
     extra: Extra | None = None  # If it was out of turn.
+    index_name: str = names.INDEX
 
     @property
     def is_timed(self) -> bool:
@@ -53,7 +55,7 @@ class SaveAttempt(NamedTuple):
         return f"{names.NONFINITE}{self.step}-{self.id}/"
 
     def path_of(self, suffix: str) -> Path:
-        return self.folder / (self.stem + suffix)
+        return self.folder / (self.stem + (self.index_name if suffix == names.INDEX else suffix))
 
     @property
     def parts(self) -> str:

@@ -43,6 +43,7 @@ class BackgroundPublisher:
     _commits: CommitLoop
     _sender: SideFileSender
     _health: Health
+    _disk_work: ThreadPool
 
     def __post_init__(self) -> None:
         self._location, self._retry = self._connection.location, self._connection.retry
@@ -128,11 +129,12 @@ class BackgroundPublisher:
         if self._loops:
             self._sender.leave_the_rest_in_the_stage()
         self.report_uncommitted()
-        self._stage.unlock()
+        # Last in line, so that no slow write of this job's lands among the next job's.
+        wait_until(self._clock, self._disk_work.submit(self._stage.unlock).done, JOIN_LIMIT)
 
     def surviving_steps(self) -> list[StagedCheckpoint]:
         """Of the queue, those that nobody has deleted; all, if the disk hangs."""
-        steps = [staged for staged in self._queue.steps if staged.is_finite]
+        steps = [staged for staged in self._queue.sealed_steps if staged.is_finite]
         found = in_background(
             self._clock, "stat", lambda: [s for s in steps if s.save.path_of(MANIFEST).exists()]
         )
@@ -141,7 +143,8 @@ class BackgroundPublisher:
 
     def report_uncommitted(self) -> None:
         surviving, pending = self.surviving_steps(), self.status().pending_steps
-        gone = sorted(set(pending) - {staged.save.step for staged in surviving})
+        sealed = {staged.save.step for staged in self._queue.sealed_steps}
+        gone = sorted(sealed.intersection(pending) - {staged.save.step for staged in surviving})
         if gone:
             listed = ", ".join(map(str, gone))
             logger.error("Lost, as they were deleted from %s: %s.", self._stage.folder, listed)
@@ -240,8 +243,9 @@ def assemble(
     queue: StageQueue,
     deleters: ThreadPool,
     retire_grace: float,
+    disk_threads: int = 1,
 ) -> Publishing:
-    """Starts nothing."""
+    """Starts nothing. With no `disk_threads`, whoever needs the disk's work does it."""
     clock, events, retry = connection.clock, connection.events, connection.retry
 
     def describe_hang() -> str:
@@ -250,14 +254,15 @@ def assemble(
     uploader = Uploader(connection.store, connection.pool, clock)
     publisher = Publisher(connection, reader, uploader, stage, retire_grace, deleters)
     health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
-    commits = CommitLoop(publisher, queue, uploader, health, clock)
+    disk_work = ThreadPool(clock, disk_threads, "disk")
+    commits = CommitLoop(publisher, queue, uploader, health, clock, disk_work)
     uploader.is_superseded, uploader.on_part = commits.is_superseded, queue.note_progress
     events.on_retry = queue.note_failure
     files = SideFiles(connection, stage, publisher.confirm_ownership, queue.try_charge_side_file)
     sender = SideFileSender(files, clock, publisher.confirm_ownership, health)
-    stager = Stager(connection, stage, queue, uploader, health)
+    stager = Stager(connection, stage, queue, uploader, health, disk_work)
     background = BackgroundPublisher(
-        connection, stage, queue, uploader, publisher, stager, commits, sender, health
+        connection, stage, queue, uploader, publisher, stager, commits, sender, health, disk_work
     )
     return Publishing(
         reader, stage, queue, uploader, publisher, health, commits, sender, background

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from typing import Callable, Iterator
 
@@ -12,12 +13,13 @@ from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.publisher import CheckpointLost, Publisher
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import Turns
-from tfckpt_hooks.runtime.waiting import wait_until
+from tfckpt_hooks.runtime.threads import ThreadPool, Turns
+from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.transfer.upload import Superseded, Uploader
 
 _IDLE_SECONDS = 1.0
+_LAST_CLEARING_SECONDS = 5.0
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,6 +29,7 @@ class CommitLoop:
     _uploader: Uploader
     _health: Health
     _clock: Clock
+    _disk_work: ThreadPool
 
     def __post_init__(self) -> None:
         self.on_lost: Callable[[int], None] = lambda step: None
@@ -38,6 +41,7 @@ class CommitLoop:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         with self._committing.take(), self._cleaning.take():
+            self._disk_work.wait_until_idle(LIMITED_ELSEWHERE)
             yield
 
     def run_commits(self) -> None:
@@ -71,7 +75,8 @@ class CommitLoop:
         if staged is None or not self._queue.claim(staged):
             return
         try:
-            self._publisher.publish(staged)
+            clear_away = functools.partial(self._clear_away, staged)
+            self._publisher.publish(staged, self._queue.confirm, clear_away)
             self._staged_before_loss = math.inf
             if staged.save.step == self._publisher.committed_step:
                 self.commit_seconds = max(0.0, self._clock.time() - staged.save.time)
@@ -85,6 +90,7 @@ class CommitLoop:
 
     def tidy_up(self, retire: bool) -> None:
         """After the last commit. Retired checkpoints go without waiting out their grace."""
+        self._disk_work.wait_until_idle(_LAST_CLEARING_SECONDS)
         with self._cleaning.take():
             self._collect_parts()
             if retire:
@@ -92,7 +98,22 @@ class CommitLoop:
 
     def is_superseded(self, save: SaveAttempt) -> bool:
         sending = self._queue.sending
-        return sending is not None and sending.save is save and self._next() is not sending
+        return sending is not None and sending.save.id == save.id and self._next() is not sending
+
+    def _clear_away(self, staged: StagedCheckpoint, remove: Callable[[], None]) -> None:
+        """In turn with the syncs, so that the stage knows its parent before the next is sealed."""
+
+        def clear() -> None:
+            try:
+                remove()
+            except OSError as error:
+                self._health.fail(error)
+                raise
+            self._queue.note_leaving(-staged.local_size)
+            self._has_spent_parts = True
+
+        self._queue.note_leaving(staged.local_size)
+        self._disk_work.submit(clear)
 
     def _collect_parts(self) -> None:
         if self._has_spent_parts:

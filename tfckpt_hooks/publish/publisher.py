@@ -164,7 +164,13 @@ class Publisher:
         path, step = self.latest_path, self.committed_step
         return Recovery(path, step, self._finished, self._problems, extra.after if extra else None)
 
-    def publish(self, staged: StagedCheckpoint) -> None:
+    def publish(
+        self,
+        staged: StagedCheckpoint,
+        on_commit: Callable[[StagedCheckpoint], None] = lambda staged: None,
+        clear_away: Callable[[Callable[[], None]], None] = lambda task: task(),
+    ) -> None:
+        """Commits it, and hands the task of removing its files from the stage to `clear_away`."""
         save = staged.save
         if not staged.is_finite:
             self._keep_aside(staged)
@@ -184,11 +190,10 @@ class Publisher:
         is_newest = save.step == self.committed_step
         if is_newest:
             self.latest_path, self.latest_step = self.committed_path, save.step
+        on_commit(staged)
         self._announce(staged)
-        if is_newest:
-            self._stage.release(staged)
-        else:
-            self._stage.discard(save.folder)
+        stage = self._stage
+        clear_away(lambda: stage.release(staged) if is_newest else stage.discard(save.folder))
 
     def superfluous(self, queued: Sequence[StagedCheckpoint]) -> list[StagedCheckpoint]:
         """Those that a later commit has passed, and that retention would delete at once."""
@@ -328,7 +333,7 @@ class Publisher:
             writer.begin_new_run()
         plan = recovery.plan(self._reader, stage, diagnosis, writer.run_id)
         recovery.apply(plan, stage, self._tell_of_problem)
-        if plan.unsealed or plan.refused:
+        if plan.unsealed or plan.spent or plan.refused:
             return self._mend(self.basename)  # The parts of what was set aside are not fenced yet.
         placed = plan.placed.save if plan.placed else None
         extras = [(placed.prefix, placed.extra)] if placed and placed.extra else []

@@ -15,6 +15,7 @@ from tfckpt_hooks.run.diagnosis import Diagnosis
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage import checks as staged_checks
 from tfckpt_hooks.stage.stage import Stage, step_in
+from tfckpt_hooks.storage.store import Body
 
 _LOST = "lost"  # In place of a run's id.
 _FRESH = 0  # In place of a parent's checksum.
@@ -29,6 +30,7 @@ class RecoveryPlan(NamedTuple):
     refused: dict[Path, str]  # Steps' folders, with what speaks against each.
     disagreement: str | None  # Why nothing in the stage, side files included, fits the run.
     in_bucket: Parent
+    spent: list[Path]  # Unsealed, and no later than the run's newest.
 
 
 def lost_run_id(reader: RunReader, stage: Stage | None) -> str:
@@ -66,19 +68,22 @@ def plan(
         else:
             unsealed.append(folder)
     placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
-    disagreement = None if placed else _disagreement(stage, in_bucket, diagnosis)
+    spent = [f for f in unsealed if in_bucket.step is not None and step_in(f) <= in_bucket.step]
+    unsealed = [folder for folder in unsealed if folder not in spent]
+    is_ours = placed or any(_committed_unsealed(stage, folder, in_bucket) for folder in spent)
+    disagreement = None if is_ours else _disagreement(stage, in_bucket, diagnosis)
     stored = {step.prefix: step for step in diagnosis.steps}
     known = _steps_of_the_run(diagnosis)
     waiting: list[StagedCheckpoint] = []
     done = []
     for staged in (staged for staged in sealed if staged is not placed):
         save, problem = staged.save, disagreement
-        if not problem and (save.step == in_bucket.step or save.prefix in known):
+        if save.step == in_bucket.step or save.prefix in known:
             index = stored[save.prefix].index_file if save.prefix in stored else None
             if reader.holds(index, staged.index_file):
                 done.append(staged)
                 continue
-            problem = f"the run has a checkpoint of step {save.step} already"
+            problem = problem or f"the run has a checkpoint of step {save.step} already"
         if not problem and waiting and waiting[-1].save.step == save.step:
             problem = f"step {save.step} is staged twice"
         problem = problem or staged_checks.find_local_damage(staged, read)
@@ -87,7 +92,9 @@ def plan(
             refused[save.folder] = problem
         else:
             waiting.append(staged)
-    return RecoveryPlan(waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket)
+    return RecoveryPlan(
+        waiting, placed, done, rebuilt, unsealed, refused, disagreement, in_bucket, spent
+    )
 
 
 def apply(judgement: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> None:
@@ -115,6 +122,8 @@ def apply(judgement: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> N
         stage.disk.sync(stage.steps)
     if not judgement.placed:
         stage.set_parent(judgement.in_bucket)
+    for folder in judgement.spent:
+        stage.discard(folder)
 
 
 def describe_loss(stage: Stage, unsealed: Path) -> str | None:
@@ -127,6 +136,14 @@ def describe_loss(stage: Stage, unsealed: Path) -> str | None:
 
 def describe_refusal(step: int, problem: str, where: Path) -> str:
     return f"The staged checkpoint of step {step} is not committed: {problem}. It is in {where}."
+
+
+def _committed_unsealed(stage: Stage, folder: Path, in_bucket: Parent) -> bool:
+    """Whether the run's newest came from this folder, whose commit was faster than its sync."""
+    index = folder / manifest.EARLY_INDEX
+    return index.is_file() and in_bucket == Parent(
+        stage.run_id(), step_in(folder), Body.of_file(index, 0, index.stat().st_size).crc
+    )
 
 
 def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:

@@ -8,13 +8,13 @@ import math
 from typing import Callable, NamedTuple
 
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.formats.manifest import SaveAttempt, StagedFile
+from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.formats.state import Extra
-from tfckpt_hooks.policy.units import format_seconds, format_size
+from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.runtime.waiting import StallLimit, wait_until
+from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, StallLimit, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.stage.stage import Stage
@@ -49,14 +49,16 @@ class Stager:
         queue: StageQueue,
         uploader: Uploader,
         health: Health,
+        disk_work: ThreadPool,
     ) -> None:
         self._looked_for_room = -math.inf
-        self._clock, self._rng, self._events = connection.clock, connection.rng, connection.events
+        self._clock, self._rng = connection.clock, connection.rng
         self._retry, self._pacer = connection.retry, connection.pacer
         self._stage = stage
         self._queue = queue
         self._uploader = uploader
         self._health = health
+        self._disk_work = disk_work
 
     @property
     def waiting_for_room(self) -> bool:
@@ -64,7 +66,7 @@ class Stager:
         return self._clock.monotonic() - self._looked_for_room < _LOOK_LIMIT
 
     def stage(self, request: StagingRequest, run_id: str) -> None:
-        """Blocks until it is safe on disk and queued. One call at a time."""
+        """Blocks until it is safe: on the disk, or else in the bucket. One call at a time."""
         limit = self._room_limit(request)
         with self._stage.explaining_errors():
             self._stage.create_if_deleted()
@@ -79,14 +81,15 @@ class Stager:
         save = stage.new_save(request.prefix, step, new_id(self._rng), request.time, size)
         save = save._replace(extra=request.extra)
         reserve = functools.partial(self._reserve, request)
-        syncer = ThreadPool(self._clock, 1, "sync")
         try:
             reserve(request.other_bytes, to_follow=request.tensor_bytes)
             pending = PendingCheckpoint(
-                save, request.shard_count, stage.disk, reserve, self._upload_early, syncer
+                save, request.shard_count, stage.disk, reserve, self._upload_early, self._disk_work
             )
             is_finite = request.fill(pending)
-            staged = pending.seal(run_id, request.meta_graph, is_finite)
+            staged = pending.complete(run_id, request.meta_graph, is_finite)
+            if not is_finite:
+                self._disk_work.results([pending.begin_sealing(staged)])
         except BaseException as error:
             self._uploader.forget(save)
             with contextlib.suppress(OSError):
@@ -95,16 +98,30 @@ class Stager:
             if is_disk_full(error):
                 return False
             raise
-        seconds = max(0.0, self._clock.time() - request.time)
-        message = (
-            f"step {step} staged: {format_size(staged.size)} in {format_seconds(seconds)}, "
-            f"{len(self._queue.steps)} more ahead of it in the queue."
-        )
-        details = {"step": step, "path": str(save.folder), "size": staged.size}
-        if staged.is_finite:
-            self._events.tell("staged", message, seconds=seconds, **details)
-        self._queue.add(staged)
+        if is_finite:
+            self._seal_or_commit(pending, staged)
+        else:
+            self._queue.add(staged)
         return True
+
+    def _seal_or_commit(self, pending: PendingCheckpoint, staged: StagedCheckpoint) -> None:
+        """The commit does not wait for a disk that may be slow, and may be about to vanish."""
+        clock, queue, sealing = self._clock, self._queue, pending.begin_sealing(staged)
+        sealing.add_done_callback(lambda _: clock.wake())
+        queue.add(staged, is_sealed=False)
+
+        def has_left() -> bool:
+            return staged not in queue.steps
+
+        wait_until(clock, lambda: sealing.done() or has_left(), LIMITED_ELSEWHERE)
+        if has_left():
+            pending.stop_syncing()
+        elif is_disk_full(sealing.exception()):
+            logger.warning("The stage is full, so step %d waits for its commit.", staged.save.step)
+            wait_until(clock, has_left, LIMITED_ELSEWHERE, self._health.check, clock.check)
+        else:
+            sealing.result()
+            queue.confirm(staged)
 
     def _upload_early(self, save: SaveAttempt, file: StagedFile) -> None:
         if not self._queue.steps and not self._health.failure:

@@ -43,7 +43,7 @@ def find_missing_shard(reader: RunReader, staged: StagedCheckpoint) -> str | Non
 def find_contradiction(staged: StagedCheckpoint) -> str | None:
     """Between the manifest and the step's own index. It reads no tensor."""
     try:
-        index = _read_index(staged.save.folder)
+        index = _read_index(staged.save.path_of(names.INDEX))
     except UnknownFormat:
         return None
     except (FormatError, OSError):
@@ -68,7 +68,7 @@ def rebuild_manifest(
 ) -> StagedCheckpoint | None:
     """None unless the folder has an index, and every shard that the index asks for."""
     try:
-        index = _read_index(folder)
+        index = _read_index(folder / names.INDEX)
         size = part_size(sum(e.size for e in index.entries.values()), RateLimit().max_concurrency)
         step, time = step_in(folder), (folder / names.INDEX).stat().st_mtime
         save = SaveAttempt(
@@ -103,8 +103,7 @@ def _find_shard(
     raise FileNotFoundError(path)
 
 
-def _read_index(folder: Path) -> Index:
-    path = folder / names.INDEX
+def _read_index(path: Path) -> Index:
     check_index_size(path.stat().st_size)
     return retry_at_once(lambda: parse_index(path.read_bytes()), (FormatError, OSError))
 

@@ -19,10 +19,11 @@ from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
 @dataclasses.dataclass(eq=False)
 class PendingCheckpoint:
-    """Filled shard by shard, in any order, then sealed. A restart needs its index.
+    """Filled shard by shard, in any order, then completed for its commit and sealed for a restart.
 
     `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
-    upload can begin while later ones are still being written. `syncer` does the same for its sync.
+    upload can begin while later ones are still being written. `syncer` does the same for its sync,
+    and must run its tasks in order.
     """
 
     save: SaveAttempt
@@ -38,7 +39,9 @@ class PendingCheckpoint:
         self._companions: list[StagedFile] = []
         self._indexes: dict[int, Index] = {}
         self._lock = threading.Lock()
-        self.disk.make_folder(self.save.folder)
+        self._index = b""
+        self.save = self.save._replace(index_name=manifest.EARLY_INDEX)
+        self.disk.make_folder(self.save.folder, durably=False)
 
     def shard_path(self, shard: int) -> Path:
         return self.save.folder / names.data_suffix(shard, self._shard_count)
@@ -75,27 +78,50 @@ class PendingCheckpoint:
         self._companions.append(file)
         self._pass_on(file)
 
-    def seal(
+    def complete(
         self, run_id: str, meta_graph: bytes | None, is_finite: bool = True
     ) -> StagedCheckpoint:
+        """Writes the last files, and waits for no sync. This process can then commit it."""
         if not is_finite:  # Before the index, from which a restart could make a manifest.
             self.disk.write(self.save.folder / manifest.NONFINITE, [])
         if meta_graph is not None:
             self._write(names.META, meta_graph)
         shards = [self._indexes[shard] for shard in range(self._shard_count)]
-        index = serialize_index(merge_indexes(shards))
-        self._syncer.results(self._syncs)
-        self.disk.sync(self.save.folder)  # So that an index proves the rest without a manifest.
-        self._write(names.INDEX, index)
-        self._syncer.results(self._syncs)
-        staged = StagedCheckpoint(
+        self._index = serialize_index(merge_indexes(shards))
+        self._write(names.INDEX, self._index)
+        return StagedCheckpoint(
             run_id, self.save, tuple(sorted(self._files)), tuple(self._companions), is_finite
         )
-        self.disk.replace_durably(self.save.folder / MANIFEST, manifest.serialize_manifest(staged))
-        return staged
+
+    def begin_sealing(self, staged: StagedCheckpoint) -> Future[None]:
+        """Makes it outlast a kill or a power cut, in the background."""
+        self._syncs.append(
+            self._syncer.submit(functools.partial(self._seal, staged, self._syncs[:]))
+        )
+        return self._syncs[-1]
+
+    def seal(self, run_id: str, meta_graph: bytes | None) -> StagedCheckpoint:
+        """Completes and seals it, and returns it as a restart would find it."""
+        staged = self.complete(run_id, meta_graph)
+        self._syncer.results([self.begin_sealing(staged)])
+        return staged._replace(save=self.save._replace(index_name=names.INDEX))
+
+    def stop_syncing(self) -> None:
+        for sync in self._syncs:
+            sync.cancel()
+
+    def _seal(self, staged: StagedCheckpoint, syncs: Sequence[Future[None]]) -> None:
+        folder = self.save.folder
+        for sync in syncs:
+            sync.result()
+        self.disk.sync(folder.parent)
+        self.disk.sync(folder)  # So that an index proves the rest without a manifest.
+        self.disk.write(folder / names.INDEX, [self._index])
+        self.disk.sync(folder / names.INDEX)
+        self.disk.replace_durably(folder / MANIFEST, manifest.serialize_manifest(staged))
 
     def _write(self, suffix: str, data: bytes) -> None:
-        self.disk.write(self.save.folder / suffix, [data])
+        self.disk.write(self.save.path_of(suffix), [data])
         self._add(StagedFile(suffix, len(data), crc.crc32c(data)))
 
     def _add(self, file: StagedFile) -> None:
@@ -104,6 +130,6 @@ class PendingCheckpoint:
 
     def _pass_on(self, file: StagedFile) -> None:
         self._on_file(self.save, file)
-        if file.remote is None:
+        if file.remote is None and file.suffix != names.INDEX:
             sync = functools.partial(self.disk.sync, self.save.folder / file.suffix)
             self._syncs.append(self._syncer.submit(sync))

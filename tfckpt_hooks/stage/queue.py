@@ -11,7 +11,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.policy.room import room_left
-from tfckpt_hooks.policy.units import format_size
+from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage
 
@@ -66,13 +66,19 @@ class StageQueue:
         self._steps: list[StagedCheckpoint] = []
         self._order = CommitOrder()
         self._sending: StagedCheckpoint | None = None
+        self._unsealed: tuple[StagedCheckpoint, int] | None = None  # With how many were ahead.
         self._reserved = 0
-        self._side_bytes = 0
+        self._side_bytes = self._leaving_bytes = 0
         self.aside_bytes = 0
 
     @property
     def steps(self) -> tuple[StagedCheckpoint, ...]:
         return tuple(self._steps)
+
+    @property
+    def sealed_steps(self) -> tuple[StagedCheckpoint, ...]:
+        unsealed = self._unsealed
+        return tuple(one for one in self.steps if not (unsealed and one is unsealed[0]))
 
     @property
     def sending(self) -> StagedCheckpoint | None:
@@ -81,25 +87,38 @@ class StageQueue:
     @property
     def staged_bytes(self) -> int:
         steps = sum(step.local_size for step in self.steps)
-        return steps + self._reserved + self._side_bytes + self.aside_bytes
+        return steps + self._reserved + self._side_bytes + self._leaving_bytes + self.aside_bytes
 
-    def add(self, staged: StagedCheckpoint) -> None:
-        """The step takes the place of its reservation."""
+    def add(self, staged: StagedCheckpoint, is_sealed: bool = True) -> None:
+        """The step takes the place of its reservation. Unless it `is_sealed`, `confirm` follows."""
         with self._lock:
+            self._unsealed = self._unsealed if is_sealed else (staged, len(self._steps))
             self._steps.append(staged)
             self._order.staged(staged.save.step)
             self._reserved = 0
-            unsent = [one for one in self._steps[:-1] if one is not self._sending]
-            replaces = staged.save.is_timed and staged.is_finite
-            older = [one for one in unsent if replaces and one.save.is_timed]
-            passed = [one for one in older if one.save.step < staged.save.step]
-            for one in passed:  # Or an outage would fill the stage with them.
+        self._clock.wake()
+
+    def confirm(self, staged: StagedCheckpoint) -> None:
+        """Announces it as staged, once, now that it is sealed or committed."""
+        save = staged.save
+        with self._lock:  # So that no thread can announce its commit first.
+            if self._unsealed is None or self._unsealed[0] is not staged:
+                return
+            (_, ahead), self._unsealed = self._unsealed, None
+            seconds = max(0.0, self._clock.time() - save.time)
+            message = (
+                f"step {save.step} staged: {format_size(staged.size)} in "
+                f"{format_seconds(seconds)}, {ahead} more ahead of it in the queue."
+            )
+            details = {"step": save.step, "path": str(save.folder), "size": staged.size}
+            self._events.tell("staged", message, seconds=seconds, **details)
+            timed = (one for one in self._steps if one.save.is_timed and one is not self._sending)
+            # Or an outage would fill the stage with them.
+            for one in [one for one in timed if one.is_finite and one.save.step < save.step]:
                 self._steps.remove(one)
                 self._stage.discard(one.save.folder)
-        for step in (one.save.step for one in passed):
-            self._events.tell(
-                "dropped", f"step {step} dropped: a newer timed save is staged.", step=step
-            )
+                message = f"step {one.save.step} dropped: it was timed, and a newer one is staged."
+                self._events.tell("dropped", message, step=one.save.step)
         self._clock.wake()
 
     def claim(self, staged: StagedCheckpoint) -> bool:
@@ -109,8 +128,10 @@ class StageQueue:
             return self._sending is not None
 
     def next(self, committed: int | None, hurried: bool) -> StagedCheckpoint | None:
+        """An unsealed step overtakes none. After a power cut, those would fit the run no more."""
         with self._lock:
-            urgent = [staged for staged in self._steps if staged.is_finite] or self._steps
+            sealed = [staged for staged in self.sealed_steps if staged.is_finite]
+            urgent = sealed or self._steps
             by_step = {staged.save.step: staged for staged in reversed(urgent)}
             return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
 
@@ -121,6 +142,11 @@ class StageQueue:
     def note_progress(self) -> None:
         with self._lock:
             self._order.progressed()
+
+    def note_leaving(self, size: int) -> None:
+        """Counts files that have left the queue, and not yet the disk. Negative when they have."""
+        with self._lock:
+            self._leaving_bytes += size
 
     def remove(self, staged: StagedCheckpoint) -> None:
         with self._lock:

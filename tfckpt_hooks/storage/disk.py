@@ -10,12 +10,13 @@ from typing import Iterable
 
 
 class Disk:
-    def make_folder(self, path: Path) -> None:
+    def make_folder(self, path: Path, durably: bool = True) -> None:
         """Private to the user, since it will hold model weights."""
         if not path.is_dir():
             self.make_folder(path.parent)
             path.mkdir(mode=0o700, exist_ok=True)
-            self.sync(path.parent)
+            if durably:
+                self.sync(path.parent)
 
     def write(self, path: Path, chunks: Iterable[bytes], append: bool = False) -> None:
         with open(path, "ab" if append else "wb") as file:
@@ -58,5 +59,5 @@ def sync_path(path: Path) -> None:
         os.close(descriptor)
 
 
-def is_disk_full(error: BaseException) -> bool:
+def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -44,7 +44,7 @@ class VolatileDisk(Disk):
         self._unsynced = []  # Each a list of (folder, name, node or None).
         root.mkdir()
 
-    def make_folder(self, path):
+    def make_folder(self, path, durably=True):
         def apply():
             path.mkdir()
             self._link((path, _Folder()))
@@ -52,7 +52,8 @@ class VolatileDisk(Disk):
         if not path.is_dir():
             self.make_folder(path.parent)
             self._do("mkdir", path, apply)
-            self.sync(path.parent)
+            if durably:
+                self.sync(path.parent)
 
     def write(self, path, chunks, append=False):
         def apply():

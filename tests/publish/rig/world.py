@@ -143,7 +143,9 @@ class Job:
         )
         self.backlog = StageQueue(self.host.stage, clock, connection.events)
         reader = RunReader(connection.store)
-        parts = assemble(connection, reader, self.host.stage, self.backlog, connection.pool, grace)
+        parts = assemble(
+            connection, reader, self.host.stage, self.backlog, connection.pool, grace, 0
+        )
         self.publisher, self.uploader, self.commits = parts.publisher, parts.uploader, parts.commits
         self.publisher.retention = SaverRetention(keep, rules=Retention())
         self._stock_skip, self.publisher.skip = self.publisher.skip, self._skip
