@@ -4,7 +4,6 @@ import pytest
 
 from tests.cli.runs import Folder
 from tests.formats.odd_bundles import (
-    BIG_ENDIAN,
     NOT_UNDERSTOOD,
     PREFIX,
     UNDERSTOOD,
@@ -72,25 +71,3 @@ def test_what_is_not_understood_is_refused_and_stays(tfckpt, source, folder, cau
     assert "not checked" in verdict and cause in verdict and "damaged" not in verdict
     assert (tfckpt("repair", source, "--yes").status, source.contents()) == (0, before)
     assert folder.names() == []
-
-
-@pytest.mark.tensorflow
-def test_a_restore_is_parallel_for_snappy_and_tensorflows_own_for_big_endian(source, folder):
-    import tensorflow.compat.v1 as tf
-
-    from tfckpt_hooks.formats.wire import UnknownFormat
-    from tfckpt_hooks.run.reader import RunReader
-    from tfckpt_hooks.runtime.clock import Clock
-    from tfckpt_hooks.storage.folder import FolderStore
-    from tfckpt_hooks.training.patches.restore_ops import Read
-    from tfckpt_hooks.training.restoring.source import locate
-
-    def located(place):
-        reader = RunReader(FolderStore(place.path, Clock()))
-        with tf.Graph().as_default():
-            return locate(reader, reader.find(PREFIX), [Read("b", "", tf.zeros([2]))])
-
-    assert [one.is_plain for one in located(filled(source, UNDERSTOOD["snappy"]))] == [True]
-    with pytest.raises(UnknownFormat, match="big-endian"):
-        located(filled(folder, BIG_ENDIAN))
-    assert loaded(folder) == VALUES

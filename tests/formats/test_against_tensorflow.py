@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from tests.formats.seeded import seeded
-from tfckpt_hooks.formats import bundle, crc, names
+from tfckpt_hooks.formats import bundle, crc, floats, names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import merge_indexes, parse_index, serialize_index, tensor_name
 from tfckpt_hooks.formats.state import State, parse_state, serialize_state
@@ -189,3 +189,14 @@ def test_state_files_are_read_both_ways(tf, tmp_path_factory, paths, time):
     with_ledger = state._replace(retiring=((paths[0], time),))
     (folder / "checkpoint").write_bytes(serialize_state(with_ledger))
     assert tf.train.get_checkpoint_state(str(folder)) == stock
+
+
+@pytest.mark.parametrize("name", ["float8_e5m2", "float8_e4m3fn"])
+def test_each_float_of_one_byte_is_as_finite_as_tensorflow_says(tf, name):
+    import numpy as np
+
+    if tf.__version__.startswith("2.2."):
+        pytest.skip("this TensorFlow has no float8")
+    values = np.frombuffer(bytes(range(256)), tf.as_dtype(name).as_numpy_dtype).astype("float32")
+    kinds = floats.NAN * np.isnan(values) + floats.INFINITE * np.isinf(values)
+    assert [floats.worst_value(bytes([0, n]), name) for n in range(256)] == kinds.tolist()

@@ -11,12 +11,22 @@ _LAYOUTS = {
     "complex64": (4, 0x7F, 0x80),
     "complex128": (8, 0x7F, 0xF0),
 }
-FLOATS = frozenset(_LAYOUTS)
 FINITE, INFINITE, NAN = range(3)
+# For the dtypes of one byte: what it holds without its sign, if that is not finite.
+_BYTES = {
+    "float8_e5m2": {0x7C: INFINITE, 0x7D: NAN, 0x7E: NAN, 0x7F: NAN},
+    "float8_e4m3fn": {0x7F: NAN},
+}
+FLOATS = frozenset({*_LAYOUTS, *_BYTES})
 
 
 def worst_value(data: bytes, dtype: str) -> int:
     """Works on each byte position of all numbers at once, as one large integer of flags."""
+    if dtype in _BYTES:
+        found = (
+            kind for byte, kind in _BYTES[dtype].items() if byte in data or byte | 0x80 in data
+        )
+        return max(found, default=FINITE)
     width, high, low = _LAYOUTS[dtype]
 
     def flags(position: int, mask: int, wanted: int) -> int:

@@ -144,7 +144,7 @@ def _parse_header(header: bytes) -> int:
     if not shard_count:
         raise FormatError("it has no valid header")
     if not is_little_endian:
-        raise UnknownFormat("its numbers are big-endian. Load and save it with TensorFlow first")
+        raise UnknownFormat("its numbers are big-endian, which only TensorFlow itself reads")
     if shard_count > _MAX_SHARDS:
         raise UnknownFormat(f"it is over the limit of {_MAX_SHARDS:,} shards")
     return shard_count
