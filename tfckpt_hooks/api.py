@@ -45,6 +45,7 @@ from tfckpt_hooks.operations.results import (
     TensorInfo,
     Verification,
 )
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.pacing import unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import parse_seconds
@@ -84,7 +85,8 @@ class Run:
     """Made by `open_run`. Every method raises CheckpointError, and none prints.
 
     A `step` is a checkpoint's number, name or CheckpointInfo. `progress` gets a ProgressUpdate five
-    times a second, on another thread, and once more as each activity ends.
+    times a second, on another thread, and once more as each activity ends. What would stop a live
+    job refuses, unless it may `stop_job`.
     """
 
     def __init__(
@@ -176,12 +178,16 @@ class Run:
         source: str | os.PathLike[str],
         step: Step | None = None,
         *,
+        stop_job: bool = False,
         progress: OnProgress = None,
     ) -> PushResult:
-        """Commits a dead job's stage, or a local folder of checkpoints. It stops a running job."""
+        """Commits a dead job's stage, or a local folder of checkpoints."""
         with _explaining_errors():
             origin = parse_location(source, "SOURCE")
-            return push.push(self._connection, self._location, origin, _choice(step), progress)
+            guard = functools.partial(self._job_guard, stop_job)
+            return push.push(
+                self._connection, self._location, origin, _choice(step), guard, progress
+            )
 
     def plan_repair(
         self,
@@ -262,12 +268,13 @@ class Run:
         step: Step | None = None,
         *,
         all: bool = False,
+        stop_job: bool = False,
         progress: OnProgress = None,
     ) -> PushResult:
         """Downloads the latest checkpoint, or `step`, or `all`, to a folder for TensorFlow."""
         if parse_location(folder, "FOLDER").bucket:
             raise SettingError(f"FOLDER must be on this machine. For {folder}, use copy.")
-        return self.copy(folder, step, all=all, progress=progress)
+        return self.copy(folder, step, all=all, stop_job=stop_job, progress=progress)
 
     def copy(
         self,
@@ -275,13 +282,14 @@ class Run:
         step: Step | None = None,
         *,
         all: bool = False,
+        stop_job: bool = False,
         progress: OnProgress = None,
     ) -> PushResult:
         """Like `pull`, but to any run. Between buckets no byte passes through this machine."""
         parse_location(dest, "DEST")
         with _explaining_errors(), Run(dest, self._deadline, None, self._user_project) as other:
-            source = self._connection(public=True)
-            return copy.copy(source, other._connection(), _choice(step), all, progress)
+            source, guard = self._connection(public=True), other._job_guard(stop_job)
+            return copy.copy(source, other._connection(), _choice(step), all, guard, progress)
 
     def tensors(self, step: Step | None = None, *, all: bool = False) -> tuple[TensorInfo, ...]:
         """Of the latest checkpoint, or of `step`, or of `all`. It reads only the index."""
@@ -370,13 +378,16 @@ class Run:
             )
         return listing.find_stage(self._staging_dir, self._location)
 
-    def _guarded(self, plan: Plan) -> Plan:
-        carry_out: Callable[[OnProgress], Any] = plan._apply
+    def _job_guard(self, stop_job: bool) -> JobGuard:
+        return JobGuard(self._connection(), self._stage(), stop_job)
 
-        def apply(progress: OnProgress) -> Any:
+    def _guarded(self, plan: Plan) -> Plan:
+        carry_out: Callable[..., Any] = plan._apply
+
+        def apply(*arguments: Any) -> Any:
             self._require_open()
             with _explaining_errors():
-                return self._guarded(carry_out(progress))
+                return self._guarded(carry_out(*arguments))
 
         return dataclasses.replace(plan, _apply=apply)
 

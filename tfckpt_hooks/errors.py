@@ -3,8 +3,18 @@
 from __future__ import annotations
 
 
+def escape(text: str) -> str:
+    """Spells out control characters, so that text from a bucket cannot steer a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 class CheckpointError(Exception):
     """A checkpoint could not be saved, found or restored. The message gives cause and remedy."""
+
+    def __str__(self) -> str:
+        return escape(super().__str__())
 
 
 class WriterConflictError(CheckpointError):

@@ -11,6 +11,9 @@ from tfckpt_hooks.policy.units import parse_seconds
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 yes = click.option("--yes", is_flag=True, help="Carry the plan out. Without it nothing changes.")
+stop_job = click.option(
+    "--stop-job", is_flag=True, help="Go on even if that stops a job which is saving there."
+)
 staging_dir = click.option(
     "--staging-dir", metavar="FOLDER", help="The job's staging_dir, if it set one."
 )

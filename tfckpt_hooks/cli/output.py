@@ -8,9 +8,9 @@ import logging
 import math
 import sys
 import threading
-import time
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence, TextIO
 
+from tfckpt_hooks.errors import escape
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import format_seconds
 
@@ -25,13 +25,6 @@ class Report(NamedTuple):
     ok: bool
     lines: list[str]
     data: dict[str, Any]
-
-
-def escape(text: str) -> str:
-    """Anyone who can write to a bucket chooses its names, and those must not steer a terminal."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def print_lines(lines: Iterable[str]) -> None:
@@ -54,8 +47,8 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
     return ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
 
 
-def age(since: float) -> str:
-    return format_seconds(max(0, round(time.time() - since)))
+def age(seconds: float) -> str:
+    return format_seconds(round(seconds))
 
 
 def score_text(scores: Mapping[str, float]) -> str:

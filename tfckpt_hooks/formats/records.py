@@ -32,6 +32,7 @@ class Heartbeat(NamedTuple):
     steps_at_risk: int = 0
     error: str | None = None
     retention: SaverRetention | None = None
+    stage: str = ""  # Its folder on `host`, whose lock tells at once whether the job lives.
 
 
 def serialize_heartbeat(beat: Heartbeat) -> bytes:
@@ -60,6 +61,7 @@ def parse_heartbeat(data: bytes) -> Heartbeat | None:
             _count(record["steps_at_risk"]),
             None if error is None else _of_type(error, str),
             SaverRetention(_count(kept["keep_last"]), rules=rules) if kept else None,
+            _of_type(record.get("stage", ""), str),
         )
     except _GARBLED:
         return None

@@ -12,6 +12,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import Source, check_source, choose
 from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import require_restorable
@@ -25,6 +26,7 @@ def copy(
     destination: Connection,
     choice: str | None,
     every: bool,
+    guard: JobGuard,
     progress: OnProgress,
 ) -> PushResult:
     origin, target = source.location, destination.location
@@ -46,7 +48,7 @@ def copy(
     its_reader = RunReader(destination.store, destination.open_folder)
     _require_nothing_in_the_way(its_reader, checked)
     with contextlib.nullcontext() if target.bucket else _alone_in(Path(target.path)):
-        return FolderPush(destination, its_reader, checked, transfer, progress).run()
+        return FolderPush(destination, its_reader, checked, transfer, guard, progress).run()
 
 
 def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:

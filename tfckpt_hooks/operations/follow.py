@@ -105,5 +105,5 @@ def _holding(connection: Connection, prefix: str) -> Iterator[None]:
     finally:
         with contextlib.suppress(StoreError, Cancelled):  # It expires by itself.
             for info in list(store.list(names.HOLDS)):
-                if info.name == name or clock.time() - info.updated > HOLD_SECONDS:
+                if info.name == name or store.now() - info.updated > HOLD_SECONDS:
                     store.delete(info.name, info.generation)

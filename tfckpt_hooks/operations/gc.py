@@ -34,24 +34,25 @@ def plan_gc(
     find_stage: Callable[[], Stage | None],
     older_than: float,
 ) -> GcPlan:
-    store, clock = connection.store, connection.clock
+    store = connection.store
     groups = {**_our_leftovers(connection), **_stock_leftovers(connection, inventory)}
     stage = find_stage()  # After the listing, so that a save begun meanwhile is in it.
     needed = {f"{names.PARTS}{path.name}/" for path in stage.step_folders()} if stage else set()
     committed = {one.step for one in inventory.steps if one.has_all_files}
+    now = store.now()
 
     def judge(name: str, objects: list[ObjectInfo]) -> Leftover:
         times = [info.updated for info in objects] or [os.stat(store.url(name)).st_mtime]
-        age, reason = clock.time() - max(times), None
+        age, reason = max(0.0, now - max(times)), None
         # What workers write on route "direct" is in no stage, and a live job cannot be seen.
         from_workers = filter(None, (_WORKERS_FILE.fullmatch(info.name) for info in objects))
         if name in needed:
             reason = "the stage on this machine needs it"
         elif age < older_than:
-            reason = f"it was touched {format_seconds(max(0, round(age)))} ago"
+            reason = f"it was touched {format_seconds(round(age))} ago"
         elif age < _LIVE_SECONDS and any(int(match[1]) not in committed for match in from_workers):
             reason = "for a day it may be the only copy of what a job is saving"
-        return Leftover(name, sum(info.size for info in objects), max(times), reason)
+        return Leftover(name, sum(info.size for info in objects), max(times), reason, age)
 
     def apply(progress: OnProgress) -> GcPlan:
         freed = _delete(connection, {one.name: groups[one.name] for one in garbage}, progress)

@@ -6,7 +6,6 @@ import contextlib
 import itertools
 from pathlib import Path
 
-from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import INDEX, prefix_of
 from tfckpt_hooks.operations.keeping import explain_keeping
@@ -76,10 +75,11 @@ def describe(
     found, is_ours = inventory.checkpoints, names.OURS in inventory.folders
     pinned = {c.prefix for c in found if c.prefix in pins and pins.any_of(inventory.pin_names(c))}
     scores = read_scores(reader, connection.pool, found) if is_ours else {}
-    in_use = reader.in_use(connection.clock.time()) if is_ours else ()
+    in_use = reader.in_use() if is_ours else ()
     beat = reader.heartbeat() if is_ours and not pruning else None
     retention = pruning or (beat.retention if beat else None)
     reasons = explain_keeping(inventory, retention, scores, pinned, in_use, not pruning)
+    now = reader.now()
 
     def is_whole(one: Checkpoint) -> bool:
         if one.is_v1:
@@ -103,6 +103,7 @@ def describe(
             retiring=one.prefix in retiring,
             scores=dict(scores.get(one.prefix, {})),
             kept_for=tuple(r for r in reasons[one.prefix] if r != "latest" or one.prefix == latest),
+            age=max(0.0, now - one.updated),
         )
         for one in inventory.checkpoints
     )
@@ -141,7 +142,3 @@ def find_refusals(stage: Stage, reader: RunReader, inventory: Inventory) -> dict
         diagnosis = diagnose(reader, inventory.stored, steps, basename)
         run_id = "" if diagnosis.rolled_back else recovery.run_id_of(reader, stage)
         return recovery.plan(reader, stage, diagnosis, run_id, read=False).refused
-
-
-def warn_of_takeover(location: Location) -> None:
-    logger.warning("Taking over %s. A job that is still saving there will stop.", location)

@@ -8,12 +8,12 @@ from typing import Any, Callable, Collection
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.formats import names, records
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.operations import listing
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import CheckpointInfo, OnProgress, PrunePlan
-from tfckpt_hooks.operations.status import read_status
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.retention import ROUND, Retention, SaverRetention
 from tfckpt_hooks.policy.units import parse_count
 from tfckpt_hooks.run.diagnosis import repair_command
@@ -102,11 +102,11 @@ class Prune:
         return inventory, PrunePlan(doomed, kept, size, obstacle if doomed else None, False, apply)
 
     def _find_obstacle(self, inventory: Inventory) -> str | None:
-        status = read_status(self._connection, self._reader, self._stage)
-        if status.state == records.RUNNING or (self._stage and self._stage.is_in_use()):
+        live = JobGuard(self._connection, self._stage).describe_live_job()
+        if live:
             return (
-                f"A job on {status.host or 'this machine'} is saving to this run, and keeps the "
-                "list of its checkpoints. Give that job a Retention, or prune once it has ended."
+                f"{live} It keeps the list of its checkpoints, so give that job a Retention, or "
+                "prune once it has ended."
             )
         # A new state file would read as an order to give that commit up.
         generation = generation_of(inventory.stored.info)
@@ -119,7 +119,7 @@ class Prune:
         if not plan.doomed:
             return plan
         store, pool, clock = self._store, self._connection.pool, self._clock
-        pins, in_use = self._reader.pins(), self._reader.in_use(clock.time())
+        pins, in_use = self._reader.pins(), self._reader.in_use()
         doomed = tuple(c for c in plan.doomed if c.name not in pins and c.name not in in_use)
         files = self._files_of(doomed)
 
@@ -140,7 +140,7 @@ class Prune:
         inventory, plan = self._plan(among)
         if plan.obstacle:
             raise CheckpointError(f"{plan.obstacle} Nothing was changed.")
-        doomed, now = {one.name for one in plan.doomed}, self._clock.time()
+        doomed, now = {one.name for one in plan.doomed}, self._store.now()
 
         def unlisted(state: State) -> State:
             spared = {one.name for one in plan.kept if one.kept_for}

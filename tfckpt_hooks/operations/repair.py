@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.results import OnProgress, RepairPlan
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.operations.verify import describe_verdict, examine_all
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.publish.recovery import lost_run_id, run_id_of
@@ -42,15 +42,15 @@ class Repair:
         # A running job may replace or delete a checkpoint between the listing and its check.
         return self._describe(despite_races(lambda: self._examine(progress)), self._staged_steps())
 
-    def _apply(self, progress: OnProgress) -> RepairPlan:
+    def _apply(self, progress: OnProgress, stop_job: bool) -> RepairPlan:
         plan = self.plan(progress)  # The one that the caller holds may be old.
         if plan.obstacle:
             raise CheckpointError(plan.obstacle)
         if not plan.actions:
             return plan
         reader, connection = self._reader, self._connection
-        warn_of_takeover(connection.location)
-        writer = take_over(reader, connection, lambda: lost_run_id(reader, self._stage))
+        with JobGuard(connection, self._stage, stop_job).taking_over():
+            writer = take_over(reader, connection, lambda: lost_run_id(reader, self._stage))
         findings = despite_races(lambda: self._carry_out(writer, progress))
         return self._describe(findings, list(plan.disowned), applied=True)
 

@@ -40,6 +40,7 @@ class CheckpointInfo:
     scores: Mapping[str, float] = field(default_factory=dict, hash=False)
     # Of "latest", "pinned", "in use", "recent", "timed", "round", "best", "unscored", "unlisted".
     kept_for: Tuple[str, ...] = ()
+    age: float = field(default=0.0, compare=False)  # Seconds since `updated`, by the bucket.
 
 
 @dataclass(frozen=True)
@@ -109,11 +110,14 @@ class RepairPlan:
     actions: Tuple[str, ...]  # In words. Empty if there is nothing to repair.
     obstacle: Optional[str]  # Why `apply` will refuse.
     applied: bool
-    _apply: Callable[[OnProgress], RepairPlan] = field(repr=False, compare=False)
+    _apply: Callable[[OnProgress, bool], RepairPlan] = field(repr=False, compare=False)
 
-    def apply(self, *, progress: OnProgress = None) -> RepairPlan:
-        """Takes the run over, which stops its job, and plans afresh. Returns what was done."""
-        return self._apply(progress)
+    def apply(self, *, stop_job: bool = False, progress: OnProgress = None) -> RepairPlan:
+        """Plans afresh, carries that out, and returns what was done.
+
+        Beside a live job it refuses, unless it may `stop_job`.
+        """
+        return self._apply(progress, stop_job)
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,7 @@ class Leftover:
     size: int
     updated: float
     kept_because: Optional[str] = None
+    age: float = field(default=0.0, compare=False)  # Seconds since `updated`, by the bucket.
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,8 @@ class RunStatus:
     error: Optional[str]
     unreachable: Optional[str]  # Why the bucket could not be asked. All is then from the stage.
     problems: Tuple[str, ...]
+    # The job may have trained on unheard, so `step` and `steps_at_risk` may be higher.
+    is_lower_bound: bool = False
 
     @property
     def ok(self) -> bool:

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+from pathlib import Path
+from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, StoreError
 from tfckpt_hooks.formats import names, records
@@ -13,48 +16,68 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.run.inventory import take_inventory
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import StallLimit, ticks
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.store import ABSENT, Body, generation_of
 
 SILENT, UNKNOWN = "silent", "unknown"
 _POLL_SECONDS = 1.0
 _LONGEST_SAVE = 6 * 3600
 
 
+class Job(NamedTuple):
+    """The run's last job, as far as its heartbeats tell."""
+
+    beat: Heartbeat
+    age: float  # Of its newest heartbeat.
+    holds_stage: bool | None  # None unless its stage is on this machine.
+
+    @property
+    def state(self) -> str:
+        is_gone = self.holds_stage is False or self.age > records.OVERDUE_SECONDS
+        return SILENT if self.beat.state == records.RUNNING and is_gone else self.beat.state
+
+
+def find_job(reader: RunReader, clock: Clock, stage: Stage | None) -> Job | None:
+    """Finds the run's last job. If its stage is on this machine, that has the fresher news."""
+    beat = reader.heartbeat()
+    if beat is None:
+        return _job_in(stage, clock) if stage and stage.is_in_use() else None
+    age = max(0.0, reader.now() - beat.time)
+    named = Stage(Path(beat.stage), Disk()) if os.path.isdir(beat.stage) else None
+    for local in (_job_in(one, clock) for one in (named, stage) if one):
+        if local and (local.beat.host, local.beat.pid) == (beat.host, beat.pid):
+            if beat.state == records.STOPPED and local.beat.state == records.RUNNING and beat.error:
+                break  # A command has stopped it, and it has yet to notice.
+            return local._replace(age=min(age, local.age))
+    return Job(beat, age, None)
+
+
 def read_status(
     connection: Connection, reader: RunReader, stage: Stage | None, max_age: float = math.inf
 ) -> RunStatus:
-    local, now = stage.heartbeat() if stage else None, connection.clock.time()
-    beat, unreachable, committed, committed_at = None, None, None, None
+    clock, unreachable = connection.clock, None
+    local = _job_in(stage, clock) if stage else None
     try:
         quick = RunReader(connection.brief_store) if local else reader
-        beat, (committed, committed_at) = quick.heartbeat(), _newest_commit(quick)
-        if not (beat or committed_at):
+        job, (committed, committed_age) = find_job(quick, clock, stage), _newest_commit(quick)
+        if job is None and committed_age is None:
             take_inventory(quick, connection.location).require_run()
     except RetriesExhausted as error:
-        if local is None:
+        if local is None or stage is None:
             raise
-        beat, unreachable, committed = local, str(error), local.committed_step
-    is_here = bool(local and beat and (local.host, local.pid) == (beat.host, beat.pid))
-    if local and stage and (is_here or (beat is None and stage.is_in_use())):
-        beat, is_here = local, True
-    state, age = (beat.state, max(0.0, now - beat.time)) if beat else (UNKNOWN, None)
-    is_dead = is_here and stage is not None and not stage.is_in_use()
-    if state == records.RUNNING and (is_dead or (age or 0) > records.OVERDUE_SECONDS):
-        state = SILENT
-    if (
-        beat
-        and state != records.RUNNING
-        and (committed_at or 0) > beat.time + records.OVERDUE_SECONDS
-    ):
-        beat, state, age = None, UNKNOWN, None  # Something else has saved here since.
-    if committed_at is None and unreachable and stage:
-        with contextlib.suppress(OSError):
-            committed_at = stage.last_commit_time() if committed is not None else None
-    committed_age = None if committed_at is None else max(0.0, now - committed_at)
-    known = beat or Heartbeat(UNKNOWN, "", 0, now)
+        job, unreachable = local, str(error)
+        committed, committed_age = local.beat.committed_step, None
+        if committed is not None:
+            with contextlib.suppress(OSError):
+                committed_age = max(0.0, clock.time() - stage.last_commit_time())
+    if job and committed_age is not None and _has_saved_since(job, committed, committed_age):
+        job = None
+    state, age = (job.state, job.age) if job else (UNKNOWN, None)
+    known = job.beat if job else Heartbeat(UNKNOWN, "", 0, 0)
     step = None if known.step is None else max(known.step, committed or 0)
     at_risk = known.steps_at_risk if committed is None or step is None else step - committed
     is_same = known.committed_step == committed
@@ -70,6 +93,7 @@ def read_status(
         error=known.error,
         unreachable=unreachable,
         problems=tuple(_find_problems(state, age, committed_age, max_age)),
+        is_lower_bound=state == SILENT,
     )
 
 
@@ -84,11 +108,16 @@ def request_save(
             f"No job of tfckpt-hooks is known to be saving to {connection.location}: its state is "
             f"{before.state}. Nothing was requested."
         )
-    name = names.REQUESTS + new_id(connection.rng)
+    name, owner = names.REQUESTS + new_id(connection.rng), generation_of(store.stat(names.OWNER))
     request = store.write(name, Body.of_bytes(records.EMPTY_RECORD), ABSENT)
     limit = StallLimit(clock, _LONGEST_SAVE, lambda: f"the job on {before.host} has not saved yet")
     for _ in ticks(clock, _POLL_SECONDS) if wait else ():
         is_met, status = store.stat(name) is None, read_status(connection, reader, stage)
+        if owner != generation_of(store.stat(names.OWNER)):  # The new job deletes it unmet.
+            raise CheckpointError(
+                f"The job on {before.host} was replaced before it was known to have saved. To "
+                "have the new one save, ask again."
+            )
         if is_met:
             return status.committed_step
         if status.state != records.RUNNING:
@@ -103,16 +132,26 @@ def request_save(
     return None
 
 
+def _job_in(stage: Stage, clock: Clock) -> Job | None:
+    beat = stage.heartbeat()
+    return Job(beat, abs(clock.time() - beat.time), stage.is_in_use()) if beat else None
+
+
 def _newest_commit(reader: RunReader) -> tuple[int | None, float | None]:
-    """Its step, and when it was saved."""
+    """Returns the step and the age of the checkpoint that the state file names."""
     state = reader.read_state().state
-    if state is None:
+    index = state and reader.stat(f"{names.prefix_of(state.latest)}.{names.INDEX}")
+    if state is None or not index:
         return None, None
-    prefix, saved = names.prefix_of(state.latest), dict(zip(state.paths, state.timestamps))
-    step, index = names.step_of(prefix), reader.stat(f"{prefix}.{names.INDEX}")
-    if index is None:
-        return None, None
-    return None if step == names.NO_STEP else step, saved.get(state.latest, index.updated)
+    step = names.step_of(state.latest)
+    return None if step == names.NO_STEP else step, max(0.0, reader.now() - index.updated)
+
+
+def _has_saved_since(job: Job, step: int | None, age: float) -> bool:
+    """Says whether the newest checkpoint is another program's, from after the job's end."""
+    is_its_own = step is not None and step <= (job.beat.step or 0)
+    is_later = age + records.OVERDUE_SECONDS < job.age
+    return is_later and not is_its_own and job.state != records.RUNNING
 
 
 def _find_problems(

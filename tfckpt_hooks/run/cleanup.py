@@ -54,20 +54,24 @@ class Cleaner:
     def retire(self, waive_grace: bool = False) -> None:
         if waive_grace:
             self._not_before, self._resting_until = {}, -math.inf
-        began = self._clock.time()  # Or held ones would come due again, for ever.
+        began = self._clock.monotonic()  # Or held ones would come due again, for ever.
         while self.retire_some(waive_grace, began):
             pass
 
     def retire_some(self, waive_grace: bool = False, as_of: float | None = None) -> bool:
         """Returns whether it is worth calling again at once."""
-        state, now = self._writer.state, as_of or self._clock.time()
+        state, now = self._writer.state, as_of or self._clock.monotonic()
         if state is None or now < self._resting_until:
             return False
         self.deleted = self.deleted & {prefix for prefix, _ in state.retiring}
+        if not state.retiring:
+            return False
+        # The ledger's times are the bucket's, since other jobs wrote some of them.
+        cutoff = math.inf if waive_grace or not self._grace else self._store.now() - self._grace
         due = [
             prefix
             for prefix, since in state.retiring
-            if (waive_grace or now >= since + self._grace)
+            if since <= cutoff
             and prefix not in self.deleted
             and now >= self._not_before.get(prefix, now)
         ][:_BATCH]
@@ -123,10 +127,10 @@ class Cleaner:
     def _retire(self, prefixes: list[str]) -> None:
         listings = self._pool.run_all(functools.partial(self._files_of, p) for p in prefixes)
         pins, files = self._reader.pins(), {}
-        spared = self._reader.in_use(self._clock.time()) | self._best_of(prefixes)
+        spared = self._reader.in_use() | self._best_of(prefixes)
         for prefix, found in zip(prefixes, listings):
             if prefix in pins or prefix in spared or any(info.held for info in found):
-                self._not_before[prefix] = self._clock.time() + _AFTER_FAILURE
+                self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
             else:
                 files[prefix] = index_first(found)
         if files:
@@ -159,17 +163,17 @@ class Cleaner:
 
     def _delete(self, info: ObjectInfo) -> StoreError | None:
         try:
-            if self._clock.time() < self._resting_until:
+            if self._clock.monotonic() < self._resting_until:
                 return StoreError("the bucket is failing")
             self._store.delete(info.name, info.generation)
         except StoreError as error:
             if isinstance(error, RetriesExhausted):
-                self._resting_until = self._clock.time() + _AFTER_FAILURE
+                self._resting_until = self._clock.monotonic() + _AFTER_FAILURE
             return error
         return None
 
     def _rest(self, prefix: str, error: StoreError) -> None:
-        later = self._not_before[prefix] = self._clock.time() + _AFTER_FAILURE
+        later = self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
         if error.status != 403:  # A refusal for one step must not keep all the others.
             self._resting_until = later
         logger.warning("%s is not deleted yet: %s. Will try again.", prefix, error)

@@ -33,7 +33,7 @@ class Committer:
         self._uploader = uploader
         self._retainer = Retainer(reader, connection.pool, connection.clock)
         self._store, self._pool = connection.store, connection.pool
-        self._clock, self._events = connection.clock, connection.events
+        self._events = connection.events
 
     def commit(
         self, staged: StagedCheckpoint, retention: SaverRetention, deleted: Collection[str]
@@ -50,7 +50,8 @@ class Committer:
         paths, timestamps = zip(*(item for item in listed if step_of(item[0]) in staying))
 
         def state_as_of_now() -> State:
-            retiring = [(path, self._clock.time()) for path, _ in listed if step_of(path) in doomed]
+            now = self._store.now()
+            retiring = [(path, now) for path, _ in listed if step_of(path) in doomed]
             return old._replace(
                 latest=paths[-1],
                 paths=paths,

@@ -57,6 +57,7 @@ class RunReader:
     ) -> None:
         self.url, self.stat, self.crc_of = store.url, store.stat, store.crc_of
         self.objects, self.pages, self.read_chunks = store.list, store.pages, store.read_chunks
+        self.now = store.now
         self._store = store
         self._open_folder = open_folder
         self._depth = depth
@@ -110,9 +111,9 @@ class RunReader:
     def pins(self) -> Pins:
         return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
 
-    def in_use(self, now: float) -> set[str]:
+    def in_use(self) -> set[str]:
         """The checkpoints that a living follower holds."""
-        live = (i for i in self.objects(names.HOLDS) if now - i.updated < HOLD_SECONDS)
+        live = (i for i in self.objects(names.HOLDS) if self.now() - i.updated < HOLD_SECONDS)
         return {info.name[len(names.HOLDS) :].rpartition("@")[0] for info in live}
 
     def marks(self) -> set[Mark]:

@@ -16,6 +16,7 @@ from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 
 _MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
+_CLOCK_PRECISION = 2.0
 _FAR_BEHIND = MOST_UNSCORED // 2
 
 
@@ -39,7 +40,9 @@ class Retainer:
         warn: bool = False,
     ) -> Sorting:
         """What becomes of the listed steps once `saves` are among them."""
-        every = [*zip(state.paths, state.timestamps), *((save.prefix, save.time) for save in saves)]
+        skew = self._skew()
+        added = [(save.prefix, save.time + skew) for save in saves]
+        every = [*zip(state.paths, state.timestamps), *added]
         listed = sorted(every, key=lambda item: step_of(item[0]))[-_MAX_LISTED:]
         extras = [*state.extras, *((save.prefix, save.extra) for save in saves if save.extra)]
         timed = {step_of(prefix) for prefix, extra in extras if extra.timed and retention.rules}
@@ -47,14 +50,14 @@ class Retainer:
         pins = self._reader.pins() if may_delete else ()
         metric = retention.metric if may_delete else None
         # First, since an evaluator records its score before it lets go.
-        in_use = self._reader.in_use(self._clock.time()) if metric and timed else ()
+        in_use = self._reader.in_use() if metric and timed else ()
         values = self._values(saves[0], metric, warn) if metric else {}
         being_scored = timed.intersection(map(step_of, in_use))
         verdict = apply_retention(
             retention,
             [(step_of(prefix), time) for prefix, time in listed],
             {step_of(prefix) for prefix, _ in listed if prefix in pins} | being_scored,
-            saves[0].time if state.last_preserved is None else state.last_preserved,
+            added[0][1] if state.last_preserved is None else state.last_preserved,
             timed,
             values,
         )
@@ -68,6 +71,11 @@ class Retainer:
                     *(count(len(waiting), "checkpoint"), metric, waiting[0], MOST_UNSCORED),
                 )
         return Sorting(listed, extras, verdict)
+
+    def _skew(self) -> float:
+        """Returns what puts this machine's times on the bucket's clock, as stored times are."""
+        skew = self._reader.now() - self._clock.time()
+        return skew if abs(skew) > _CLOCK_PRECISION else 0.0
 
     def _values(self, save: SaveAttempt, metric: str, warn: bool) -> dict[int, float]:
         scores = read_family_scores(self._reader, self._pool, split_prefix(save.prefix)[0])

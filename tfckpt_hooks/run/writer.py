@@ -38,7 +38,7 @@ class RunWriter:
         self._ownership = ownership
         self._reader = reader
         self._store, self._pool = connection.store, connection.pool
-        self._clock, self._rng, self._events = connection.clock, connection.rng, connection.events
+        self._rng, self._events = connection.rng, connection.events
         self._state_file = StoredState(None, None, None)
         self._pruned: set[str] = set()  # Since the state file was last written.
 
@@ -113,7 +113,7 @@ class RunWriter:
         if newest is None:
             self.state = None
             return
-        state = diagnosis.sound_state(self._clock.time())
+        state = diagnosis.sound_state(self._store.now())
         state = state._replace(extras=tuple(dict([*state.extras, *extras]).items()))
         if rolled_back or not diagnosis.state_names_newest:
             self.fence(newest)
@@ -191,7 +191,7 @@ class RunWriter:
         return basename == our_basename and step >= our_step and not is_ours
 
     def _aside_folder(self, reason: str) -> str:
-        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._clock.time()))
+        stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._store.now()))
         return f"{names.ASIDE}{stamp}-{reason}-{new_id(self._rng)[:6]}/"
 
 

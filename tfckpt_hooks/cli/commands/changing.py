@@ -19,17 +19,18 @@ from tfckpt_hooks.policy.units import count, format_size, some_of
 @options.step("Make this checkpoint the latest. It must be whole.")
 @click.option("--last-finite", is_flag=True, help="Go back to the newest without NaN or infinity.")
 @options.yes
+@options.stop_job
 @options.staging_dir
-def repair(step: str | None, last_finite: bool, yes: bool, **where: Any) -> Report:
+def repair(step: str | None, last_finite: bool, yes: bool, stop_job: bool, **where: Any) -> Report:
     """Mend a state file that TensorFlow cannot load from, or make it name checkpoint N.
 
-    Checkpoints that are damaged or rolled back move under .tfckpt/aside/. Nothing is deleted. With
-    --yes this takes the run over, which stops a job that is still saving to it.
+    Checkpoints that are damaged or rolled back move under .tfckpt/aside/. Nothing is deleted.
+    Beside a live job it refuses, unless given --stop-job.
     """
     with open_run(**where) as run:
         plan = run.plan_repair(step, last_finite=last_finite, progress=progress.display())
         if yes and plan.actions:
-            plan = plan.apply(progress=progress.display())
+            plan = plan.apply(stop_job=stop_job, progress=progress.display())
     if plan.obstacle:
         note(f"warning: {plan.obstacle}")
     if plan.actions:
@@ -42,7 +43,7 @@ def repair(step: str | None, last_finite: bool, yes: bool, **where: Any) -> Repo
         lines = [f"Nothing to repair: the state file names {plan.latest_name}, {verdict}."]
     is_pending = plan.actions and not plan.applied
     if is_pending:
-        lines.append("Nothing was changed. Add --yes to do this; it stops a job that is running.")
+        lines.append("Nothing was changed. Add --yes to do this.")
     data = {
         "dir": run.dir,
         "damaged": [
@@ -67,7 +68,7 @@ def gc(older_than: float, yes: bool, **where: Any) -> Report:
         plan = run.plan_gc(older_than=older_than)
         if yes:
             plan = plan.apply(progress=progress.display())
-    rows = [[format_size(one.size), age(one.updated), one.name] for one in plan.garbage]
+    rows = [[format_size(one.size), age(one.age), one.name] for one in plan.garbage]
     lines = table([["size", "age", "name"], *rows]) if rows else []
     lines += [f"Keeping {one.name}: {one.kept_because}." for one in plan.kept]
     amount = f"{format_size(plan.size)} in {count(len(rows), 'leftover')}"
@@ -85,15 +86,15 @@ def gc(older_than: float, yes: bool, **where: Any) -> Report:
 @click.argument("source")
 @options.run(deadline="10m")
 @options.step("Of a checkpoint folder, commit only this checkpoint.")
-def push(source: str, step: str | None, **where: Any) -> Report:
+@options.stop_job
+def push(source: str, step: str | None, stop_job: bool, **where: Any) -> Report:
     """Commit SOURCE to DIR. If it is interrupted, the same command goes on from there.
 
     SOURCE is a local folder of checkpoints, or what a dead job staged: its staging_dir, its
-    stage, or a checkpoint's folder in that. This takes the run over, which stops a job that is
-    still saving to it.
+    stage, or a checkpoint's folder in that. Beside a live job it refuses, unless given --stop-job.
     """
     with open_run(**where) as run:
-        result = run.push(source, step, progress=progress.display())
+        result = run.push(source, step, stop_job=stop_job, progress=progress.display())
     return report_copied(open_run(source).dir, run.dir, result)
 
 

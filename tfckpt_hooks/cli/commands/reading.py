@@ -131,7 +131,7 @@ def _row(one: CheckpointInfo) -> list[str]:
     return [
         handle,
         format_size(one.size),
-        age(one.saved),
+        age(one.age),
         shards,
         ", ".join([state, *marks]) + scores,
     ]

@@ -15,7 +15,7 @@ from tfckpt_hooks.policy.units import count, format_seconds, format_size, some_o
 
 _STATUS = (
     "state host step heartbeat_age committed_step committed_age steps_at_risk pending_steps "
-    "last_error=error unreachable problems"
+    "is_lower_bound last_error=error unreachable problems"
 )
 
 
@@ -110,12 +110,14 @@ def _status_lines(found: RunStatus) -> list[str]:
         return "" if seconds is None else f", {format_seconds(round(seconds))} ago"
 
     committed = "none" if found.committed_step is None else f"step {found.committed_step}"
+    at_least = "at least " if found.is_lower_bound else ""
+    at_risk = f"{at_least}{found.steps_at_risk}"
     rows = {
         "State": found.state,
         "Last heard": found.host and f"from {found.host}{ago(found.heartbeat_age)}",
-        "Step": found.step,
+        "Step": None if found.step is None else f"{at_least}{found.step}",
         "Committed": committed + ago(found.committed_age),
-        "Steps at risk": found.host and found.steps_at_risk,
+        "Steps at risk": found.host and ("unknown" if at_risk == "at least 0" else at_risk),
         "Queue": found.host and (some_of(found.pending_steps) or "empty"),
         "Last error": found.error,
     }

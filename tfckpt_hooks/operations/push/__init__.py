@@ -13,6 +13,7 @@ from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import read_source
 from tfckpt_hooks.operations.push.stage import push_stage
 from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import Stage, stage_folder
@@ -29,6 +30,7 @@ def push(
     location: Location,
     source: Location,
     choice: str | None,
+    guard: Callable[[], JobGuard],
     progress: OnProgress,
 ) -> PushResult:
     if source.bucket:
@@ -43,10 +45,10 @@ def push(
     connection = connect()
     reader = RunReader(connection.store, connection.open_folder)
     if stage:
-        return push_stage(connection, reader, stage, progress)
+        return push_stage(connection, reader, stage, guard(), progress)
     checked = read_source(connection, source, choice, progress)
     uploader = Uploader(connection.store, connection.pool, connection.clock)
-    return FolderPush(connection, reader, checked, uploader, progress).run()
+    return FolderPush(connection, reader, checked, uploader, guard(), progress).run()
 
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:

@@ -9,10 +9,10 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
-from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Source
 from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.operations.verify import examine_all
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.run.checkpoint import family
@@ -44,6 +44,7 @@ class FolderPush:
         reader: RunReader,
         source: Source,
         transfer: Transfer,
+        guard: JobGuard,
         progress: OnProgress,
     ) -> None:
         self._connection = connection
@@ -52,15 +53,15 @@ class FolderPush:
         self._reader = reader
         self._source = source
         self._transfer = transfer
+        self._guard = guard
         self._progress = progress
 
     def run(self) -> PushResult:
         plan, source = self._plan(), self._source
         if plan.missing or plan.sends_config or plan.state_lags:
             self._transfer.require_room(plan.missing)
-            if self._reader.stat(names.OWNER) or self._reader.stat(names.STATE):
-                warn_of_takeover(self._location)
-            writer = take_over(self._reader, self._connection)
+            with self._guard.taking_over():
+                writer = take_over(self._reader, self._connection)
             writer.load_state()
             plan = self._plan()  # A job may have committed before the takeover.
             # First, since an eval that sees a new step reads the config at once.
@@ -177,7 +178,7 @@ class FolderPush:
         just_placed = {staged.save.prefix for staged in plan.missing}
         if not diagnosis.state_names_newest and latest.prefix not in just_placed:
             writer.fence(latest)
-        writer.swap_state(diagnosis._replace(unlisted=list(pushed)).sound_state(self._clock.time()))
+        writer.swap_state(diagnosis._replace(unlisted=list(pushed)).sound_state(self._store.now()))
 
 
 def diagnose_destination(reader: RunReader, inventory: Inventory, basename: str) -> Diagnosis:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.manifest import MANIFEST
-from tfckpt_hooks.operations.listing import warn_of_takeover
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.folder import diagnose_destination
 from tfckpt_hooks.operations.results import OnProgress, PushResult
+from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.publish import recovery
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.side_files import SideFiles
@@ -21,10 +21,11 @@ from tfckpt_hooks.transfer.upload import Uploader
 
 
 def push_stage(
-    connection: Connection, reader: RunReader, stage: Stage, progress: OnProgress
+    connection: Connection, reader: RunReader, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
     lock = FileLock(stage.lock_file)
     with stage.explaining_errors():
+        guard.before_locking(stage)
         if not lock.try_acquire(sign=True):
             raise CheckpointError(
                 f"A live job (process {lock.holder}) holds the stage {stage.folder}, and commits "
@@ -33,7 +34,7 @@ def push_stage(
         try:
             stage.create()  # A copy of it may lack the empty folders.
             _require_true_manifests(stage)
-            return _push(connection, reader, stage, progress)
+            return _push(connection, reader, stage, guard, progress)
         finally:
             lock.release()
 
@@ -50,7 +51,7 @@ def _require_true_manifests(stage: Stage) -> None:
 
 
 def _push(
-    connection: Connection, reader: RunReader, stage: Stage, progress: OnProgress
+    connection: Connection, reader: RunReader, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
     """Plans first, since recovery sets aside what the run disagrees with, and DIR may be wrong."""
     inventory = take_inventory(reader, connection.location)
@@ -63,7 +64,7 @@ def _push(
     has_side_files = not plan.disagreement and any(stage.side.iterdir())
     sends_side_files = has_side_files and (plan.placed or not stage.sealed_steps())
     if plan.waiting or (plan.placed and not diagnosis.state_names_newest) or sends_side_files:
-        return _recover(connection, reader, stage, plan, basename, progress)
+        return _recover(connection, reader, stage, plan, basename, guard, progress)
     # Only the stage needs tidying, and that is no reason to stop a job.
     problems = list(filter(None, (recovery.describe_loss(stage, path) for path in plan.unsealed)))
     problems += [recovery.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
@@ -87,11 +88,13 @@ def _recover(
     stage: Stage,
     plan: recovery.RecoveryPlan,
     basename: str,
+    guard: JobGuard,
     progress: OnProgress,
 ) -> PushResult:
     uploader = Uploader(connection.store, connection.pool, connection.clock)
     publisher = Publisher(connection, reader, uploader, stage, 0, connection.pool)
-    warn_of_takeover(connection.location)
+    with guard.taking_over():
+        publisher.take_over()
     size = sum(staged.size for staged in plan.waiting)
     with reporting(connection.clock, progress, "Uploading", size, counted=uploader.total):
         result = publisher.recover(basename)

@@ -1,0 +1,85 @@
+"""Keeps a command from taking a run away from a live job, unless the user has said to."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Iterator
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import names, records
+from tfckpt_hooks.operations.status import Job, find_job
+from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.stage import Stage
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import Body, generation_of
+
+_LATE_SECONDS = records.HEARTBEAT_SECONDS + 5
+_POLL_SECONDS = 2.0
+_STOPPED = "A command with --stop-job has taken over the run."
+
+
+class JobGuard:
+    """Knows whether a job is saving to a run, and whether the user allows stopping it."""
+
+    def __init__(self, connection: Connection, stage: Stage | None, stop_job: bool = False) -> None:
+        self._connection = connection
+        self._reader = RunReader(connection.store)
+        self._stage = stage
+        self._stop_job = stop_job
+        self._found_dead: tuple[str, int] | None = None
+
+    def describe_live_job(self, wait: bool = False) -> str | None:
+        """Returns a sentence about the job that is saving to the run, or None if there is none.
+
+        With `wait`, a job whose heartbeat is late is watched until it beats or counts as silent.
+        """
+        clock, where = self._connection.clock, self._connection.location
+        if self._stage and self._stage.is_in_use():
+            return f"A job on this machine is saving to {where}."
+        job = self._running_job()
+        if job and wait and job.age > _LATE_SECONDS:
+            left = format_seconds(round(records.OVERDUE_SECONDS - job.age))
+            logger.info("The job on %s may be dead. Waiting up to %s to see.", job.beat.host, left)
+        while job and wait and job.age > _LATE_SECONDS:
+            clock.sleep(_POLL_SECONDS)
+            job = self._running_job()
+        if job is None:
+            return None
+        ago = format_seconds(round(job.age))
+        return f"A job on {job.beat.host} is saving to {where}, and was heard from {ago} ago."
+
+    def before_locking(self, stage: Stage) -> None:
+        """Notes whether the stage's job is dead, which its lock no longer tells once we hold it."""
+        job, self._stage = find_job(self._reader, self._connection.clock, stage), None
+        if job and job.holds_stage is False:
+            self._found_dead = job.beat.host, job.beat.pid
+
+    @contextlib.contextmanager
+    def taking_over(self) -> Iterator[None]:
+        """Goes around a takeover. It refuses one that would stop a job without the user's leave."""
+        live = self.describe_live_job(wait=not self._stop_job)
+        if live and not self._stop_job:
+            raise CheckpointError(
+                f"{live} This would stop it, so nothing was changed. Try again once it has ended, "
+                "or add --stop-job (stop_job=True)."
+            )
+        yield
+        if live:
+            logger.warning("%s It will now stop.", live)
+            despite_races(self._record_stop)
+
+    def _running_job(self) -> Job | None:
+        job = find_job(self._reader, self._connection.clock, self._stage)
+        if job and job.state == records.RUNNING:
+            return None if (job.beat.host, job.beat.pid) == self._found_dead else job
+        return None
+
+    def _record_stop(self) -> None:
+        """Ends the job's heartbeat for it, since it may no longer write to the run."""
+        generation, beat = generation_of(self._reader.stat(names.STATUS)), self._reader.heartbeat()
+        if beat and beat.state == records.RUNNING:
+            data = records.serialize_heartbeat(beat._replace(state=records.STOPPED, error=_STOPPED))
+            self._connection.store.write(names.STATUS, Body.of_bytes(data), generation)
