@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import inspect
 import math
 import os
 import weakref
-from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, TypeVar, Union
+from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, TypeVar, Union, cast
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.operations import (
     copy,
@@ -28,7 +29,7 @@ from tfckpt_hooks.operations import (
 from tfckpt_hooks.operations.export import Export
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
-from tfckpt_hooks.operations.push.source import choose
+from tfckpt_hooks.operations.push.source import choose, choosing_and_holding
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
@@ -50,16 +51,18 @@ from tfckpt_hooks.policy.pacing import unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import parse_seconds
 from tfckpt_hooks.run import integrity
-from tfckpt_hooks.run.inventory import Inventory, take_inventory
+from tfckpt_hooks.run.holds import holding
+from tfckpt_hooks.run.inventory import Inventory, NoRunError, checkpoint_at, take_inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage, parse_staging_dir
 from tfckpt_hooks.storage.connection import Connection, connect
-from tfckpt_hooks.storage.location import parse_location
+from tfckpt_hooks.storage.location import Location, parse_location
 
 Step = Union[int, str, CheckpointInfo]
 Plan = TypeVar("Plan", GcPlan, PrunePlan, RepairPlan)
+Method = TypeVar("Method", bound=Callable[..., Any])
 _BUCKET_REQUESTS_PER_SECOND = 1000  # What a new bucket takes in writes; it takes more in reads.
 
 
@@ -73,12 +76,47 @@ def open_run(
     """Opens any TensorFlow run, without importing TensorFlow. Nothing is sent yet.
 
     Args:
-        dir: Its `model_dir`: gs://BUCKET/FOLDER or a folder.
+        dir: Its `model_dir`: gs://BUCKET/FOLDER or a folder. To read one checkpoint, also its path.
         deadline: How long to retry a failing request, in seconds or as text such as "15m".
         staging_dir: The job's, if it set one.
         user_project: The project that pays for a requester-pays bucket.
     """
     return Run(dir, deadline, staging_dir, user_project)
+
+
+@contextlib.contextmanager
+def _explaining_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(str(error)) from error
+
+
+def _explained(method: Method) -> Method:
+    """Has a method raise the disk's errors as CheckpointError."""
+    return _explaining_errors()(method)
+
+
+def _taking_a_checkpoints_path(method: Method) -> Method:
+    """Has a method take a `dir` that is a checkpoint's path for its folder and its `step`."""
+
+    @functools.wraps(method)
+    def call(run: Run, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(run, *args, **kwargs)
+        except NoRunError:
+            found = run._as_checkpoint()
+            if found is None:
+                raise
+        given = inspect.signature(method).bind(run, *args, **kwargs).arguments
+        if given.get("step") is not None or given.get("all"):
+            raise SettingError(
+                f"{run.dir} is one checkpoint. For --step or --all, give {found[0]}."
+            )
+        with run._open(found[0]) as folder:
+            return method(**{**given, "self": folder, "step": found[1]})
+
+    return _explained(cast(Method, call))
 
 
 class Run:
@@ -128,24 +166,31 @@ class Run:
         for connection in self._opened.values():
             connection.close()
 
+    @_explained
     def checkpoints(self) -> tuple[CheckpointInfo, ...]:
         """Oldest first, and the state file's own family last. Empty if there are none yet."""
-        with _explaining_errors():
-            return listing.list_checkpoints(self._connection(), self._reader(integrity.SIZES))
+        found = listing.list_checkpoints(self._public(), self._reader(integrity.SIZES))
+        one = None if found else self._list_as_checkpoint()
+        return one.checkpoints if one else found
 
+    @_explained
     def listing(self) -> Listing:
         """The checkpoints, the stage on this machine, and whatever is wrong at a glance."""
-        with _explaining_errors():
-            return listing.list_run(
-                self._connection(), self._reader(integrity.SIZES), self._stage()
-            )
+        try:
+            return listing.list_run(self._public(), self._reader(integrity.SIZES), self._stage())
+        except NoRunError:
+            one = self._list_as_checkpoint()
+            if one is None:
+                raise
+            return one
 
+    @_explained
     def stage(self) -> StageInfo | None:
         """What is staged on this machine. It asks no bucket, so it also answers in an outage."""
-        with _explaining_errors():
-            stage = self._stage()
-            return listing.describe_stage(stage, {}) if stage else None
+        stage = self._stage()
+        return listing.describe_stage(stage, {}) if stage else None
 
+    @_taking_a_checkpoints_path
     def verify(
         self,
         step: Step | None = None,
@@ -158,21 +203,24 @@ class Run:
 
         `deep` reads every tensor, and `finite` looks for NaN and infinity in the weights.
         """
-        with _explaining_errors():
-            reader = self._reader(integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS)
-            return verify.verify(self._connection(), reader, _choice(step), deep, finite, progress)
+        reader = self._reader(integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS)
+        read = []
+        if deep or finite:
+            inventory = self._inventory()
+            read = inventory.checkpoints if step is None else [inventory.require(_name(step))]
+        with holding(self._public(), [one.prefix for one in read]):
+            return verify.verify(self._public(), reader, _choice(step), deep, finite, progress)
 
+    @_explained
     def pin(self, step: Step) -> PinResult:
         """Keeps it from retention, also that of a job which is running now."""
-        with _explaining_errors():
-            return pins.pin(
-                self._connection().store, self._reader(), self._inventory(), _name(step)
-            )
+        return pins.pin(self._connection().store, self._reader(), self._inventory(), _name(step))
 
+    @_explained
     def unpin(self, step: Step) -> PinResult:
-        with _explaining_errors():
-            return pins.unpin(self._connection().store, self._inventory(), _name(step))
+        return pins.unpin(self._connection().store, self._inventory(), _name(step))
 
+    @_explained
     def push(
         self,
         source: str | os.PathLike[str],
@@ -182,13 +230,14 @@ class Run:
         progress: OnProgress = None,
     ) -> PushResult:
         """Commits a dead job's stage, or a local folder of checkpoints."""
-        with _explaining_errors():
-            origin = parse_location(source, "SOURCE")
-            guard = functools.partial(self._job_guard, stop_job)
-            return push.push(
-                self._connection, self._location, origin, _choice(step), guard, progress
-            )
+        origin = parse_location(source, "SOURCE")
+        guard = functools.partial(self._job_guard, stop_job)
+        if step is None and not origin.bucket and not os.path.isdir(origin.path):
+            with self._open(source) as other:
+                origin, step = other._as_checkpoint() or (origin, None)
+        return push.push(self._connection, self._location, origin, _choice(step), guard, progress)
 
+    @_explained
     def plan_repair(
         self,
         step: Step | None = None,
@@ -197,25 +246,25 @@ class Run:
         progress: OnProgress = None,
     ) -> RepairPlan:
         """What it takes to mend the state file, or to roll back to `step`. It changes nothing."""
-        with _explaining_errors():
-            if last_finite and step is not None:
-                raise SettingError("Give either a step (--step) or --last-finite, not both.")
-            if last_finite:
-                inventory = self._inventory()
-                scan = FiniteScan(self._connection(), self._reader(), inventory, progress)
-                found = scan.last_finite().prefix
-                step = None if found == inventory.latest_prefix else found
-            work = repair.Repair(self._connection(), self._reader(), self._stage(), _choice(step))
-            return self._guarded(work.plan(progress))
+        if last_finite and step is not None:
+            raise SettingError("Give either a step (--step) or --last-finite, not both.")
+        if last_finite:
+            inventory = self._inventory()
+            scan = FiniteScan(self._public(), self._reader(), inventory, progress)
+            found = scan.last_finite().prefix
+            step = None if found == inventory.latest_prefix else found
+        work = repair.Repair(self._public(), self._reader(), self._stage(), _choice(step))
+        return self._guarded(work.plan(progress))
 
+    @_explained
     def plan_gc(self, *, older_than: float | str = "24h") -> GcPlan:
         """What dead saves left, and nobody has touched for that long. It changes nothing."""
-        with _explaining_errors():
-            seconds = parse_seconds(older_than, "older_than", zero=True)
-            self._stage()
-            plan = gc.plan_gc(self._connection(), self._inventory(), self._stage, seconds)
-            return self._guarded(plan)
+        seconds = parse_seconds(older_than, "older_than", zero=True)
+        self._stage()
+        plan = gc.plan_gc(self._public(), self._inventory(), self._stage, seconds)
+        return self._guarded(plan)
 
+    @_explained
     def plan_prune(
         self,
         *,
@@ -226,41 +275,38 @@ class Run:
         mode: str | None = None,
     ) -> PrunePlan:
         """What these rules would delete. Those not given are as the run's last job had them."""
-        with _explaining_errors():
-            reader, given = self._reader(), {"metric": metric, "mode": mode}
-            rules = prune.choose_rules(
-                reader, keep_last, keep_every_steps=keep_every_steps, keep_best=keep_best, **given
-            )
-            return self._guarded(
-                prune.Prune(self._connection(), reader, self._stage(), rules).plan()
-            )
+        reader, given = self._reader(), {"metric": metric, "mode": mode}
+        rules = prune.choose_rules(
+            reader, keep_last, keep_every_steps=keep_every_steps, keep_best=keep_best, **given
+        )
+        return self._guarded(prune.Prune(self._public(), reader, self._stage(), rules).plan())
 
+    @_explained
     def score(self, step: Step, scores: Mapping[str, float]) -> Mapping[str, float]:
         """Records scores for `Retention(keep_best)`, and returns all that the checkpoint has."""
         if not (isinstance(scores, Mapping) and scores):
             raise SettingError(f'scores must be a dict such as {{"loss": 1.5}}, not {scores!r}.')
-        with _explaining_errors():
-            found = self._inventory().require(_name(step))
-            if found.is_v1 or not found.has_all_files:
-                raise CheckpointError(f"{found.prefix} lacks files or an index. Score a whole one.")
-            return add_scores(self._connection().store, self._reader(), found, scores)
+        found = self._inventory().require(_name(step))
+        if found.is_v1 or not found.has_all_files:
+            raise CheckpointError(f"{found.prefix} lacks files or an index. Score a whole one.")
+        return add_scores(self._connection().store, self._reader(), found, scores)
 
+    @_explained
     def status(self, *, max_age: float | str | None = None) -> RunStatus:
         """How the run's job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
-        with _explaining_errors():
-            seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
-            return status.read_status(self._connection(), self._reader(), self._stage(), seconds)
+        seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
+        return status.read_status(self._public(), self._reader(), self._stage(), seconds)
 
+    @_explained
     def request_save(self, *, wait: bool = False) -> int | None:
         """Has the running job save at its next step. With `wait`, returns the committed step."""
-        with _explaining_errors():
-            return status.request_save(self._connection(), self._reader(), self._stage(), wait)
+        return status.request_save(self._connection(), self._reader(), self._stage(), wait)
 
+    @_explained
     def doctor(self) -> tuple[Check, ...]:
         """Whether a job on this machine could save here. It writes and deletes up to 33 MiB."""
         self._require_open()
-        with _explaining_errors():
-            return doctor.doctor(self._location, self._connection, self._staging_dir)
+        return doctor.doctor(self._location, self._connection, self._staging_dir)
 
     def pull(
         self,
@@ -276,6 +322,7 @@ class Run:
             raise SettingError(f"FOLDER must be on this machine. For {folder}, use copy.")
         return self.copy(folder, step, all=all, stop_job=stop_job, progress=progress)
 
+    @_taking_a_checkpoints_path
     def copy(
         self,
         dest: str | os.PathLike[str],
@@ -287,17 +334,18 @@ class Run:
     ) -> PushResult:
         """Like `pull`, but to any run. Between buckets no byte passes through this machine."""
         parse_location(dest, "DEST")
-        with _explaining_errors(), Run(dest, self._deadline, None, self._user_project) as other:
-            source, guard = self._connection(public=True), other._job_guard(stop_job)
+        with self._open(dest) as other:
+            source, guard = self._public(), other._job_guard(stop_job)
             return copy.copy(source, other._connection(), _choice(step), all, guard, progress)
 
+    @_taking_a_checkpoints_path
     def tensors(self, step: Step | None = None, *, all: bool = False) -> tuple[TensorInfo, ...]:
         """Of the latest checkpoint, or of `step`, or of `all`. It reads only the index."""
-        with _explaining_errors():
-            reader = self._reader(integrity.SIZES, public=True)
-            chosen = choose(reader, self._location, _choice(step), all).checkpoints
-            return tuple(info for one in chosen for info in tensors.describe(reader, one))
+        reader = self._reader(integrity.SIZES)
+        chosen = choose(reader, self._location, _choice(step), all).checkpoints
+        return tuple(info for one in chosen for info in tensors.describe(reader, one))
 
+    @_taking_a_checkpoints_path
     def export(
         self,
         out: str | os.PathLike[str],
@@ -310,16 +358,11 @@ class Run:
         progress: OnProgress = None,
     ) -> ExportResult:
         """Writes the tensors that match those globs to a folder, or to a .safetensors file."""
-        with _explaining_errors():
-            place, reader = parse_location(out, "OUT"), self._reader(integrity.SIZES, public=True)
-            wanted, unwanted = map(tensors.parse_globs, (include, exclude))
-            select = functools.partial(
-                tensors.select, include=wanted, exclude=unwanted, slots=slots
-            )
-            chosen = choose(reader, self._location, _choice(step), all)
-            return Export(self._connection(public=True), reader, select, progress).write(
-                chosen, place
-            )
+        place, reader = parse_location(out, "OUT"), self._reader(integrity.SIZES)
+        wanted, unwanted = map(tensors.parse_globs, (include, exclude))
+        select = functools.partial(tensors.select, include=wanted, exclude=unwanted, slots=slots)
+        with choosing_and_holding(self._public(), reader, _choice(step), all) as chosen:
+            return Export(self._public(), reader, select, progress).write(chosen, place)
 
     def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout`.
@@ -327,7 +370,7 @@ class Run:
         A job does not delete the one that you were given last.
         """
         seconds = math.inf if timeout is None else parse_seconds(timeout, "timeout", zero=True)
-        connection, reader = self._connection(public=True), self._reader(integrity.SIZES, True)
+        connection, reader = self._public(), self._reader(integrity.SIZES)
 
         def explained() -> Generator[CheckpointInfo, None, None]:
             with _explaining_errors():
@@ -362,9 +405,36 @@ class Run:
             )
         return self._opened[public]
 
-    def _reader(self, depth: int = integrity.CHECKSUMS, public: bool = False) -> RunReader:
-        connection = self._connection(public)
-        return RunReader(connection.store, connection.open_folder, depth)
+    def _public(self) -> Connection:
+        """Returns the connection for reading, which does without credentials if it must."""
+        return self._connection(public=True)
+
+    def _reader(self, depth: int = integrity.CHECKSUMS) -> RunReader:
+        return RunReader(self._public().store, self._public().open_folder, depth)
+
+    def _open(self, dir: str | os.PathLike[str] | Location) -> Run:
+        path = str(dir) if isinstance(dir, Location) else dir
+        return Run(path, self._deadline, None, self._user_project)
+
+    def _as_checkpoint(self) -> tuple[Location, str] | None:
+        """Returns the folder and the prefix, if `dir` is the path of a checkpoint or its file."""
+        folder, name = self._location.split()
+        with contextlib.suppress(StoreError), self._open(folder) as run:
+            prefix = checkpoint_at(run._reader(), name) if name else None
+            return (folder, prefix) if prefix else None
+        return None
+
+    def _list_as_checkpoint(self) -> Listing | None:
+        found = self._as_checkpoint()
+        if found is None:
+            return None
+        with self._open(found[0]) as run:
+            whole = run.listing()
+        own = tuple(one for one in whole.checkpoints if one.name == found[1])
+        problems = tuple(f"{one.name} is not whole." for one in own if not one.whole)
+        return dataclasses.replace(
+            whole, checkpoints=own, stage=None, problems=problems, remedy=None
+        )
 
     def _inventory(self) -> Inventory:
         return take_inventory(self._reader(), self._location).require_run()
@@ -385,7 +455,7 @@ class Run:
         carry_out: Callable[..., Any] = plan._apply
 
         def apply(*arguments: Any) -> Any:
-            self._require_open()
+            self._connection()  # Planning did without credentials, so ask for them now.
             with _explaining_errors():
                 return self._guarded(carry_out(*arguments))
 
@@ -398,11 +468,3 @@ def _name(step: Step) -> str:
 
 def _choice(step: Step | None) -> str | None:
     return None if step is None else _name(step)
-
-
-@contextlib.contextmanager
-def _explaining_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise CheckpointError(str(error)) from error

@@ -9,6 +9,8 @@ import re
 import threading
 from typing import Any, Callable, Optional, Tuple
 
+from tfckpt_hooks.errors import escape
+
 logger = logging.getLogger("tfckpt_hooks")
 _LEVELS = {
     "retrying": logging.WARNING,
@@ -90,7 +92,7 @@ class EventLog:
 
     def tell(self, kind: str, message: str, **details: Any) -> None:
         logger.log(_LEVELS.get(kind, logging.INFO), "%s", message)
-        self._listener(CheckpointEvent(kind, message, self._now(), **details))
+        self._listener(CheckpointEvent(kind, escape(message), self._now(), **details))
 
     def note_retry(self, error: Exception) -> None:
         """Counts every retry, but in a storm tells of only one now and then."""
@@ -119,13 +121,14 @@ class EventLog:
         self.last_error = None
 
 
-def _name_the_package(record: logging.LogRecord) -> bool:
-    """absl, which T5 logs through, tags a line with its file and not with its logger."""
-    record.filename = f"{logger.name}/{record.filename}"
+def _tag_and_escape(record: logging.LogRecord) -> bool:
+    """Names the package in each line, and keeps text from a bucket from steering a terminal."""
+    record.filename = f"{logger.name}/{record.filename}"  # absl shows the file, not the logger.
+    record.msg, record.args = escape(record.getMessage()), ()
     return True
 
 
-logger.addFilter(_name_the_package)
+logger.addFilter(_tag_and_escape)
 _silence = logging.NullHandler()  # Or Python would print the warnings of a `Run`.
 logger.addHandler(_silence)
 

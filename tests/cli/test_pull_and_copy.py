@@ -143,7 +143,9 @@ def test_no_name_leads_outside_the_destination(tfckpt, bucket, tmp_path, command
     assert [path.parent for path in tmp_path.rglob("*.index")] == [tmp_path / "in/out"]
 
 
-@pytest.mark.parametrize("command", ["pull", "show", "export"])
+@pytest.mark.parametrize(
+    "command", ["pull", "show", "export", "ls", "verify", "status", "repair", "gc"]
+)
 def test_a_public_bucket_needs_no_credentials(tfckpt, bucket, folder, monkeypatch, command):
     def none_found(**_):
         raise google.auth.exceptions.DefaultCredentialsError("none")
@@ -152,7 +154,7 @@ def test_a_public_bucket_needs_no_credentials(tfckpt, bucket, folder, monkeypatc
     monkeypatch.setenv("API_ENDPOINT_OVERRIDE", bucket.emulator.url)
     for variable in ("STORAGE_EMULATOR_HOST", "GOOGLE_APPLICATION_CREDENTIALS"):
         monkeypatch.delenv(variable)
-    arguments = [bucket.add_run(10)] if command == "show" else [bucket.add_run(10), folder]
+    arguments = [bucket.add_run(10), *([folder] if command in ("pull", "export") else [])]
     assert tfckpt(command, *arguments).status == 0
     assert {request.operation for request in bucket.emulator.requests()} <= {"list", "stat", "read"}
 
@@ -164,6 +166,7 @@ def test_wrong_calls_say_what_to_give(tfckpt, folder, source):
         ([source, "--step", "a.ckpt", "--all"], "not both"),
         ([folder], "is the run itself"),
         (["gs://bucket/run"], "use copy"),
+        ([f"{source}.npz"], "this would write a folder"),
     ]:
         result = tfckpt("pull", folder, *arguments)
         assert (result.status, advice in result.err) == (2, True)

@@ -17,9 +17,14 @@ def test_publishes_every_step_and_the_config(tfckpt, source, place):
     assert tfckpt("push", source, place, "--json").json["published"] == [*range(7)]
     assert source.contents() == before
     pushed = place.contents()
-    wanted = {name for name in before if name.startswith(("net", "operative"))}
+    wanted = {name for name in before if name.startswith(("net", "operative", "input"))}
     assert {name: pushed[name] for name in wanted} == {name: before[name] for name in wanted}
-    assert set(pushed) - wanted <= {"checkpoint", ".tfckpt/owner", ".tfckpt/lock"}
+    assert set(pushed) - wanted <= {
+        "checkpoint",
+        "checkpoint_input",
+        ".tfckpt/owner",
+        ".tfckpt/lock",
+    }
     assert place.state().paths == tuple(f"net-{step}" for step in range(7))
     assert tfckpt("push", source, place, "--json").json["present"] == [*range(7)]
     assert place.contents() == pushed

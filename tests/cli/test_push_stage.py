@@ -57,7 +57,7 @@ def test_a_wrong_dir_harms_nothing(tfckpt, folder, source, staging_dir, other):
     elif other == "a copy":
         shutil.copytree(folder.path, source.path)
     before = stage_contents(stage), source.contents()
-    for path in (staging_dir, stage.folder, stage.steps / "2-ab"):
+    for path in (staging_dir, stage.folder, stage.steps):
         assert tfckpt("push", path, source).status == 2
     assert (stage_contents(stage), source.contents()) == before
 

@@ -30,7 +30,6 @@ def test_rebuilds_from_whole_steps_and_keeps_the_rest_aside(tfckpt, place):
     before = set(place.contents().values())
     result = tfckpt("repair", place, "--yes", "--json")
     assert [step["step"] for step in result.json["damaged"]] == [2, 4]
-    assert "will stop" in result.err
     assert place.state().paths == ("model.ckpt-1", "model.ckpt-3")
     assert place.steps() == [1, 3]
     assert before <= set(place.contents().values())

@@ -66,6 +66,17 @@ def test_the_rules_add_to_the_last_one(rules, timed, scores, verdict):
     )
 
 
+def test_a_timed_save_stays_the_latest_beside_a_later_step_with_a_score():
+    retention = SaverRetention(1, rules=BEST_TWO)
+    assert apply_retention(retention, [(1, 0), (2, 0)], [], 0, [2], {9: 1}).listed == [1, 2]
+
+
+def test_a_step_that_is_being_deleted_does_not_stand_for_its_hundred():
+    retention = SaverRetention(1, rules=Retention(100, 1, "loss"))
+    scores = {110: 5, 120: 4, 130: 3}
+    assert apply_retention(retention, [(120, 0), (130, 0)], [], 0, [], scores).preserved == [120]
+
+
 @pytest.mark.parametrize(
     "wrong",
     [{"keep_best": 1}, {"keep_best": -1}, {"keep_every_steps": 0}, {"mode": "best"}, {"metric": 1}],

@@ -6,7 +6,7 @@ from tests.publish.rig.situations import die_in_commit
 from tests.publish.rig.world import Trap, at
 from tfckpt_hooks.errors import StoreError, TransientError
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.policy.retention import SaverRetention
+from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
 
@@ -59,6 +59,17 @@ def test_a_step_is_deleted_a_grace_after_it_left_the_state_file(world, write_tak
     assert steps_after(job, 1) == [20]
 
 
+@pytest.mark.parametrize("skew", [-3600, 3600])
+def test_the_grace_is_the_same_whatever_the_jobs_clocks_say(world, skew):
+    job = world.start(keep=1, grace=600)
+    job.clock.time = lambda: world.clock.now + skew
+    job.save(10)
+    job.save(20)
+    job = world.start(keep=1, grace=600)
+    job.clock.time = lambda: world.clock.now - skew
+    assert (steps_after(job, 599), steps_after(job, 1)) == ([10, 20], [20])
+
+
 def test_the_grace_can_be_waived(world):
     world.train(10, 20, keep=1, grace=600).publisher.retire(waive_grace=True)
     assert world.oracle.steps() == [20]
@@ -79,13 +90,27 @@ def test_a_pin_during_the_grace_saves_the_step(world):
     assert steps_after(job, 600) == [10, 30]
 
 
-def test_steps_kept_every_n_hours_outlast_restarts(world):
+@pytest.mark.parametrize("skew", [0, -3600, 3600])
+def test_steps_kept_every_n_hours_outlast_restarts_on_any_clock(world, skew):
+    new_save = world.host.stage.new_save
+    world.host.stage.new_save = lambda *args: new_save(*args)._replace(time=job.clock.time())
     for step in range(1, 8):
         job = world.start()
+        job.clock.time = lambda wrong_by=skew * (-1) ** step: world.clock.now + wrong_by
         job.publisher.retention = SaverRetention(1, keep_every=3 * 3600)
         job.save(step)
         world.clock.sleep(3600)
     assert world.oracle.steps() == [4, 7]
+
+
+@pytest.mark.parametrize("grace", [0, 10**6])
+def test_the_first_step_at_or_after_each_multiple_is_kept_across_restarts(world, grace):
+    for step in (35, 85, 135, 160, 185, 235, 270, 400, 435, 470):
+        job = world.start(grace=grace)
+        job.publisher.retention = SaverRetention(1, rules=Retention(keep_every_steps=100))
+        job.save(step)
+    job.publisher.retire(waive_grace=True)
+    assert world.oracle.steps() == [135, 235, 400, 470]
 
 
 def test_steps_found_by_a_rebuilt_state_file_are_never_deleted(world):

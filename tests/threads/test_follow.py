@@ -6,9 +6,10 @@ from tests.publish.rig.memory_store import Wire
 from tests.publish.rig.scheduler import ProcessClock
 from tests.publish.rig.world import connect
 from tests.threads.gates import down
-from tfckpt_hooks import CheckpointError, RetryPolicy, open_run
+from tfckpt_hooks import CheckpointError, Retention, RetryPolicy, open_run
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.follow import follow
+from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.run.reader import RunReader
 
 
@@ -59,6 +60,32 @@ def test_a_checkpoint_in_use_stays_until_it_is_let_go_or_its_follower_dies(world
     job.run_until(1700)
     assert world.oracle.steps() == [2]
     checkpoints.close()
+
+
+def test_a_slow_follower_gets_each_checkpoint_that_exists_once(world, start):
+    job = start()
+    job.publisher.retention = SaverRetention(2, rules=Retention(keep_every_steps=10))
+    saving(job, {10 * n: 10 * n for n in range(1, 7)})
+    seen = []
+    for checkpoint in follower(world, 60)[0]:
+        seen.append(checkpoint.step)
+        world.clock.sleep(100)
+    assert seen == [10, 20, 30, 40, 50, 60]
+
+
+@pytest.mark.parametrize("late_by", [0, 60])
+def test_a_living_readers_hold_outlasts_an_outage(world, start, late_by):
+    job, reach = start(keep=1), [lambda operation: operation.apply()]
+    saving(job, {1: 0, 2: 10})
+    checkpoints, _ = follower(world, 10, lambda operation: reach[0](operation))
+    assert next(checkpoints).step == 1
+    job.run_until(100)
+    job.gate, reach[0] = down(world, 900), down(world, 900 + late_by)
+    job.run_until(1400)
+    assert world.oracle.steps() == [1, 2]
+    checkpoints.close()
+    job.run_until(1500)
+    assert world.oracle.steps() == [2]
 
 
 def test_it_says_so_when_the_state_file_points_out_of_the_folder(tmp_path, caplog):

@@ -9,11 +9,12 @@ from tests.publish.rig.scheduler import ProcessClock
 from tests.publish.rig.world import connect
 from tests.threads.gates import down
 from tfckpt_hooks import CheckpointError, CheckpointStatus, Retention, RetryPolicy
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.state import Extra
-from tfckpt_hooks.operations.status import read_status
+from tfckpt_hooks.operations.status import read_status, request_save
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.heartbeat import Heart
+from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.writer import take_over
@@ -62,6 +63,38 @@ def test_a_job_that_was_taken_over_leaves_the_heartbeat_alone(world, start):
     take_over(reader, connection)
     heart.stop("failed", "taken over")
     assert reader.heartbeat().state == "running"
+
+
+@pytest.mark.parametrize("skew", [0, -3600, 3600])
+def test_the_next_job_claims_only_what_was_heard_and_escapes_it(world, start, caplog, skew):
+    beat = records.Heartbeat("running", "vm\x1b[2J\n", 1, 0, step=20)
+    world.bucket.put(names.STATUS, records.serialize_heartbeat(beat))
+    job = start()
+    job.clock.time = lambda: world.clock.now + skew
+    job.run_until(300)
+    beating(job)
+    job.run_until(301)
+    assert r"on vm\x1b[2J\n, did not end cleanly. It had reached at least step 20" in caplog.text
+    assert "last heard from 5 min ago" in caplog.text
+
+
+def test_a_request_for_a_save_is_for_the_job_that_was_running(world, start):
+    job, (connection, reader) = start(), elsewhere(world)
+    beating(job)
+    world.oracle.unjudged += (names.REQUESTS,)
+    job.run_until(1)
+    successor = elsewhere(world)
+    world.clock.call_later(5, job.clock.cancel)
+    world.clock.spawn(lambda: (world.clock.sleep(10), take_over(*reversed(successor))))
+    with pytest.raises(CheckpointError, match="was replaced before"):
+        request_save(connection, reader, None, wait=True)
+    requests = SaveRequests(connection.store, connection.clock, lambda: None)
+    world.clock.spawn(requests.run)
+    job.run_until(20)
+    assert (requests.take(int), world.bucket.names(names.REQUESTS)) == (False, [])
+    request_save(connection, reader, None, wait=False)
+    job.run_until(30)
+    assert requests.take(int)
 
 
 def test_an_outage_is_told_with_its_stakes_and_the_stage_answers_for_the_bucket(world, start):

@@ -1,5 +1,9 @@
 """`evaluate` and `predict` never answer from fresh weights where a checkpoint may exist."""
 
+import glob
+import os
+import shutil
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -74,3 +78,50 @@ def test_a_warm_start_waits_for_its_source(bucket_dir, emulator, name, client):
     emulator.set_faults(FaultPlan(outage))
     model.train(input_fn, max_steps=1)
     assert READERS["predict"](model) == 4
+
+
+def test_the_error_for_a_missing_state_file_is_the_public_one(folder):
+    bench = attached(folder)
+    bench.save("model.ckpt", w=5, step=5, number=5)
+    os.remove(f"{folder}/checkpoint")
+    with pytest.raises(CheckpointError, match="it is missing") as caught:
+        READERS["predict"](bench.estimator())
+    assert caught.type is CheckpointError
+
+
+@pytest.mark.parametrize("is_saved_anew", [False, True])
+def test_evaluate_holds_its_checkpoint_and_scores_only_the_weights_that_it_read(
+    folder, is_saved_anew
+):
+    bench, kept_for = attached(folder), []
+    other = attached(f"{folder}-other")
+    other.save("model.ckpt", w=7, step=3, number=3)
+
+    class Meanwhile(tf.train.SessionRunHook):
+        def end(self, session):
+            kept_for.extend(run.checkpoints()[-1].kept_for)
+            for path in glob.glob(f"{folder}-other/model.ckpt-3.*") if is_saved_anew else ():
+                shutil.copy(path, folder)
+
+    with open_run(folder) as run:
+        assert bench.train(max_steps=3).evaluate(input_fn, steps=1, hooks=[Meanwhile()])["w"] == 3
+        last = run.checkpoints()[-1]
+    assert ("in use" in kept_for, "in use" in last.kept_for) == (True, False)
+    assert last.scores.get("w") == (None if is_saved_anew else 3)
+
+
+@pytest.mark.parametrize(
+    ("split", "suffix", "name"),
+    [("validation", None, "f1"), ("test", None, "test_eval/f1"), ("test", "b", "test_eval_b/f1")],
+)
+def test_t5s_scores_go_by_the_split_wherever_its_summaries_go(folder, split, suffix, name):
+    t5 = pytest.importorskip("tfckpt_hooks.training.patches.t5")
+    attached(folder).save("model.ckpt", w=5, step=5, number=5)
+
+    def eval_model(dataset_split, model_dir, eval_summary_dir, eval_dir_suffix=None):
+        with tf.Graph().as_default(), tf.summary.FileWriter(eval_summary_dir) as writer:
+            writer.add_summary(tf.Summary(value=[tf.Summary.Value(tag="f1", simple_value=1)]), 5)
+
+    t5._routed(eval_model, t5._evaluate, Listener)(split, str(folder), f"{folder}/mine", suffix)
+    with open_run(folder) as run:
+        assert run.checkpoints()[-1].scores == {name: 1}

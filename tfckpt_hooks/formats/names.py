@@ -85,6 +85,11 @@ def step_of(path: str) -> int:
     return split_prefix(prefix_of(path))[1]
 
 
+def checkpoint_of(record: str) -> str:
+    """Returns the prefix in the name of a hold, or of a record of scores."""
+    return record.rpartition("/")[2].rpartition("@")[0]
+
+
 def v1_prefix(name: str) -> str:
     """The V1 format has one file named like the checkpoint, or shards that add numbers to that."""
     return _V1_SHARD.sub("", name)

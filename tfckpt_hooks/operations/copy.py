@@ -9,8 +9,9 @@ from typing import Iterator
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.operations.export import require_folder_name
 from tfckpt_hooks.operations.push.folder import FolderPush
-from tfckpt_hooks.operations.push.source import Source, check_source, choose
+from tfckpt_hooks.operations.push.source import Source, check_source, choosing_and_holding
 from tfckpt_hooks.operations.results import OnProgress, PushResult
 from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.run.reader import RunReader
@@ -31,6 +32,7 @@ def copy(
 ) -> PushResult:
     origin, target = source.location, destination.location
     require_restorable(target)
+    require_folder_name(target)
     if not target.bucket and os.path.isfile(target.path):
         raise SettingError(f"{target} is a file. Give a folder.")
     are_folders = not (origin.bucket or target.bucket)
@@ -39,16 +41,17 @@ def copy(
     ):
         raise SettingError(f"{target} is the run itself. Give another destination.")
     reader = RunReader(source.store, source.open_folder)
-    checked = check_source(source, reader, choose(reader, origin, choice, every), progress)
     transfer: Transfer = Pull(source, destination)
     if target.bucket and origin.bucket:
         transfer = ServerCopy(source, destination)
     elif target.bucket:
         transfer = Uploader(destination.store, destination.pool, destination.clock)
     its_reader = RunReader(destination.store, destination.open_folder)
-    _require_nothing_in_the_way(its_reader, checked)
-    with contextlib.nullcontext() if target.bucket else _alone_in(Path(target.path)):
-        return FolderPush(destination, its_reader, checked, transfer, guard, progress).run()
+    with choosing_and_holding(source, reader, choice, every) as chosen:
+        checked = check_source(source, reader, chosen, progress)
+        _require_nothing_in_the_way(its_reader, checked)
+        with contextlib.nullcontext() if target.bucket else _alone_in(Path(target.path)):
+            return FolderPush(destination, its_reader, checked, transfer, guard, progress).run()
 
 
 def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:

@@ -3,107 +3,136 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Generator, Iterator
+from typing import Generator
 
-from tfckpt_hooks.errors import RetriesExhausted, StoreError
+from tfckpt_hooks.errors import NotFound, RetriesExhausted
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.operations.listing import list_checkpoints
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.operations import listing
 from tfckpt_hooks.operations.results import CheckpointInfo
 from tfckpt_hooks.policy.retention import UNSCORED
-from tfckpt_hooks.run.ownership import new_id
-from tfckpt_hooks.run.reader import HOLD_SECONDS, RunReader
-from tfckpt_hooks.runtime.clock import Cancelled
-from tfckpt_hooks.runtime.threads import repeating
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.run.holds import holding
+from tfckpt_hooks.run.inventory import check_state, take_inventory
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import Body, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo, generation_of
 
 _POLL_SECONDS = 5.0
-_HOLD = Body.of_bytes(records.EMPTY_RECORD)
 
 
 def follow(
     connection: Connection, reader: RunReader, timeout: float, skipping: bool = False
 ) -> Generator[CheckpointInfo, None, None]:
-    """An outage is waited out. It raises only if the `timeout` ends in one.
+    """Yields the latest checkpoint, and then each new one. It raises only if it ends in an outage.
 
     If `skipping`, it yields only the latest, after those that retention keeps for their score.
     """
-    clock, generation = connection.clock, -1
-    seen: set[tuple[str, float]] | None = None  # With the time, as a rollback saves a step anew.
+    clock, news = connection.clock, _News(connection, reader, skipping)
     give_up = clock.monotonic() + timeout
     while True:
         try:
-            info, state, problem, _ = reader.read_state()
-            if state is None and seen is None:
-                logger.warning(
-                    "Waiting for a checkpoint in %s, whose state file cannot be used: %s.",
-                    connection.location,
-                    problem,
-                )
-                seen = set()
-            if state and generation_of(info) != generation:
-                listed = set(map(names.prefix_of, (state.latest, *state.paths)))
-                found = [c for c in list_checkpoints(connection, reader) if c.name in listed]
-                if not any(c.name == names.prefix_of(state.latest) for c in found):
-                    logger.warning(
-                        "The state file of %s names %r, which is not in that folder. Only the "
-                        "folder's own checkpoints are followed.",
-                        connection.location,
-                        state.latest,
-                    )
-                if skipping:
-                    found = [
-                        c
-                        for c in found
-                        if c.name == names.prefix_of(state.latest) or UNSCORED in c.kept_for
-                    ]
-                    seen = seen or set()
-                if seen is None:
-                    earlier = listed - {names.prefix_of(state.latest)}
-                    seen = {(c.name, c.saved) for c in found if c.name in earlier}
-                for checkpoint in [c for c in found if c.whole and (c.name, c.saved) not in seen]:
-                    with _holding(connection, checkpoint.name):
-                        still = reader.find(checkpoint.name)
-                        if still and still.has_all_files:
-                            yield checkpoint
-                        else:
-                            logger.warning("%s was deleted before its turn.", checkpoint.name)
-                    seen.add((checkpoint.name, checkpoint.saved))
-                    give_up = clock.monotonic() + timeout
-                is_settled = all(checkpoint.whole for checkpoint in found if checkpoint.latest)
-                generation = generation_of(info) if is_settled else -1
-                if is_settled and generation != generation_of(reader.stat(names.STATE)):
-                    continue
+            for stored, checkpoint in news.look():
+                with holding(connection, [checkpoint.name], in_any_run=True):
+                    still = reader.find(checkpoint.name)
+                    if still and still.has_all_files:
+                        news.note(still)
+                        yield checkpoint
+                    else:
+                        news.note(stored)
+                        logger.warning("%s was deleted before its turn.", checkpoint.name)
+                give_up = clock.monotonic() + timeout
+            if news.has_more():
+                continue
         except RetriesExhausted as error:
             if clock.monotonic() >= give_up:
                 raise
+            news.look_again()
             logger.warning("%s. Still following the run.", error)
         if clock.monotonic() >= give_up:
             return
         clock.sleep(min(_POLL_SECONDS, give_up - clock.monotonic()))
 
 
-@contextlib.contextmanager
-def _holding(connection: Connection, prefix: str) -> Iterator[None]:
-    store, clock = connection.brief_store, connection.clock
-    name, refused = f"{names.HOLDS}{prefix}@{new_id(connection.rng)}", False
+class _News:
+    """Finds the whole checkpoints that a follower has not had yet."""
 
-    def renew() -> None:
-        nonlocal refused
-        try:
-            store.write(name, _HOLD, generation_of(store.stat(name)))
-        except StoreError as error:
-            if not refused:
-                logger.warning("%s may be deleted while it is in use: %s.", prefix, error)
-            refused = True
+    def __init__(self, connection: Connection, reader: RunReader, skipping: bool) -> None:
+        self._connection = connection
+        self._reader = reader
+        self._skipping = skipping
+        self._is_first_look = True
+        self._generation: int | None = None  # Of the state file that was last looked at.
+        # With the index, since a rollback saves a step anew.
+        self._seen: dict[str, ObjectInfo | None] = {}
 
-    renew()
-    try:
-        with repeating(clock, "hold", HOLD_SECONDS / 10, renew, lambda error: None):
-            yield
-    finally:
-        with contextlib.suppress(StoreError, Cancelled):  # It expires by itself.
-            for info in list(store.list(names.HOLDS)):
-                if info.name == name or store.now() - info.updated > HOLD_SECONDS:
-                    store.delete(info.name, info.generation)
+    def look(self) -> list[tuple[Checkpoint, CheckpointInfo]]:
+        """Returns them oldest first."""
+        info, state, problem, _ = self._reader.read_state()
+        if state is None and self._is_first_look:
+            logger.warning(
+                "Waiting for a checkpoint in %s, whose state file cannot be used: %s.",
+                self._connection.location,
+                problem,
+            )
+        is_changed = generation_of(info) != self._generation
+        self._generation = generation_of(info)
+        found = self._committed() if state and is_changed else []
+        if self._skipping:
+            found = [(one, c) for one, c in found if c.latest or UNSCORED in c.kept_for]
+        elif self._is_first_look:
+            for one in (one for one, checkpoint in found if not checkpoint.latest):
+                self.note(one)
+        self._is_first_look = False
+        return [(one, c) for one, c in found if c.whole and self._is_new(one)]
+
+    def look_again(self) -> None:
+        self._generation = None
+
+    def has_more(self) -> bool:
+        """Says whether the state file has changed since the last look."""
+        known = self._generation
+        return known is not None and known != generation_of(self._reader.stat(names.STATE))
+
+    def note(self, checkpoint: Checkpoint) -> None:
+        self._seen[checkpoint.prefix] = self._with_crc(checkpoint.index_file)
+
+    def _committed(self) -> list[tuple[Checkpoint, CheckpointInfo]]:
+        """Returns those that the state file lists, and the earlier ones of its family."""
+        connection, reader = self._connection, self._reader
+        inventory = take_inventory(reader, connection.location)
+        state, latest = inventory.state, inventory.latest_prefix or ""
+        if state is None:
+            return []
+        listed = set(map(names.prefix_of, (state.latest, *state.paths)))
+        basename, step = names.split_prefix(latest)
+        described = listing.describe(connection, reader, inventory, check_state(reader, inventory))
+        found = [
+            (one, checkpoint)
+            for one, checkpoint in zip(inventory.checkpoints, described)
+            if one.prefix in listed or (one.basename == basename and one.step < step)
+        ]
+        if not any(one.prefix == latest for one, _ in found):
+            logger.warning(
+                "The state file of %s names %r, which is not in that folder. Only the folder's "
+                "own checkpoints are followed.",
+                connection.location,
+                state.latest,
+            )
+        if any(checkpoint.latest and not checkpoint.whole for _, checkpoint in found):
+            self.look_again()
+        return found
+
+    def _is_new(self, checkpoint: Checkpoint) -> bool:
+        if checkpoint.prefix not in self._seen:
+            return True
+        seen, index = self._seen[checkpoint.prefix], checkpoint.index_file
+        if seen is None or index is None or seen.generation == index.generation:
+            return False
+        index = self._with_crc(index)
+        return index is not None and index.crc != seen.crc
+
+    def _with_crc(self, index: ObjectInfo | None) -> ObjectInfo | None:
+        with contextlib.suppress(NotFound):
+            return index and index._replace(crc=self._reader.crc_of(index))
+        return None

@@ -1,4 +1,4 @@
-"""Finds and deletes what dead saves left: uploaded parts, and TensorFlow's _temp folders."""
+"""Finds and deletes what dead processes left: parts, holds, and TensorFlow's _temp folders."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import GcPlan, Leftover, OnProgress
 from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.run.holds import LAPSE_SECONDS
 from tfckpt_hooks.run.inventory import Inventory
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
@@ -48,7 +49,7 @@ def plan_gc(
         from_workers = filter(None, (_WORKERS_FILE.fullmatch(info.name) for info in objects))
         if name in needed:
             reason = "the stage on this machine needs it"
-        elif age < older_than:
+        elif age < older_than or (name.startswith(names.HOLDS) and age < LAPSE_SECONDS):
             reason = f"it was touched {format_seconds(round(age))} ago"
         elif age < _LIVE_SECONDS and any(int(match[1]) not in committed for match in from_workers):
             reason = "for a day it may be the only copy of what a job is saving"
@@ -67,7 +68,7 @@ def plan_gc(
 
 def _our_leftovers(connection: Connection) -> dict[str, list[ObjectInfo]]:
     store, groups = connection.store, collections.defaultdict(list)
-    for root in (names.PARTS, names.TEMP):
+    for root in (names.PARTS, names.TEMP, names.HOLDS):
         for info in store.list(root):
             first, slash, _ = info.name[len(root) :].partition("/")
             groups[root + first + slash].append(info)

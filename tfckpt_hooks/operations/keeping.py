@@ -32,7 +32,8 @@ def explain_keeping(
         timed = set(map(step_of, state.timed if state else ()))
         values = values_of(retention.metric, {s.prefix: scores.get(s.prefix, {}) for s in steps})
         numbers = sorted({one.step for one in steps})
-        by_rule = reasons_to_keep(retention, numbers, uncounted, timed, values)
+        retiring = set(map(step_of, inventory.retiring if as_a_job else ()))
+        by_rule = reasons_to_keep(retention, numbers, uncounted, timed, values, retiring)
     judged, reasons = {one.prefix for one in steps}, {}
     for one in inventory.checkpoints:
         marks = [("latest", [latest]), ("pinned", pinned), ("in use", in_use)]

@@ -13,6 +13,7 @@ from tfckpt_hooks.operations.results import CheckpointInfo, Listing, StagedInfo,
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.publish import recovery
+from tfckpt_hooks.run import holds
 from tfckpt_hooks.run.checkpoint import Checkpoint, family
 from tfckpt_hooks.run.diagnosis import diagnose
 from tfckpt_hooks.run.inventory import Inventory, StateCheck, check_state, take_inventory
@@ -73,11 +74,12 @@ def describe(
     saved = dict(zip(map(prefix_of, state.paths), state.timestamps)) if state else {}
     latest = None if check.elsewhere else inventory.latest_prefix
     found, is_ours = inventory.checkpoints, names.OURS in inventory.folders
-    pinned = {c.prefix for c in found if c.prefix in pins and pins.any_of(inventory.pin_names(c))}
-    scores = read_scores(reader, connection.pool, found) if is_ours else {}
-    in_use = reader.in_use() if is_ours else ()
+    pinned = {one.prefix for one in found if inventory.is_pinned(one, pins)}
+    in_use = holds.in_use(reader) if is_ours else ()
     beat = reader.heartbeat() if is_ours and not pruning else None
     retention = pruning or (beat.retention if beat else None)
+    metric = retention.metric if retention else None
+    scores = read_scores(reader, connection.pool, found, metric) if is_ours else {}
     reasons = explain_keeping(inventory, retention, scores, pinned, in_use, not pruning)
     now = reader.now()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Callable, Collection
+from typing import Any, Callable, Collection, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger
@@ -12,10 +12,12 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.operations import listing
 from tfckpt_hooks.operations.progress import reporting
-from tfckpt_hooks.operations.results import CheckpointInfo, OnProgress, PrunePlan
+from tfckpt_hooks.operations.results import OnProgress, PrunePlan
 from tfckpt_hooks.operations.takeover import JobGuard
-from tfckpt_hooks.policy.retention import ROUND, Retention, SaverRetention
+from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.units import parse_count
+from tfckpt_hooks.run import holds
+from tfckpt_hooks.run.deletion import find_deletable
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
 from tfckpt_hooks.run.ownership import despite_races
@@ -26,16 +28,22 @@ from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import Body, ObjectInfo, generation_of
 
-_INPUT_PIPELINE = "input.ckpt"
+_WATCH_SECONDS = 3 * holds.RETRY_SECONDS
 
 
-def choose_rules(reader: RunReader, keep_last: int | None, **given: Any) -> SaverRetention:
-    """What is not given is as the run's last job had it."""
+class Rules(NamedTuple):
+    retention: SaverRetention
+    lacks_mode: bool  # Nobody has said which way its metric is better.
+
+
+def choose_rules(reader: RunReader, keep_last: int | None, **given: Any) -> Rules:
+    """Completes the given rules with those of the run's last job."""
     beat, given = reader.heartbeat(), {k: v for k, v in given.items() if v is not None}
     known = (beat and beat.retention) or SaverRetention()
     none = {"keep_every_steps": None, "keep_best": 0, "metric": None, "mode": "min"}
     inherited = dataclasses.asdict(known.rules) if known.rules else none
-    if given.get("metric", inherited["metric"]) != inherited["metric"]:
+    is_new = given.get("metric", inherited["metric"]) != inherited["metric"]
+    if is_new:
         inherited["mode"] = "min"
     try:
         rules = Retention(**{**inherited, **given})
@@ -48,7 +56,8 @@ def choose_rules(reader: RunReader, keep_last: int | None, **given: Any) -> Save
     ):
         raise SettingError("Say what to keep: --keep-last, --keep-every-steps or --keep-best.")
     last = (known.max_to_keep or 1) if keep_last is None else parse_count(keep_last, "keep_last")
-    return SaverRetention(last, rules=rules)
+    is_loss = str(rules.metric).rpartition("/")[2] == "loss"  # Estimator's, which it minimises.
+    return Rules(SaverRetention(last, rules=rules), is_new and not ("mode" in given or is_loss))
 
 
 @dataclasses.dataclass(eq=False)
@@ -61,17 +70,14 @@ class Prune:
     _connection: Connection
     _reader: RunReader
     _stage: Stage | None
-    _retention: SaverRetention
+    _rules: Rules
 
     def __post_init__(self) -> None:
         self._store, self._clock = self._connection.store, self._connection.clock
+        self._retention = self._rules.retention
 
     def plan(self) -> PrunePlan:
-        plan, rules = despite_races(self._plan)[1], self._retention.rules
-        has_round = any(one.step and ROUND in one.kept_for for one in plan.kept)
-        if rules and rules.keep_every_steps and plan.doomed and not has_round:
-            logger.warning("No checkpoint is at a multiple of %d steps.", rules.keep_every_steps)
-        return plan
+        return despite_races(self._plan)[1]
 
     def _plan(self, among: Collection[str] | None = None) -> tuple[Inventory, PrunePlan]:
         connection, reader = self._connection, self._reader
@@ -87,6 +93,10 @@ class Prune:
         if metric and not any(metric in own for own in scores.values()):
             none = "No checkpoint has a score yet. Record some with `tfckpt score`."
             raise SettingError(describe_unknown_metric(metric, scores) or none)
+        if self._rules.lacks_mode:
+            raise SettingError(
+                f"Say which way {metric!r} is better: --mode max for higher, or --mode min."
+            )
         deletable = {
             one.prefix
             for one in inventory.steps
@@ -99,7 +109,16 @@ class Prune:
         kept = tuple(one for one in found if one.name not in names_doomed)
         apply = functools.partial(self._apply, names_doomed)
         size, obstacle = sum(one.size for one in doomed), self._find_obstacle(inventory)
-        return inventory, PrunePlan(doomed, kept, size, obstacle if doomed else None, False, apply)
+        return inventory, PrunePlan(
+            doomed=doomed,
+            kept=kept,
+            size=size,
+            obstacle=obstacle if doomed else None,
+            applied=False,
+            keep_last=self._retention.max_to_keep,
+            rules=self._retention.rules or Retention(),
+            _apply=apply,
+        )
 
     def _find_obstacle(self, inventory: Inventory) -> str | None:
         live = JobGuard(self._connection, self._stage).describe_live_job()
@@ -115,13 +134,13 @@ class Prune:
         return None
 
     def _apply(self, among: Collection[str], progress: OnProgress) -> PrunePlan:
-        plan = despite_races(lambda: self._unlist(among))
+        inventory, plan = despite_races(lambda: self._unlist(among))
         if not plan.doomed:
             return plan
         store, pool, clock = self._store, self._connection.pool, self._clock
-        pins, in_use = self._reader.pins(), self._reader.in_use()
-        doomed = tuple(c for c in plan.doomed if c.name not in pins and c.name not in in_use)
-        files = self._files_of(doomed)
+        found = self._find_deletable(inventory, [one.name for one in plan.doomed])
+        doomed = tuple(one for one in plan.doomed if one.name in found)
+        files = [info for objects in found.values() for info in objects]
 
         def delete(info: ObjectInfo) -> None:
             store.delete(info.name, info.generation)
@@ -132,11 +151,11 @@ class Prune:
                 pool.run_all(functools.partial(delete, info) for info in batch)
         gone = {one.name for one in plan.doomed}
         despite_races(lambda: self._change_state(lambda state: _without_entries(state, gone)))
-        kept = (*plan.kept, *(one for one in plan.doomed if one not in doomed))
+        kept = (*plan.kept, *(one for one in plan.doomed if one.name not in found))
         size = sum(info.size for info in files)
         return dataclasses.replace(plan, doomed=doomed, kept=kept, size=size, applied=True)
 
-    def _unlist(self, among: Collection[str]) -> PrunePlan:
+    def _unlist(self, among: Collection[str]) -> tuple[Inventory, PrunePlan]:
         inventory, plan = self._plan(among)
         if plan.obstacle:
             raise CheckpointError(f"{plan.obstacle} Nothing was changed.")
@@ -150,7 +169,7 @@ class Prune:
 
         if doomed:
             self._change_state(unlisted, inventory)
-        return plan
+        return inventory, plan
 
     def _change_state(
         self, change: Callable[[State], State], seen: Inventory | None = None
@@ -160,18 +179,22 @@ class Prune:
             body = Body.of_bytes(serialize_state(change(stored.state)))
             self._store.write(names.STATE, body, generation_of(stored.info))
 
-    def _files_of(self, doomed: Collection[CheckpointInfo]) -> list[ObjectInfo]:
-        """With their scores, and the input pipeline's state unless that is its newest."""
-        reader, prefixes, steps = self._reader, {c.name for c in doomed}, {c.step for c in doomed}
-        basenames = {names.split_prefix(prefix)[0] for prefix in prefixes}
-        found = [c for name in basenames for c in reader.checkpoints(name) if c.prefix in prefixes]
-        if _INPUT_PIPELINE not in basenames:
-            found += [c for c in reader.checkpoints(_INPUT_PIPELINE)[:-1] if c.step in steps]
-        scores = reader.objects(names.METRICS)
-        return [
-            *(info for checkpoint in found for info in checkpoint.files.values()),
-            *(i for i in scores if i.name[len(names.METRICS) :].rpartition("@")[0] in prefixes),
-        ]
+    def _find_deletable(
+        self, inventory: Inventory, prefixes: list[str]
+    ) -> dict[str, list[ObjectInfo]]:
+        """An input pipeline's newest state stays, since stock TensorFlow resumes from that."""
+        newest = {one.basename: one for one in inventory.input_states}.values()
+        older = [one for one in inventory.input_states if one not in newest]
+        watch = holds.HoldWatch(self._reader, self._clock, _WATCH_SECONDS)
+        watch.look()
+        if watch.in_doubt.intersection(prefixes):
+            logger.info("Waiting a moment, to see whether the readers of old holds are alive.")
+            self._clock.sleep(_WATCH_SECONDS)
+
+        def input_states(step: int) -> list[str]:
+            return [one.prefix for one in older if one.step == step]
+
+        return find_deletable(self._reader, self._connection.pool, watch, prefixes, input_states)
 
 
 def _without_entries(state: State, prefixes: Collection[str]) -> State:

@@ -9,6 +9,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Callable, Mapping, Optional, Tuple
 
+from tfckpt_hooks.policy.retention import Retention
+
 
 @dataclass(frozen=True)
 class ProgressUpdate:
@@ -151,6 +153,8 @@ class PrunePlan:
     size: int  # To be freed; or once `applied`, freed.
     obstacle: Optional[str]  # Why `apply` will refuse.
     applied: bool
+    keep_last: int
+    rules: Retention  # With `keep_last`, all that the plan goes by.
     _apply: Callable[[OnProgress], PrunePlan] = field(repr=False, compare=False)
 
     def apply(self, *, progress: OnProgress = None) -> PrunePlan:

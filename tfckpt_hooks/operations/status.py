@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import os
+import socket
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,6 +37,10 @@ class Job(NamedTuple):
     holds_stage: bool | None  # None unless its stage is on this machine.
 
     @property
+    def process(self) -> tuple[str, int]:
+        return self.beat.host, self.beat.pid
+
+    @property
     def state(self) -> str:
         is_gone = self.holds_stage is False or self.age > records.OVERDUE_SECONDS
         return SILENT if self.beat.state == records.RUNNING and is_gone else self.beat.state
@@ -47,13 +52,15 @@ def find_job(reader: RunReader, clock: Clock, stage: Stage | None) -> Job | None
     if beat is None:
         return _job_in(stage, clock) if stage and stage.is_in_use() else None
     age = max(0.0, reader.now() - beat.time)
-    named = Stage(Path(beat.stage), Disk()) if os.path.isdir(beat.stage) else None
-    for local in (_job_in(one, clock) for one in (named, stage) if one):
-        if local and (local.beat.host, local.beat.pid) == (beat.host, beat.pid):
-            if beat.state == records.STOPPED and local.beat.state == records.RUNNING and beat.error:
-                break  # A command has stopped it, and it has yet to notice.
-            return local._replace(age=min(age, local.age))
-    return Job(beat, age, None)
+    job = Job(beat, age, None)
+    if beat.state == records.STOPPED and beat.error:  # By a command. It may not know that yet.
+        return job
+    own = _job_in(stage, clock) if stage else None
+    if own and own.process == job.process:
+        return own._replace(age=min(age, own.age))
+    is_here = beat.host == socket.gethostname() and os.path.isdir(beat.stage)
+    own = _job_in(Stage(Path(beat.stage), Disk()), clock) if is_here else None
+    return own._replace(age=age) if own and own.process == job.process else job
 
 
 def read_status(

@@ -40,10 +40,10 @@ class JobGuard:
         if self._stage and self._stage.is_in_use():
             return f"A job on this machine is saving to {where}."
         job = self._running_job()
-        if job and wait and job.age > _LATE_SECONDS:
+        if job and wait and _is_in_doubt(job):
             left = format_seconds(round(records.OVERDUE_SECONDS - job.age))
             logger.info("The job on %s may be dead. Waiting up to %s to see.", job.beat.host, left)
-        while job and wait and job.age > _LATE_SECONDS:
+        while job and wait and _is_in_doubt(job):
             clock.sleep(_POLL_SECONDS)
             job = self._running_job()
         if job is None:
@@ -55,7 +55,7 @@ class JobGuard:
         """Notes whether the stage's job is dead, which its lock no longer tells once we hold it."""
         job, self._stage = find_job(self._reader, self._connection.clock, stage), None
         if job and job.holds_stage is False:
-            self._found_dead = job.beat.host, job.beat.pid
+            self._found_dead = job.process
 
     @contextlib.contextmanager
     def taking_over(self) -> Iterator[None]:
@@ -73,9 +73,9 @@ class JobGuard:
 
     def _running_job(self) -> Job | None:
         job = find_job(self._reader, self._connection.clock, self._stage)
-        if job and job.state == records.RUNNING:
-            return None if (job.beat.host, job.beat.pid) == self._found_dead else job
-        return None
+        if job is None or job.process == self._found_dead or job.beat.state != records.RUNNING:
+            return None
+        return job if job.holds_stage or job.state == records.RUNNING else None
 
     def _record_stop(self) -> None:
         """Ends the job's heartbeat for it, since it may no longer write to the run."""
@@ -83,3 +83,7 @@ class JobGuard:
         if beat and beat.state == records.RUNNING:
             data = records.serialize_heartbeat(beat._replace(state=records.STOPPED, error=_STOPPED))
             self._connection.store.write(names.STATUS, Body.of_bytes(data), generation)
+
+
+def _is_in_doubt(job: Job) -> bool:
+    return job.age > _LATE_SECONDS and not job.holds_stage

@@ -18,7 +18,7 @@ class Retention:
     """Checkpoints to keep besides the last `keep_checkpoint_max`.
 
     Args:
-        keep_every_steps: Keeps every checkpoint whose step is a multiple of this, for good.
+        keep_every_steps: Keeps the first checkpoint at or after each multiple of this, for good.
         keep_best: Keeps so many with the best `metric`, and up to 20 that have no score yet.
         metric: The name of a score, such as "loss".
         mode: "min" or "max": which way is better.
@@ -75,8 +75,12 @@ def reasons_to_keep(
     pinned: Collection[int] = (),
     timed: Collection[int] = (),
     scores: Mapping[int, float] | None = None,
+    leaving: Collection[int] = (),
 ) -> dict[int, list[str]]:
-    """For each of `steps`, oldest first, the rules that keep it. A pin needs none."""
+    """Returns the rules that keep each of `steps`, which are oldest first. A pin needs none.
+
+    Those `leaving` are about to be deleted, unless they are among the best.
+    """
     rules = retention.rules
     reasons: dict[int, list[str]] = {step: [] for step in steps}
 
@@ -88,7 +92,7 @@ def reasons_to_keep(
     keep(RECENT, regular[-max(0, retention.max_to_keep) :])
     keep(TIMED, [step for step in steps[-1:] if step in timed])
     if rules and rules.keep_every_steps:
-        keep(ROUND, [step for step in steps if step % rules.keep_every_steps == 0])
+        keep(ROUND, _round_steps(rules.keep_every_steps, [s for s in steps if s not in leaving]))
     if rules and rules.keep_best:
         known = scores or {}
         keep(BEST, best_steps(rules, {step: known[step] for step in steps if step in known}))
@@ -96,6 +100,12 @@ def reasons_to_keep(
         beyond = set([step for step in unscored if not reasons[step]][:-MOST_UNSCORED])
         keep(UNSCORED, [step for step in unscored if step not in beyond])
     return reasons
+
+
+def _round_steps(every: int, steps: Sequence[int]) -> list[int]:
+    """Returns the first step at or after each multiple of `every`, and step 0."""
+    firsts = {step // every: step for step in reversed(steps)}
+    return [step for multiple, step in firsts.items() if multiple or step == 0]
 
 
 def best_steps(rules: Retention, scores: Mapping[int, float]) -> list[int]:
@@ -111,14 +121,19 @@ def apply_retention(
     last_preserved: float,
     timed: Collection[int] = (),
     scores: Mapping[int, float] | None = None,
+    unlisted: Collection[int] = (),
 ) -> Verdict:
     """Sorts the (step, time) pairs, oldest first, into what stays and what goes.
 
-    `scores` may have steps that are preserved already, since those compete for best too.
+    The `unlisted` steps were preserved earlier, and may be the round ones. Any with `scores`
+    compete for best too.
     """
-    steps = sorted({step for step, _ in saved_at}.union(scores or ()))
-    uncounted = set(steps).difference(step for step, _ in saved_at).union(pinned)
-    reasons = reasons_to_keep(retention, steps, uncounted, timed, scores)
+    own = {step for step, _ in saved_at}
+    newest = max(own, default=0)
+    steps = sorted(step for step in own.union(scores or (), unlisted) if step <= newest)
+    uncounted = set(steps) - own
+    leaving = uncounted.difference(unlisted)
+    reasons = reasons_to_keep(retention, steps, uncounted.union(pinned), timed, scores, leaving)
     listed, preserved = [], []
     retired: list[int] = []
     for step, time in saved_at:

@@ -93,6 +93,7 @@ class Heart:
             status.steps_at_risk,
             error and error[:_MAX_ERROR_LENGTH],
             self._publisher.retention if step is not None else None,
+            str(self._stage.folder),
         )
 
     def _beat_in_the_stage(self) -> None:
@@ -112,9 +113,11 @@ class Heart:
         clock, before = self._clock, None
         with contextlib.suppress(CheckpointError):
             before = RunReader(self._connection.brief_store).heartbeat()
-        newest = max(filter(None, (before, local)), key=lambda beat: beat.time, default=None)
-        if newest:
-            self._tell_of_unclean_end(newest, resumes_from)
+        # Each is aged on the clock that stamped it.
+        aged = [(self._store.now() - before.time, before)] if before else []
+        aged += [(abs(clock.time() - local.time), local)] if local else []
+        if aged:
+            self._tell_of_unclean_end(*min(aged, key=lambda pair: pair[0]), resumes_from)
         if before and before.retention and before.retention.metric:
             self._warn_if_forgotten(before.retention.metric)
         while True:
@@ -149,17 +152,20 @@ class Heart:
                 metric,
             )
 
-    def _tell_of_unclean_end(self, beat: Heartbeat, resumes_from: int | None) -> None:
+    def _tell_of_unclean_end(self, age: float, beat: Heartbeat, resumes_from: int | None) -> None:
         lost = max(0, (beat.step or 0) - (resumes_from or 0))
         if beat.state == records.FINISHED or (beat.state == records.STOPPED and not lost):
             return
-        end = "did not end cleanly" if beat.state == records.RUNNING else beat.state
+        end, reached = beat.state, f"step {max(beat.step or 0, resumes_from or 0)}"
+        if beat.state == records.RUNNING:  # It may have trained on unheard, as in an outage.
+            end, reached = "did not end cleanly", f"at least {reached}"
         logger.warning(
-            "The last job, on %s, %s. It had reached %s, %s ago%s. This one goes on from %s.",
+            "The last job, on %s, %s. It had reached %s, and was last heard from %s ago%s. This "
+            "one goes on from %s.",
             beat.host,
             end,
-            "no step" if beat.step is None else f"step {max(beat.step, resumes_from or 0)}",
-            format_seconds(max(0, round(self._clock.time() - beat.time))),
+            "no known step" if beat.step is None else reached,
+            format_seconds(max(0, round(age))),
             f" ({beat.error.rstrip('.')!r})" if beat.error else "",
             "the start" if resumes_from is None else f"step {resumes_from}",
         )

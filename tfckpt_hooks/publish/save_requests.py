@@ -45,8 +45,14 @@ class SaveRequests:
     def _look(self) -> None:
         committed = self._committed()
         for info in list(self._store.list(names.REQUESTS)):
-            if info not in self._saved_at:
+            if info not in self._saved_at and self._is_for_an_earlier_job(info):
+                self._store.delete(info.name, info.generation)
+            elif info not in self._saved_at:
                 self._saved_at[info] = math.inf
                 self.request()
             elif committed is not None and self._saved_at[info] <= committed:
                 self._store.delete(info.name, info.generation)
+
+    def _is_for_an_earlier_job(self, request: ObjectInfo) -> bool:
+        owner = self._store.stat(names.OWNER)
+        return owner is not None and request.updated < owner.updated

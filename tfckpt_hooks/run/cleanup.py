@@ -13,15 +13,18 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.policy.retention import SaverRetention, best_steps
 from tfckpt_hooks.run.checkpoint import parse_mark
+from tfckpt_hooks.run.deletion import find_deletable
+from tfckpt_hooks.run.holds import HoldWatch
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.scores import read_family_scores, values_of
+from tfckpt_hooks.run.scores import read_scores, values_of
 from tfckpt_hooks.run.writer import RunWriter, index_first
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, Store
 
 _AFTER_FAILURE = 60.0
+_WATCH_SECONDS = 110.0  # A reader's request that an outage left hanging takes a minute to fail.
 _BATCH = 32  # Steps between two looks at the pins.
 
 
@@ -41,6 +44,7 @@ class Cleaner:
         self._store, self._patient_store = connection.brief_store, connection.store
         self._reader = RunReader(self._store)
         self._clock, self._events = connection.clock, connection.events
+        self._holds = HoldWatch(self._reader, self._clock, _WATCH_SECONDS)
         self._grace = grace
         self._pool = pool
         self._not_before: dict[str, float] = {}
@@ -52,29 +56,23 @@ class Cleaner:
         self.deleted, self._not_before = set(), {}
 
     def retire(self, waive_grace: bool = False) -> None:
-        if waive_grace:
-            self._not_before, self._resting_until = {}, -math.inf
-        began = self._clock.monotonic()  # Or held ones would come due again, for ever.
-        while self.retire_some(waive_grace, began):
+        began, state = self._clock.monotonic(), self._writer.state
+        if waive_grace and state:
+            self._not_before = {prefix: began for prefix, _ in state.retiring}
+            self._resting_until = -math.inf
+        while self.retire_some(began):  # As of then, or held ones would come due again for ever.
             pass
 
-    def retire_some(self, waive_grace: bool = False, as_of: float | None = None) -> bool:
-        """Returns whether it is worth calling again at once."""
+    def retire_some(self, as_of: float | None = None) -> bool:
+        """Deletes a batch, and returns whether it is worth calling again at once."""
         state, now = self._writer.state, as_of or self._clock.monotonic()
         if state is None or now < self._resting_until:
             return False
-        self.deleted = self.deleted & {prefix for prefix, _ in state.retiring}
-        if not state.retiring:
-            return False
-        # The ledger's times are the bucket's, since other jobs wrote some of them.
-        cutoff = math.inf if waive_grace or not self._grace else self._store.now() - self._grace
-        due = [
-            prefix
-            for prefix, since in state.retiring
-            if since <= cutoff
-            and prefix not in self.deleted
-            and now >= self._not_before.get(prefix, now)
-        ][:_BATCH]
+        retiring = dict(state.retiring)
+        self.deleted = self.deleted & retiring.keys()
+        self._schedule(retiring, now)
+        due = [p for p, time in self._not_before.items() if time <= now and p not in self.deleted]
+        due = due[:_BATCH]
         try:
             if due:
                 self._retire(due)
@@ -124,15 +122,20 @@ class Cleaner:
                 functools.partial(store.delete, i.name, i.generation) for i in garbage
             )
 
+    def _schedule(self, retiring: dict[str, float], now: float) -> None:
+        """Notes when each one's grace ends. The ledger's times are on the bucket's clock."""
+        known = self._not_before
+        has_grace = self._grace and retiring.keys() - known.keys()
+        cutoff = self._store.now() - self._grace if has_grace else math.inf
+        self._not_before = {p: known.get(p, now + since - cutoff) for p, since in retiring.items()}
+
     def _retire(self, prefixes: list[str]) -> None:
-        listings = self._pool.run_all(functools.partial(self._files_of, p) for p in prefixes)
-        pins, files = self._reader.pins(), {}
-        spared = self._reader.in_use() | self._best_of(prefixes)
-        for prefix, found in zip(prefixes, listings):
-            if prefix in pins or prefix in spared or any(info.held for info in found):
-                self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
-            else:
-                files[prefix] = index_first(found)
+        best = self._best_of(prefixes)
+        rest = [prefix for prefix in prefixes if prefix not in best]
+        found = find_deletable(self._reader, self._pool, self._holds, rest, self._input_states)
+        files = {prefix: index_first(objects) for prefix, objects in found.items()}
+        for prefix in set(prefixes).difference(files):
+            self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
         if files:
             self._writer.confirm_ownership(self._store)
         for batch in (0, 1):
@@ -152,14 +155,13 @@ class Cleaner:
         retention = self._retention()
         if not (retention.rules and retention.metric):
             return set()
-        scores = read_family_scores(self._reader, self._pool, names.split_prefix(prefixes[0])[0])
+        whole = self._reader.whole(names.split_prefix(prefixes[0])[0])
+        scores = read_scores(self._reader, self._pool, whole, retention.metric)
         best = best_steps(retention.rules, values_of(retention.metric, scores))
         return {prefix for prefix in prefixes if step_of(prefix) in best}
 
-    def _files_of(self, prefix: str) -> list[ObjectInfo]:
-        companions = (f"{basename}-{step_of(prefix)}" for basename in self.companion_basenames)
-        files = [i for own in (prefix, *companions) for i in self._reader.files_of(own).values()]
-        return [*files, *self._reader.objects(f"{names.METRICS}{prefix}@")]
+    def _input_states(self, step: int) -> list[str]:
+        return [f"{basename}-{step}" for basename in self.companion_basenames]
 
     def _delete(self, info: ObjectInfo) -> StoreError | None:
         try:

@@ -11,7 +11,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.units import some_of
-from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family, group_files
+from tfckpt_hooks.run.checkpoint import Checkpoint, Pins, StoredState, family, group_files
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import Named, RunReader
@@ -22,6 +22,10 @@ _INPUT_PIPELINE = re.compile(r"input(_\w+_[0-9]+)?\.ckpt")
 _STOCK_TEMP_FOLDER = re.compile(r"([^/]+)_temp(_[0-9a-f-]+)?/")
 
 
+class NoRunError(SettingError):
+    """The path is no folder of checkpoints. It may be the path of one checkpoint."""
+
+
 class Inventory(NamedTuple):
     location: Location
     stored: StoredState
@@ -29,6 +33,7 @@ class Inventory(NamedTuple):
     checkpoints: list[Checkpoint]  # That family's last, and each family oldest first.
     folders: list[str]
     size: int  # Of the objects outside those folders.
+    input_states: list[Checkpoint]  # The input pipelines', oldest first.
 
     @property
     def state(self) -> State | None:
@@ -71,6 +76,9 @@ class Inventory(NamedTuple):
         taken = any(s.step == checkpoint.step and s != checkpoint for s in self.steps)
         return {checkpoint.prefix} if taken else {checkpoint.prefix, str(checkpoint.step)}
 
+    def is_pinned(self, checkpoint: Checkpoint, pins: Pins) -> bool:
+        return checkpoint.prefix in pins and pins.any_of(self.pin_names(checkpoint))
+
     def require_run(self) -> Inventory:
         if (
             self.checkpoints
@@ -89,7 +97,7 @@ class Inventory(NamedTuple):
             remedy = "Check the spelling: it should be the run's model_dir."
         exists = location.bucket or os.path.isdir(location.path)
         problem = "holds no checkpoints" if exists else "does not exist"
-        raise SettingError(f"{location} {problem}. {remedy}")
+        raise NoRunError(f"{location} {problem}. {remedy}")
 
     def require(self, choice: str) -> Checkpoint:
         """By its number, its name, or the name of one of its files."""
@@ -140,9 +148,16 @@ class StateCheck(NamedTuple):
         return repair_command(folder, inventory.handle(usable[-1])) if usable else None
 
 
+def checkpoint_at(reader: RunReader, name: str) -> str | None:
+    """Returns the prefix of the folder's checkpoint that has, or has a file of, that very name."""
+    file = names.parse_any_file_name(name)
+    found = reader.find(file.prefix if file else name)
+    return found.prefix if found and _is_checkpoint(reader, found) else None
+
+
 def take_inventory(reader: RunReader, location: Location) -> Inventory:
     if not location.bucket and os.path.isfile(location.path):
-        raise SettingError(f"{location} is a file. Give the folder that holds the checkpoints.")
+        raise NoRunError(f"{location} is a file. Give the folder that holds the checkpoints.")
     # Read before the listing, so that it cannot name a step that a running job added since.
     stored = reader.read_state()
     try:
@@ -157,7 +172,8 @@ def take_inventory(reader: RunReader, location: Location) -> Inventory:
     own = names.split_prefix(named or "")[0]
     weights = [s for s in found if s.basename == own or not _INPUT_PIPELINE.fullmatch(s.basename)]
     has_input_state = any(info.name.startswith(f"{names.STATE}_input") for info in objects)
-    found = weights if weights or has_input_state else found
+    inputs = [s for s in found if s.basename != own and _INPUT_PIPELINE.fullmatch(s.basename)]
+    found, inputs = (weights, inputs) if weights or has_input_state else (found, [])
     basename = _choose_basename(stored, found)
     found = [
         s for s in found if s.has_data or s.index_file or s.prefix == named or family([s], basename)
@@ -168,7 +184,13 @@ def take_inventory(reader: RunReader, location: Location) -> Inventory:
         if again.state and prefix_of(again.state.latest) == found[-1].prefix:
             stored = again
     folders = sorted({folder for page in pages for folder in page.folders})
-    return Inventory(location, stored, basename, found, folders, sum(i.size for i in objects))
+    size = sum(info.size for info in objects)
+    return Inventory(location, stored, basename, found, folders, size, inputs)
+
+
+def input_state_file(basename: str) -> str:
+    """Returns the name of the state file that an input pipeline's hook keeps."""
+    return f"{names.STATE}_{basename.rpartition('.')[0]}"
 
 
 def check_state(reader: RunReader, inventory: Inventory) -> StateCheck:

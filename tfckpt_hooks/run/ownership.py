@@ -8,6 +8,7 @@ takeover.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import random
@@ -19,13 +20,14 @@ from tfckpt_hooks.errors import CheckpointError, NotFound, PreconditionFailed, W
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.manifest import is_id
-from tfckpt_hooks.policy.retry import retry_at_once
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.store import Body, ObjectInfo, ReadableStore, Store, generation_of
 
 T = TypeVar("T")
 _FORMAT = 1
 _MAX_RECORD_BYTES = 65536
-_MAX_RACES = 10
+_QUICK_TRIES = 3
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 4.0
 
 
 class Ownership:
@@ -132,9 +134,18 @@ def _shown(value: object) -> str:
     return re.sub(r"[^\w.-]", "?", str(value)[:100]) if isinstance(value, (int, str)) else "?"
 
 
-def despite_races(change: Callable[[], T]) -> T:
-    """Repeats a read-then-write whose reading was overtaken, as by an old job's late request."""
-    return retry_at_once(change, (PreconditionFailed, NotFound), _MAX_RACES)
+def despite_races(change: Callable[[], T], tries: int = 10) -> T:
+    """Repeats a read-then-write whose reading was overtaken, as by an old job's late request.
+
+    A race or two are retried at once. More mean rivals, whom random, growing pauses spread out.
+    """
+    for lost in range(1, tries):
+        with contextlib.suppress(PreconditionFailed, NotFound):
+            return change()
+        if lost >= _QUICK_TRIES:
+            longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** (lost - _QUICK_TRIES))
+            Clock().sleep(random.SystemRandom().uniform(0, longest))
+    return change()
 
 
 def new_id(rng: random.Random) -> str:

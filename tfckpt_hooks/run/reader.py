@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 from typing import Callable, NamedTuple, Sequence
@@ -30,7 +31,8 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
-HOLD_SECONDS = 600.0
+_SMALL_RECORD_BYTES = 2**14
+_MOST_SMALL_RECORDS = 4096
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
 
@@ -61,7 +63,7 @@ class RunReader:
         self._store = store
         self._open_folder = open_folder
         self._depth = depth
-        self._records: dict[str, tuple[int, bytes]] = {}
+        self._read_small = functools.lru_cache(_MOST_SMALL_RECORDS)(store.read_all)
         self._verdicts: dict[str, tuple[Checkpoint, Verdict]] = {}
 
     def read_state(self, name: str = names.STATE) -> StoredState:
@@ -84,11 +86,8 @@ class RunReader:
         """Empty, and so garbled, if it is over the limit."""
         if info.size > records.MAX_RECORD_BYTES or info.gzipped:
             return b""
-        known, data = self._records.get(info.name, (None, b""))
-        if known != info.generation:
-            data = self._store.read_all(info)
-            self._records[info.name] = info.generation, data
-        return data
+        is_small = info.size <= _SMALL_RECORD_BYTES
+        return self._read_small(info) if is_small else self._store.read_all(info)
 
     def heartbeat(self) -> records.Heartbeat | None:
         """Its time is the store's, since the job's clock may be off."""
@@ -111,16 +110,15 @@ class RunReader:
     def pins(self) -> Pins:
         return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
 
-    def in_use(self) -> set[str]:
-        """The checkpoints that a living follower holds."""
-        live = (i for i in self.objects(names.HOLDS) if self.now() - i.updated < HOLD_SECONDS)
-        return {info.name[len(names.HOLDS) :].rpartition("@")[0] for info in live}
-
     def marks(self) -> set[Mark]:
         return set(filter(None, (parse_mark(info.name) for info in self.objects(names.PARTS))))
 
     def checkpoints(self, basename: str) -> list[Checkpoint]:
         return family(group_files(self.objects(f"{basename}-", False)), basename)
+
+    def whole(self, basename: str) -> list[Checkpoint]:
+        """Returns the family's checkpoints that have all their files, listed or not."""
+        return [one for one in self.checkpoints(basename) if one.has_all_files]
 
     def find(self, prefix: str) -> Checkpoint | None:
         found = group_files(self.objects(prefix, False), prefix)

@@ -10,8 +10,10 @@ from tfckpt_hooks.formats.names import split_prefix, step_of
 from tfckpt_hooks.formats.state import Extra, State
 from tfckpt_hooks.policy.retention import MOST_UNSCORED, SaverRetention, Verdict, apply_retention
 from tfckpt_hooks.policy.units import count
+from tfckpt_hooks.run import holds
+from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.scores import describe_unknown_metric, read_family_scores, values_of
+from tfckpt_hooks.run.scores import describe_unknown_metric, read_scores, values_of
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 
@@ -50,8 +52,11 @@ class Retainer:
         pins = self._reader.pins() if may_delete else ()
         metric = retention.metric if may_delete else None
         # First, since an evaluator records its score before it lets go.
-        in_use = self._reader.in_use() if metric and timed else ()
-        values = self._values(saves[0], metric, warn) if metric else {}
+        in_use = holds.in_use(self._reader) if metric and timed else ()
+        needs_all = metric or (may_delete and retention.rules and retention.rules.keep_every_steps)
+        whole = self._reader.whole(split_prefix(saves[0].prefix)[0]) if needs_all else []
+        values = self._values(whole, metric, warn) if metric else {}
+        retiring = dict(state.retiring)
         being_scored = timed.intersection(map(step_of, in_use))
         verdict = apply_retention(
             retention,
@@ -60,6 +65,7 @@ class Retainer:
             added[0][1] if state.last_preserved is None else state.last_preserved,
             timed,
             values,
+            {one.step for one in whole if one.prefix not in retiring},
         )
         if metric and retention.max_to_keep and warn:
             old = [step for step in verdict.listed if step and step not in timed]
@@ -77,8 +83,8 @@ class Retainer:
         skew = self._reader.now() - self._clock.time()
         return skew if abs(skew) > _CLOCK_PRECISION else 0.0
 
-    def _values(self, save: SaveAttempt, metric: str, warn: bool) -> dict[int, float]:
-        scores = read_family_scores(self._reader, self._pool, split_prefix(save.prefix)[0])
+    def _values(self, whole: list[Checkpoint], metric: str, warn: bool) -> dict[int, float]:
+        scores = read_scores(self._reader, self._pool, whole, metric)
         unknown = describe_unknown_metric(metric, scores)
         if unknown and warn:
             logger.warning("%s Check Retention.metric.", unknown)

@@ -5,20 +5,27 @@ A record's name has the CRC of the index, so that it never counts for other weig
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from typing import Iterable, Mapping
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, NotFound
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.policy.units import count, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.storage.store import Body, Store, generation_of
+from tfckpt_hooks.storage.store import Body, ObjectInfo, Store, generation_of
 
 Scores = Mapping[str, float]
+
+_MERGE_TRIES = 60  # Dozens of evaluators may score one checkpoint at the same moment.
+_READ_AT_ONCE = 32
+_MEMORY_BYTES = 64 * 2**20  # For the scores of all checkpoints together.
+_BYTES_A_SCORE = 70  # Besides its name.
 
 
 def add_scores(store: Store, reader: RunReader, checkpoint: Checkpoint, new: Scores) -> Scores:
@@ -27,33 +34,63 @@ def add_scores(store: Store, reader: RunReader, checkpoint: Checkpoint, new: Sco
 
     def merge() -> Scores:
         info = reader.stat(name)
-        scores = {**(records.parse_scores(reader.read_record(info)) if info else {}), **checked}
-        store.write(name, Body.of_bytes(records.serialize_scores(scores)), generation_of(info))
+        old = records.parse_scores(reader.read_record(info)) if info else {}
+        scores = {**old, **checked}
+        if scores != old:
+            store.write(name, Body.of_bytes(records.serialize_scores(scores)), generation_of(info))
         return scores
 
-    return despite_races(merge)
+    return despite_races(merge, _MERGE_TRIES)
 
 
-def read_scores(
-    reader: RunReader, pool: ThreadPool, checkpoints: Iterable[Checkpoint]
-) -> dict[str, Scores]:
-    """By prefix, for those that have any."""
+def scores_of(reader: RunReader, checkpoint: Checkpoint) -> Scores:
+    """Returns all the scores of one checkpoint."""
 
-    def read() -> dict[str, Scores]:
-        stored = {info.name: info for info in reader.objects(names.METRICS)}
-        scored = {name[len(names.METRICS) :].rpartition("@")[0] for name in stored}
-        wanted = {_record_name(reader, c): c.prefix for c in whole if c.prefix in scored}
-        found = [name for name in wanted if name in stored]
-        data = pool.run_all(functools.partial(reader.read_record, stored[n]) for n in found)
-        return {wanted[name]: _parse_if_known(one) for name, one in zip(found, data)}
+    def read() -> Scores:
+        info = reader.stat(_record_name(reader, checkpoint))
+        return _parse_if_known(reader.read_record(info)) if info else {}
 
-    whole = [checkpoint for checkpoint in checkpoints if checkpoint.index_file]
     return despite_races(read)
 
 
-def read_family_scores(reader: RunReader, pool: ThreadPool, basename: str) -> dict[str, Scores]:
-    """From the listing, since those that are kept for good, or scored late, are not listed."""
-    return read_scores(reader, pool, (c for c in reader.checkpoints(basename) if c.has_all_files))
+def read_scores(
+    reader: RunReader, pool: ThreadPool, checkpoints: Iterable[Checkpoint], metric: str | None
+) -> dict[str, Scores]:
+    """Returns scores by prefix. Those over the memory limit are left out, but never `metric`."""
+
+    def read(listed: ObjectInfo) -> bytes:
+        try:
+            return reader.read_record(listed)
+        except NotFound:  # An evaluator has added to it since the listing.
+            return despite_races(functools.partial(read_anew, listed.name))
+
+    def read_anew(name: str) -> bytes:
+        info = reader.stat(name)
+        return reader.read_record(info) if info else b""
+
+    stored = {info.name: info for info in reader.objects(names.METRICS)}
+    scored = set(map(names.checkpoint_of, stored))
+    found: list[tuple[str, ObjectInfo]] = []
+    for one in (one for one in checkpoints if one.index_file and one.prefix in scored):
+        with contextlib.suppress(NotFound, KeyError):  # It is gone, or the record is another's.
+            found.append((one.prefix, stored[_record_name(reader, one)]))
+    scores: dict[str, Scores] = {}
+    room, left_out = _MEMORY_BYTES, 0
+    for start in range(0, len(found), _READ_AT_ONCE):
+        batch = found[start : start + _READ_AT_ONCE]
+        data = pool.run_all(functools.partial(read, info) for _, info in batch)
+        for (prefix, _), own in zip(batch, map(_parse_if_known, data)):
+            size = sum(_BYTES_A_SCORE + sys.getsizeof(name) for name in own)
+            if size > room:
+                own, size, left_out = {n: v for n, v in own.items() if n == metric}, 0, left_out + 1
+            scores[prefix], room = own, room - size
+    if left_out:
+        logger.warning(
+            "The run's scores take over 64 MiB, so those of %s are left out, but for the one that "
+            "keep_best goes by. Record fewer.",
+            count(left_out, "checkpoint"),
+        )
+    return scores
 
 
 def values_of(metric: str | None, scores: Mapping[str, Scores]) -> dict[int, float]:

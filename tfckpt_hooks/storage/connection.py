@@ -40,6 +40,7 @@ class Connection:
     pool: ThreadPool
     events: EventLog
     user_project: str | None = None
+    public: bool = False  # It, and the folders that it looks into, may be read anonymously.
 
     def __post_init__(self) -> None:
         self.replies = Progress(self.clock)
@@ -65,7 +66,7 @@ class Connection:
 
     def open_folder(self, folder: str, retry: RetryPolicy = _GLANCE) -> Store:
         """Another one, for the caller to close."""
-        store = self.open_unretried(folder, retry)
+        store = self.open_unretried(folder, retry, self.public)
         return RetryingStore(store, Retrier(retry, self.clock, random.Random()), self.clock)
 
     @contextlib.contextmanager
@@ -77,10 +78,12 @@ class Connection:
             with contextlib.closing(self.open_unretried(folder)) as store:
                 yield RetryingStore(store, self.new_retrier(), self.clock)
 
-    def open_unretried(self, folder: str, retry: RetryPolicy | None = None) -> Store:
+    def open_unretried(
+        self, folder: str, retry: RetryPolicy | None = None, public: bool = False
+    ) -> Store:
         pacer = Pacer(unbound_rate_limit(None), self.clock)
         place = parse_location(folder)
-        return _open_store(place, retry or self.retry, pacer, self.clock, self.user_project)
+        return _open_store(place, retry or self.retry, pacer, self.clock, self.user_project, public)
 
     def close(self) -> None:
         """Cuts whatever is in flight."""
@@ -105,7 +108,7 @@ def connect(
     # More threads than connections, so that one that is backing off leaves none idle.
     pool = ThreadPool(clock, 2 * rate.max_concurrency, "request", low_priority)
     rng = random.Random()  # Our own, since training code often seeds the shared one.
-    return Connection(location, store, pacer, retry, clock, rng, pool, events, user_project)
+    return Connection(location, store, pacer, retry, clock, rng, pool, events, user_project, public)
 
 
 def _open_store(

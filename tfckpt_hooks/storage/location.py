@@ -20,6 +20,11 @@ class Location(NamedTuple):
     def __str__(self) -> str:
         return f"gs://{self.bucket}/{self.path}".rstrip("/") if self.bucket else self.path
 
+    def split(self) -> tuple[Location, str]:
+        """Returns the folder above, and the last name. At a root that name is empty."""
+        folder, slash, name = self.path.rstrip("/").rpartition("/")
+        return Location(self.bucket, folder + slash if self.bucket else folder or "/"), name
+
     def contains(self, path: Path) -> bool:
         own, inner = (Path(os.path.realpath(one)) for one in (self.path, path))
         return not self.bucket and own in (inner, *inner.parents)

@@ -41,6 +41,9 @@ class MemoryStore(Store):
     def url(self, name):
         return ROOT + name
 
+    def now(self):
+        return self._now()
+
     def stat(self, name):
         return self.infos.get(name)
 
@@ -123,6 +126,9 @@ class Wire(Store):
 
     def url(self, name):
         return self._store.url(name)
+
+    def now(self):
+        return self._store.now()
 
     def stat(self, name):
         return self._send("stat", name, None, self._store.stat, name)

@@ -22,10 +22,11 @@ _all = click.option("--all", is_flag=True, help="Every checkpoint, in place of t
 @click.argument("folder")
 @_step
 @_all
-def pull(folder: str, step: str | None, all: bool, **where: Any) -> Report:
+@options.stop_job
+def pull(folder: str, step: str | None, all: bool, stop_job: bool, **where: Any) -> Report:
     """Download DIR's latest checkpoint to FOLDER. If it is interrupted, run it again."""
     with open_run(**where) as run:
-        result = run.pull(folder, step, all=all, progress=progress.display())
+        result = run.pull(folder, step, all=all, stop_job=stop_job, progress=progress.display())
     return report_copied(run.dir, open_run(folder).dir, result)
 
 
@@ -34,10 +35,11 @@ def pull(folder: str, step: str | None, all: bool, **where: Any) -> Report:
 @click.argument("dest")
 @_step
 @_all
-def copy(dest: str, step: str | None, all: bool, **where: Any) -> Report:
-    """Copy DIR's latest checkpoint to DEST. This stops a job that is saving to DEST."""
+@options.stop_job
+def copy(dest: str, step: str | None, all: bool, stop_job: bool, **where: Any) -> Report:
+    """Copy DIR's latest checkpoint to DEST. Beside a live job there it needs --stop-job."""
     with open_run(**where) as run:
-        result = run.copy(dest, step, all=all, progress=progress.display())
+        result = run.copy(dest, step, all=all, stop_job=stop_job, progress=progress.display())
     return report_copied(run.dir, open_run(dest).dir, result)
 
 

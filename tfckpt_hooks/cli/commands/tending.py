@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import click
@@ -10,7 +11,7 @@ from tfckpt_hooks.api import open_run
 from tfckpt_hooks.cli import options, progress
 from tfckpt_hooks.cli.output import Report, fields, note, score_data, score_text, table
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.operations.results import RunStatus
+from tfckpt_hooks.operations.results import CheckpointInfo, PrunePlan, RunStatus
 from tfckpt_hooks.policy.units import count, format_seconds, format_size, some_of
 
 _STATUS = (
@@ -70,12 +71,10 @@ def score(step: str, scores: tuple[str, ...], **where: Any) -> Report:
 @click.command(short_help="Delete the checkpoints that no rule keeps.")
 @options.run(deadline="2m")
 @click.option("--keep-last", type=int, metavar="N", help="Keep the newest N.")
-@click.option(
-    "--keep-every-steps", type=int, metavar="N", help="Keep steps that are multiples of N."
-)
+@click.option("--keep-every-steps", type=int, metavar="N", help="Keep the first in every N steps.")
 @click.option("--keep-best", type=int, metavar="N", help="Keep the N with the best --metric.")
 @click.option("--metric", metavar="NAME", help="The score that --keep-best goes by.")
-@click.option("--mode", metavar="min|max", help="Which way is better. Default: min.")
+@click.option("--mode", metavar="min|max", help="Which way --metric is better.")
 @options.yes
 @options.staging_dir
 def prune(yes: bool, **given: Any) -> Report:
@@ -93,16 +92,37 @@ def prune(yes: bool, **given: Any) -> Report:
     fates = {one.name: f"keep: {', '.join(one.kept_for) or 'no rule applies'}" for one in plan.kept}
     every = sorted([*plan.kept, *plan.doomed], key=lambda one: (one.step or 0, one.name))
     gone = "deleted" if yes else "delete"
+    metric = plan.rules.metric if plan.rules.keep_best else None
     rows = [[one.label, format_size(one.size), fates.get(one.name, gone)] for one in every]
+    for one, row in zip(every, rows) if metric else ():
+        row.insert(
+            2, score_text({n: v for n, v in one.scores.items() if n == metric}) or "no score"
+        )
+
+    def described(one: CheckpointInfo, keys: str) -> dict[str, Any]:
+        return {**fields(one, f"step prefix=name {keys}"), "scores": score_data(one.scores)}
+
     amount = f"{format_size(plan.size)} in {count(len(plan.doomed), 'checkpoint')}"
     outcome = f"Freed {amount}." if yes else f"Nothing was changed. Add --yes to free {amount}."
     data = {
         "dir": run.dir,
-        "doomed": [fields(one, "step prefix=name size") for one in plan.doomed],
-        "kept": [fields(one, "step prefix=name kept_for") for one in plan.kept],
+        "doomed": [described(one, "size") for one in plan.doomed],
+        "kept": [described(one, "kept_for") for one in plan.kept],
+        "rules": {"keep_last": plan.keep_last, **dataclasses.asdict(plan.rules)},
         **fields(plan, "applied size obstacle"),
     }
-    return Report(True, [*table(rows), outcome if plan.doomed else "Nothing to delete."], data)
+    outcome = outcome if plan.doomed else "Nothing to delete."
+    return Report(True, [_describe_rules(plan), *table(rows), outcome], data)
+
+
+def _describe_rules(plan: PrunePlan) -> str:
+    rules, kept = plan.rules, [f"the newest {plan.keep_last}"]
+    if rules.keep_every_steps:
+        kept.append(f"the first in every {count(rules.keep_every_steps, 'step')}")
+    if rules.keep_best:
+        way = "lowest" if rules.mode == "min" else "highest"
+        kept.append(f"the {rules.keep_best} with the {way} {rules.metric}")
+    return f"The rules keep {', and '.join(kept)}."
 
 
 def _status_lines(found: RunStatus) -> list[str]:

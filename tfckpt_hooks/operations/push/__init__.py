@@ -52,9 +52,10 @@ def push(
 
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:
-    """None if `source` has nothing to do with stages. Raises if it is another run's."""
+    """Returns the stage that `source` is or is in, or None to push `source` as a checkpoint."""
     source = Path(os.path.realpath(source))
-    if source.parent.name == "steps" and _is_stage(source.parent.parent):
+    is_one_step = source.parent.name == "steps" and _is_stage(source.parent.parent)
+    if is_one_step:
         source = source.parent.parent
     elif source.name == "steps" and _is_stage(source.parent):
         source = source.parent
@@ -62,9 +63,12 @@ def _find_stage_at(source: Path, location: Location) -> Stage | None:
         # A renamed stage no longer says whose it is; the check against the run then decides.
         expected = stage_folder(source, location).name
         if source.name != expected and _GENERATED_STAGE_NAME.fullmatch(source.name):
+            if is_one_step:
+                return None
             raise SettingError(
                 f"{source} is the stage of another model_dir than {location}, so nothing was "
-                "changed. Give DIR as the job had it; the stage's name begins with a hint."
+                "changed. Give DIR as the job had it; the stage's name begins with a hint. To "
+                f"commit one checkpoint to another run, push its folder in {source / 'steps'}."
             )
         return Stage(source, Disk())
     stages = sorted(p.name for p in source.iterdir() if _is_stage(p)) if source.is_dir() else []

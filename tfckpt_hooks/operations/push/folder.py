@@ -9,6 +9,7 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
+from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Source
 from tfckpt_hooks.operations.results import OnProgress, PushResult
@@ -18,17 +19,19 @@ from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.run.checkpoint import family
 from tfckpt_hooks.run.commit import Committer
 from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, repair_command
-from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
+from tfckpt_hooks.run.inventory import Inventory, check_state, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import Named, RunReader
+from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, generation_of
 from tfckpt_hooks.transfer.upload import Transfer
 
 
 class _Plan(NamedTuple):
     missing: list[StagedCheckpoint]
+    missing_inputs: list[StagedCheckpoint]
     sends_config: bool
     old_config: ObjectInfo | None
     latest: str | None  # The prefix that the state file is to name; None to leave it alone.
@@ -58,8 +61,8 @@ class FolderPush:
 
     def run(self) -> PushResult:
         plan, source = self._plan(), self._source
-        if plan.missing or plan.sends_config or plan.state_lags:
-            self._transfer.require_room(plan.missing)
+        if plan.missing or plan.missing_inputs or plan.sends_config or plan.state_lags:
+            self._transfer.require_room([*plan.missing_inputs, *plan.missing])
             with self._guard.taking_over():
                 writer = take_over(self._reader, self._connection)
             writer.load_state()
@@ -67,8 +70,11 @@ class FolderPush:
             # First, since an eval that sees a new step reads the config at once.
             if plan.sends_config and source.operative_config is not None:
                 self._send_config(writer, source.operative_config, plan.old_config)
-            self._send(writer, plan.missing)
+            # The inputs' states first, so that no whole checkpoint is without them.
+            self._send(writer, [*plan.missing_inputs, *plan.missing])
+            despite_races(lambda: self._name_input_states(plan))
             despite_races(lambda: self._write_state(writer, plan))
+        self._bring_pins_and_scores()
         if plan.obstacle:
             raise CheckpointError(plan.obstacle)
         if source.latest is not None and (plan.kept or plan.latest) != source.latest:
@@ -105,7 +111,14 @@ class FolderPush:
             leads = any(staged.save.prefix == latest for staged in missing)
             sends_config = leads and reader.crc_of(old_config) != Body.of_bytes(config).crc
         lags = latest is not None and not is_named
-        return _Plan(missing, sends_config, old_config, latest, lags, obstacle, kept)
+        arriving = {staged.save.step for staged in missing}
+        inputs = [one for one in source.input_states if self._lacks(one, one.save.step in arriving)]
+        return _Plan(missing, inputs, sends_config, old_config, latest, lags, obstacle, kept)
+
+    def _lacks(self, input_state: StagedCheckpoint, is_step_new: bool) -> bool:
+        """Says whether to send an input's state. Another stays, if the step's weights do."""
+        index = self._reader.stat(f"{input_state.save.prefix}.{names.INDEX}")
+        return not index or (is_step_new and not self._reader.holds(index, input_state.index_file))
 
     def _choose_latest(self, inventory: Inventory, named: Named | None) -> str | None:
         """A run that loads is only ever moved on, to a later step of the same Saver."""
@@ -162,6 +175,34 @@ class FolderPush:
                     functools.partial(store.delete, p.name, p.generation) for p in parts
                 )
         store.remove_empty_folders(names.PARTS)
+
+    def _name_input_states(self, plan: _Plan) -> None:
+        """Points each input pipeline's state file at the state that goes with the latest."""
+        if plan.latest is None or plan.latest != self._source.latest:
+            return
+        step = names.step_of(plan.latest)
+        newest: dict[str, str] = {}
+        for save in (staged.save for staged in self._source.input_states):
+            basename = names.split_prefix(save.prefix)[0]
+            if save.step <= step or names.step_of(newest.get(basename, "")) != step:
+                newest[basename] = save.prefix
+        for basename, prefix in newest.items():
+            name, data = input_state_file(basename), serialize_state(State(prefix, (prefix,)))
+            self._store.write(name, Body.of_bytes(data), generation_of(self._store.stat(name)))
+
+    def _bring_pins_and_scores(self) -> None:
+        """Copies them, also for checkpoints that were there already. That takes nothing over."""
+        source, reader, store = self._source, self._reader, self._store
+        inventory, pins = take_inventory(reader, self._location), reader.pins()
+        copied = {staged.save.prefix for staged in source.steps}
+        for one in (
+            one for one in inventory.checkpoints if one.prefix in copied and one.index_file
+        ):
+            if one.prefix in source.pinned and not inventory.is_pinned(one, pins):
+                store.write(names.PINS + inventory.handle(one), Body.of_bytes(b""), ABSENT)
+            scores = source.read_scores(one.prefix)
+            if scores:
+                add_scores(store, reader, one, scores)
 
     def _write_state(self, writer: RunWriter, plan: _Plan) -> None:
         """Names the latest, and lists the pushed steps that come before it."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, Iterator, NamedTuple, Sequence
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import CheckpointError, NotFound, SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import manifest, names
 from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
@@ -17,12 +18,17 @@ from tfckpt_hooks.operations.results import OnProgress
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.units import MIB, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
-from tfckpt_hooks.run.inventory import Inventory, take_inventory
+from tfckpt_hooks.run.holds import holding
+from tfckpt_hooks.run.inventory import Inventory, input_state_file, take_inventory
+from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.scores import Scores, scores_of
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
+from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.storage.store import ObjectInfo
 
@@ -35,6 +41,9 @@ class Source(NamedTuple):
     latest: str | None  # The prefix that a copy is to load.
     is_chosen: bool  # With --step.
     operative_config: bytes | None
+    input_states: Sequence[StagedCheckpoint] = ()  # The input pipelines', oldest first.
+    pinned: Sequence[str] = ()  # Prefixes.
+    read_scores: Callable[[str], Scores] = lambda prefix: {}
 
 
 def read_source(
@@ -49,19 +58,20 @@ def read_source(
     if not folder.exists():
         raise SettingError(f"{source} does not exist. Give a staging_dir or a checkpoint folder.")
     inventory = take_inventory(reader, source).require_run()
-    retiring = inventory.retiring
-    chosen = [one for one in inventory.checkpoints if one.prefix not in retiring]
-    chosen = chosen if choice is None else [inventory.require(choice)]
+    chosen = _all_of(inventory) if choice is None else [inventory.require(choice)]
     if not chosen:
         raise SettingError(f"{source} holds no checkpoints. Give the folder that does.")
     latest = _latest_of(reader, inventory) if choice is None else chosen[0].prefix
-    return check_source(connection, reader, Chosen(chosen, latest, choice is not None), on_progress)
+    return check_source(
+        connection, reader, Chosen(chosen, latest, choice is not None, inventory), on_progress
+    )
 
 
 class Chosen(NamedTuple):
     checkpoints: list[Checkpoint]
     latest: str | None
     by_name: bool
+    inventory: Inventory
 
 
 def choose(reader: RunReader, location: Location, choice: str | None, every: bool) -> Chosen:
@@ -71,30 +81,69 @@ def choose(reader: RunReader, location: Location, choice: str | None, every: boo
     inventory = take_inventory(reader, location).require_run()
     if choice is not None:
         one = inventory.require(choice)
-        return Chosen([one], one.prefix, True)
-    found, retiring = inventory.checkpoints, inventory.retiring
+        return Chosen([one], one.prefix, True, inventory)
+    found = inventory.checkpoints
     latest = _latest_of(reader, inventory) or (found[0].prefix if len(found) == 1 else None)
     is_a_guess = inventory.latest_prefix not in (None, latest)
     chosen = [one for one in found if one.prefix == latest and not is_a_guess]
     if every:
-        chosen = [one for one in found if one in chosen or one.prefix not in retiring]
+        chosen = _all_of(inventory)
         for one in [one for one in chosen if not one.has_all_files and one.prefix != latest]:
             logger.warning("%s lacks files, and is left out.", one.prefix)
             chosen.remove(one)
     if not chosen:
         known = some_of([inventory.handle(one) for one in reversed(found)]) or "none"
         raise SettingError(f"{location} names no checkpoint that it has. Give --step: {known}.")
-    return Chosen(chosen, latest, False)
+    return Chosen(chosen, latest, False, inventory)
+
+
+@contextlib.contextmanager
+def choosing_and_holding(
+    connection: Connection, reader: RunReader, choice: str | None, every: bool
+) -> Iterator[Chosen]:
+    """Chooses as `choose` does, and keeps the choice from deletion."""
+
+    def attempt() -> tuple[Chosen, contextlib.ExitStack]:
+        chosen = choose(reader, connection.location, choice, every)
+        prefixes = [one.prefix for one in chosen.checkpoints]
+        with contextlib.ExitStack() as held:
+            if held.enter_context(holding(connection, prefixes)):
+                stem = prefixes[0] if len(prefixes) == 1 else ""
+                there = {info.name for info in reader.objects(stem, False)}
+                for index in filter(None, (one.index_file for one in chosen.checkpoints)):
+                    if index.name not in there:
+                        raise NotFound(f"{reader.url(index.name)} was deleted a moment ago")
+            return chosen, held.pop_all()
+
+    chosen, held = despite_races(attempt)
+    with held:
+        yield chosen
 
 
 def check_source(
     connection: Connection, reader: RunReader, chosen: Chosen, on_progress: OnProgress
 ) -> Source:
+    """Verifies the chosen checkpoints, and gathers what goes along with them."""
     size, folder = sum(one.size for one in chosen.checkpoints), Path(reader.url(""))
+    inventory, pool, inputs = chosen.inventory, connection.pool, []
     with reporting(connection.clock, on_progress, "Checking the source", size) as progress:
-        verified = (_verified(reader, connection.pool, c, progress) for c in chosen.checkpoints)
-        steps = [_as_staged(one, folder) for one in verified]
-    return Source(steps, chosen.latest, chosen.by_name, read_config(reader))
+        verified = {c.prefix: _verified(reader, pool, c, progress) for c in chosen.checkpoints}
+        for one in _input_states_of(reader, chosen):
+            if reader.examine(one, read_step=False).whole:
+                inputs.append(_as_staged(_verified(reader, pool, one, progress), folder))
+            else:
+                logger.warning("%s is not whole, so the copy lacks that input state.", one.prefix)
+    pins = reader.pins()
+    scored = {names.checkpoint_of(info.name) for info in reader.objects(names.METRICS)}
+    return Source(
+        steps=[_as_staged(one, folder) for one in verified.values()],
+        latest=chosen.latest,
+        is_chosen=chosen.by_name,
+        operative_config=read_config(reader),
+        input_states=inputs,
+        pinned=[one.prefix for one in chosen.checkpoints if inventory.is_pinned(one, pins)],
+        read_scores=lambda prefix: scores_of(reader, verified[prefix]) if prefix in scored else {},
+    )
 
 
 def read_config(reader: RunReader) -> bytes | None:
@@ -103,6 +152,23 @@ def read_config(reader: RunReader) -> bytes | None:
         logger.warning("%s is compressed or over 16 MiB, and is left out.", OPERATIVE_CONFIG)
         return None
     return b"".join(reader.read_chunks(info, 0, info.size)) if info else None
+
+
+def _all_of(inventory: Inventory) -> list[Checkpoint]:
+    """Returns every checkpoint but for what remains of those that a job has begun to delete."""
+    retiring = inventory.retiring
+    return [one for one in inventory.checkpoints if one.has_all_files or one.prefix not in retiring]
+
+
+def _input_states_of(reader: RunReader, chosen: Chosen) -> list[Checkpoint]:
+    """Returns those of the chosen steps, and with the run's latest those that it resumes from."""
+    inventory, steps = chosen.inventory, {one.step for one in chosen.checkpoints}
+    named = set()
+    if chosen.latest == inventory.latest_prefix:
+        for basename in {one.basename for one in inventory.input_states}:
+            state = reader.read_state(input_state_file(basename)).state
+            named.add(names.prefix_of(state.latest) if state else None)
+    return [one for one in inventory.input_states if one.step in steps or one.prefix in named]
 
 
 def _latest_of(reader: RunReader, inventory: Inventory) -> str | None:
@@ -159,7 +225,9 @@ def _as_staged(one: Checkpoint, folder: Path) -> StagedCheckpoint:
 
 
 def _read_loose_step(folder: Path, choice: str | None) -> Source:
-    """A step's folder that was set aside, or copied out of its stage."""
+    """Reads one step's folder, which is in a stage, was set aside, or was copied out."""
+    if (folder / manifest.NONFINITE).exists():
+        raise CheckpointError(f"{folder} cannot be pushed: its weights are not finite.")
     try:
         staged = manifest.read_manifest(folder)
     except FormatError as error:
@@ -171,4 +239,13 @@ def _read_loose_step(folder: Path, choice: str | None) -> Source:
     problem = problem or find_contradiction(staged)
     if problem:
         raise CheckpointError(f"{folder} cannot be pushed: {problem}.")
-    return Source([staged], staged.save.prefix, True, None)
+    return Source([staged], staged.save.prefix, True, _staged_config(folder))
+
+
+def _staged_config(step_folder: Path) -> bytes | None:
+    """Returns the job's config from the stage that holds that folder, if one does."""
+    stage = Stage(step_folder.resolve().parent.parent, Disk())
+    for path in (stage.side / f"{OPERATIVE_CONFIG}@whole", stage.folder / OPERATIVE_CONFIG):
+        if stage.steps.is_dir() and path.is_file() and path.stat().st_size <= _MAX_CONFIG_BYTES:
+            return path.read_bytes()
+    return None

@@ -115,12 +115,9 @@ def _read_lines(reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
 
 def _evaluate(reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
     model_dir = call["self"]._model_dir if "self" in call else call["model_dir"]
+    stem = _score_stem(call)
 
     def open_event_file(logdir: str, stock_file: Callable[[], Any]) -> ScoringEventWriter:
-        # Another split gives the same tags, and must not replace the validation's scores.
-        folder = os.path.basename(logdir.rstrip("/"))
-        stem = f"{folder}/" if "_eval" in folder and folder != "validation_eval" else ""
-
         def record(step: int, scores: dict[str, float]) -> None:
             named = {stem + tag: value for tag, value in scores.items()}
             reader.record_scores(model_dir, f"{names.DEFAULT_BASENAME}-{step}", named)
@@ -129,3 +126,11 @@ def _evaluate(reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
 
     with opening_event_files(open_event_file):
         return stock()
+
+
+def _score_stem(call: dict[str, Any]) -> str:
+    """Returns what sets another split's scores apart, which have the validation's tags."""
+    split = call.get("dataset_split") or call.get("split", "validation")
+    suffix = call.get("eval_dir_suffix")
+    name = f"{split}_eval" if suffix is None else f"{split}_eval_{suffix}"
+    return "" if name == "validation_eval" else f"{name}/"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any, Callable
 
 from tfckpt_hooks.errors import RetriesExhausted, StoreError, TransientError
@@ -16,6 +17,7 @@ def attempt_at(
     """`run`, but until its session `has_begun` an error that may pass is a `TransientError`."""
     bad_reads = BadReads()
     sources: set[str] = set()
+    held = contextlib.ExitStack()
 
     def find(path: str, stock: Callable[[], Any]) -> Any:
         if has_begun() or not path.startswith("gs://"):
@@ -26,15 +28,18 @@ def attempt_at(
             raise
         except StoreError:  # TensorFlow may see what we do not.
             return stock()
-        sources.update(filter(None, [source]))
+        if source and source not in sources:
+            sources.add(source)
+            held.enter_context(reader.reading(source))
         return source or stock()
 
     def is_missed(error: Exception) -> bool:
         return is_unseen(error) and any(s in str(error) and reader.has(s) for s in sources)
 
     def attempt() -> Any:
+        sources.clear()
         try:
-            with finding_checkpoints(find):
+            with held, finding_checkpoints(find):
                 return run()
         except Exception as error:
             if has_begun() or not (may_pass(error) or bad_reads.excuse(error) or is_missed(error)):

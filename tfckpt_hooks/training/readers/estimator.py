@@ -22,12 +22,13 @@ def evaluate(reader: PatientReader, call: dict[str, Any], stock: Callable[[], An
     model_dir = os.fspath(call["self"].model_dir)
     with _restoring(reader, call) as patiently, opening_event_files(patient_event_files(reader)):
         results = patiently(stock)
-    folder, prefix = names.split_path(os.fsdecode(call["checkpoint_path"] or ""))
-    if folder_within(parse_location(model_dir), folder) == "":
-        stem = f"{call['name']}/" if call["name"] else ""
-        scalars = ((key, value) for key, value in results.items() if key != "global_step")
-        scores = {stem + key: float(v) for key, v in scalars if isinstance(v, numbers.Real)}
-        reader.record_scores(model_dir, prefix, scores)
+        # While it is still held, since its score may be what keeps it.
+        folder, prefix = names.split_path(os.fsdecode(call["checkpoint_path"] or ""))
+        if folder_within(parse_location(model_dir), folder) == "":
+            stem = f"{call['name']}/" if call["name"] else ""
+            scalars = ((key, value) for key, value in results.items() if key != "global_step")
+            scores = {stem + key: float(v) for key, v in scalars if isinstance(v, numbers.Real)}
+            reader.record_scores(model_dir, prefix, scores)
     return results
 
 
@@ -45,7 +46,9 @@ def predict(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any
 def export(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any]) -> Any:
     """From a download, since any op that we added would be exported too."""
     path = os.fsdecode(call["checkpoint_path"] or reader.latest(call["self"].model_dir) or "")
-    with reader.local_copy(path, is_checkpoint=True) as call["checkpoint_path"]:
+    with reader.reading(path), reader.local_copy(path, is_checkpoint=True) as call[
+        "checkpoint_path"
+    ]:
         return stock()
 
 
@@ -64,7 +67,7 @@ def _restoring(
     path = call["checkpoint_path"] = call["checkpoint_path"] or reader.latest(model_dir)
     path = os.fsdecode(path or "")
     folder = names.split_path(path)[0] if path.startswith("gs://") else model_dir
-    with reader.connected(folder) as connection:
+    with reader.reading(path), reader.connected(folder) as connection:
         restorer = ParallelRestore(connection, reader.rate)
         maker = SessionMaker(
             restorer.prepare, lambda create: start_reader(connection, path, restorer, create)

@@ -12,13 +12,13 @@ import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, SettingError, StoreError
 from tfckpt_hooks.events import EventLog, logger, make_visible
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.follow import follow
-from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.diagnosis import repair_command
+from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
@@ -35,8 +35,9 @@ if TYPE_CHECKING:
     from tfckpt_hooks.training.job import TrainingJob
 
 
-class _UnusableState(CheckpointError):
-    pass
+_LOOKS = 3
+# Of the checkpoints that this process has read. T5 reads and scores through different readers.
+_index_crcs: dict[tuple[Location, str], int | None] = {}
 
 
 class PatientReader:
@@ -63,10 +64,30 @@ class PatientReader:
             return job.latest()[0]
         with self.connected(folder) as connection:
             reader = _reader(connection)
-            # A job may commit or delete between two of these requests.
-            return retry_at_once(
-                lambda: despite_races(lambda: _find_latest(reader)), (_UnusableState,)
-            )
+            for _ in range(_LOOKS):  # A job may commit or delete between two of these requests.
+                path, problem = despite_races(lambda: _find_latest(reader))
+                if problem is None:
+                    return path
+        raise CheckpointError(
+            f"The state file of {reader.url('')} {problem}. Pass a checkpoint_path, or run: "
+            f"{repair_command(reader.url(''))}"
+        )
+
+    @contextlib.contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Keeps that checkpoint from deletion, and notes its weights for `record_scores`."""
+        folder, prefix = names.split_path(path)
+        with contextlib.ExitStack() as held:
+            try:
+                connection = held.enter_context(self.connected(folder))
+                held.enter_context(holding(connection, [prefix]))
+                index = connection.store.stat(f"{prefix}.{names.INDEX}")
+                _index_crcs[connection.location, prefix] = index.crc if index else None
+            except RetriesExhausted:
+                raise
+            except (SettingError, StoreError):  # TensorFlow may read where we cannot.
+                pass
+            yield
 
     def has(self, path: str) -> bool:
         """Whether `path` is a checkpoint with all its files."""
@@ -80,8 +101,7 @@ class PatientReader:
     def whole(self, folder: str) -> list[str]:
         """The names of the checkpoints that have all their files."""
         with self.connected(folder) as connection:
-            found = _reader(connection).checkpoints(names.DEFAULT_BASENAME)
-            return [checkpoint.prefix for checkpoint in found if checkpoint.has_all_files]
+            return [one.prefix for one in _reader(connection).whole(names.DEFAULT_BASENAME)]
 
     def follow(self, folder: str) -> Iterator[str]:
         """As `tf.train.checkpoints_iterator`, but it skips none that awaits its score."""
@@ -119,8 +139,12 @@ class PatientReader:
             with self.connected(folder) as connection:
                 reader = _reader(connection)
                 checkpoint = reader.find(prefix)
-                if checkpoint and checkpoint.index_file and scores:
-                    add_scores(connection.store, reader, checkpoint, scores)
+                if not (checkpoint and checkpoint.index_file and scores):
+                    return
+                crc = reader.crc_of(checkpoint.index_file)
+                if _index_crcs.get((connection.location, prefix), crc) != crc:
+                    raise CheckpointError("it has been saved anew since it was read.")
+                add_scores(connection.store, reader, checkpoint, scores)
         except CheckpointError as error:
             logger.warning("The scores of %s are not recorded: %s", prefix, error)
 
@@ -129,21 +153,17 @@ def _reader(connection: Connection) -> RunReader:
     return RunReader(connection.store, connection.open_folder, integrity.SIZES)
 
 
-def _find_latest(reader: RunReader) -> str | None:
-    stored, folder = reader.read_state(), reader.url("")
+def _find_latest(reader: RunReader) -> tuple[str | None, str | None]:
+    """Returns the latest checkpoint's path, or else what is wrong with the state file."""
+    stored = reader.read_state()
     if stored.state:
         named = reader.locate(stored.state.latest)
         if named.verdict.may_load:
-            return named.path
-        problem = f"names {stored.state.latest}, and {named.verdict.objection}"
-    elif stored.info or any(c.index_file for c in reader.checkpoints(names.DEFAULT_BASENAME)):
-        problem = f"cannot be used, as {stored.problem}"
-    else:
-        return None
-    raise _UnusableState(
-        f"The state file of {folder} {problem}. Pass a checkpoint_path, or run: "
-        f"{repair_command(folder)}"
-    )
+            return named.path, None
+        return None, f"names {stored.state.latest}, and {named.verdict.objection}"
+    if stored.info or any(c.index_file for c in reader.checkpoints(names.DEFAULT_BASENAME)):
+        return None, f"cannot be used, as {stored.problem}"
+    return None, None
 
 
 def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Path) -> bool:

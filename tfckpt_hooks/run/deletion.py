@@ -1,0 +1,38 @@
+"""What goes when a checkpoint is deleted, by a job or by `prune`, and what still prevents that."""
+
+from __future__ import annotations
+
+import functools
+from typing import Callable, Iterable, Sequence
+
+from tfckpt_hooks.formats import names
+from tfckpt_hooks.run.holds import HoldWatch
+from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.runtime.threads import ThreadPool
+from tfckpt_hooks.storage.store import ObjectInfo
+
+
+def find_deletable(
+    reader: RunReader,
+    pool: ThreadPool,
+    holds: HoldWatch,
+    prefixes: Sequence[str],
+    input_states: Callable[[int], Iterable[str]],
+) -> dict[str, list[ObjectInfo]]:
+    """Returns the objects of each checkpoint that no pin, reader or bucket policy protects.
+
+    They include its scores, dead readers' holds, and the `input_states` of its step.
+    """
+
+    def objects_of(prefix: str) -> list[ObjectInfo]:
+        stems = (prefix, *input_states(names.step_of(prefix)))
+        files = [info for stem in stems for info in reader.files_of(stem).values()]
+        return [*files, *reader.objects(f"{names.METRICS}{prefix}@")]
+
+    listings = pool.run_all(functools.partial(objects_of, prefix) for prefix in prefixes)
+    pins, in_use = reader.pins(), holds.look()  # Last, so that they are as fresh as can be.
+    return {
+        prefix: [*objects, *holds.on(prefix)]
+        for prefix, objects in zip(prefixes, listings)
+        if not (prefix in pins or prefix in in_use or any(info.held for info in objects))
+    }
