@@ -51,6 +51,10 @@ def test_a_command_stops_a_live_job_only_when_told_to(tfckpt, source, folder, co
     assert "--stop-job" in status["last_error"]
 
 
+def test_a_plan_for_a_repair_tells_of_the_job(tfckpt, folder):
+    assert "also needs --stop-job" in tfckpt("repair", with_a_job(folder), "--step=20").err
+
+
 def test_a_program_must_say_so_too(source, bucket):
     with open_run(source.add_run(10).url) as origin, open_run(with_a_job(bucket).url) as run:
         for act in [

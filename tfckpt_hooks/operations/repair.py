@@ -39,11 +39,17 @@ class Repair:
     _choice: str | None
 
     def plan(self, progress: OnProgress) -> RepairPlan:
+        plan, guard = self._plan(progress), JobGuard(self._connection, self._stage)
+        live = guard.describe_live_job() if plan.actions and not plan.obstacle else None
+        obstacle = f"{live} This would stop it, so it also needs --stop-job."
+        return dataclasses.replace(plan, obstacle=obstacle) if live else plan
+
+    def _plan(self, progress: OnProgress) -> RepairPlan:
         # A running job may replace or delete a checkpoint between the listing and its check.
         return self._describe(despite_races(lambda: self._examine(progress)), self._staged_steps())
 
     def _apply(self, progress: OnProgress, stop_job: bool) -> RepairPlan:
-        plan = self.plan(progress)  # The one that the caller holds may be old.
+        plan = self._plan(progress)  # The one that the caller holds may be old.
         if plan.obstacle:
             raise CheckpointError(plan.obstacle)
         if not plan.actions:

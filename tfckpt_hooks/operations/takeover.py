@@ -38,7 +38,7 @@ class JobGuard:
         """
         clock, where = self._connection.clock, self._connection.location
         if self._stage and self._stage.is_in_use():
-            return f"A job on this machine is saving to {where}."
+            return f"A job on this machine is saving to this run ({where})."
         job = self._running_job()
         if job and wait and _is_in_doubt(job):
             left = format_seconds(round(records.OVERDUE_SECONDS - job.age))
@@ -49,7 +49,7 @@ class JobGuard:
         if job is None:
             return None
         ago = format_seconds(round(job.age))
-        return f"A job on {job.beat.host} is saving to {where}, and was heard from {ago} ago."
+        return f"A job on {job.beat.host} is saving to this run ({where}), as of {ago} ago."
 
     def before_locking(self, stage: Stage) -> None:
         """Notes whether the stage's job is dead, which its lock no longer tells once we hold it."""
