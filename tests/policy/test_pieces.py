@@ -33,8 +33,15 @@ def test_a_large_variable_keeps_every_connection_busy_within_a_bounded_spool(tot
     tensors = [(total // 4, 4)]
     each = sizes(tensors, cut_into_pieces(tensors, connections))
     assert len(each) % connections == 0
-    assert max(each) - min(each) < MIB
-    assert max(each) * connections < 400 * MIB
+    spooled, sent, turns = [0] * connections, [0] * connections, []
+    for size in each:  # Whichever connection is free first takes the next.
+        free = sent.index(min(sent))
+        turns.append(sent[free])
+        spooled[free], sent[free] = size, sent[free] + size
+        assert sum(spooled) < 400 * MIB
+    assert max(sent) - min(sent) < MIB
+    later = turns[connections:]
+    assert all(b - a > max(each) / connections / 3 for a, b in zip(later, later[1:]))
 
 
 def test_a_small_shard_is_one_piece():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
@@ -12,8 +13,9 @@ Extent = Tuple[int, int]
 
 _MIN_PIECE_BYTES = 16 * MIB  # Each costs TensorFlow's client a dozen requests.
 # That client copies a piece to the host's temporary folder first, through buffers that glibc is
-# slow to reuse. So the host may hold twice this.
-_SPOOLED_BYTES = 384 * MIB
+# slow to reuse. So the host may hold twice this, and a little more.
+_SPOOLED_BYTES = 344 * MIB
+_STAGGER = 0.3  # How far a connection's first and last piece may be from the usual size.
 _ALIGNMENT = 64  # TensorFlow slices without copying only at such multiples.
 
 
@@ -24,12 +26,20 @@ class Span(NamedTuple):
 
 
 def cut_into_pieces(tensors: Sequence[Extent], connections: int) -> list[list[Span]]:
-    """Pieces for a host to write, so many that all its connections finish together."""
+    """Pieces for a host to write, so that its connections pause in turn and finish together.
+
+    A connection stands idle while its next piece is spooled. With equal pieces all would spool at
+    once, and wait for each other's share of the host's cores and disk.
+    """
     total = sum(elements * size for elements, size in tensors)
-    count = math.ceil(total / _SPOOLED_BYTES) * connections
-    if total <= _SPOOLED_BYTES:
-        count = max(1, min(count, total // _MIN_PIECE_BYTES))
-    return list(cut(tensors, max(1, math.ceil(total / count))))
+    rounds = math.ceil(total / _SPOOLED_BYTES)
+    if rounds > 1:
+        leads = [_STAGGER * ((2 * n + 1) / connections - 1) for n in range(connections)]
+        middle = [1.0] * connections * (rounds - 2)
+        shares = [*(1 + lead for lead in leads), *middle, *(1 - lead for lead in leads)]
+    else:
+        shares = [1.0] * max(1, min(connections, total // _MIN_PIECE_BYTES))
+    return list(cut(tensors, *(max(1, math.ceil(total * s / len(shares))) for s in shares)))
 
 
 def connections_used(total: int, connections: int) -> int:
@@ -37,16 +47,20 @@ def connections_used(total: int, connections: int) -> int:
     return min(connections, len(cut_into_pieces([(total, 1)], connections)))
 
 
-def cut(tensors: Iterable[Extent], piece_bytes: int) -> Iterator[list[Span]]:
-    """Names every tensor at least once, in order. Only the last piece is smaller than asked."""
+def cut(tensors: Iterable[Extent], *piece_bytes: int) -> Iterator[list[Span]]:
+    """Names every tensor at least once, in order. Only the last piece is smaller than asked.
+
+    The last of `piece_bytes` holds for all further pieces.
+    """
     piece: list[Span] = []
-    room = piece_bytes
+    sizes = itertools.chain(piece_bytes, itertools.repeat(piece_bytes[-1]))
+    room = next(sizes)
     for position, (elements, size) in enumerate(tensors):
         start = 0
         while True:
             if room <= 0 and elements * size:
                 yield piece
-                piece, room = [], piece_bytes
+                piece, room = [], next(sizes)
             fitting = math.ceil(room / size / _ALIGNMENT) * _ALIGNMENT if size else elements
             length = min(elements - start, max(fitting, 0))
             piece.append(Span(position, start, length))
