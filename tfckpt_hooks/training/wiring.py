@@ -72,9 +72,7 @@ def install(
         event_writer, meta_graph = event_files.writer_for(loop.save_dir), None
         if settings.save_graph and loop.saves_graph:
             # Before our ops are added, so that the stored graph is the stock one.
-            meta_graph = summaries.stage_graph(
-                stock_saver.export_meta_graph(), sender, event_writer
-            )
+            meta_graph = summaries.stage_graph(stock_saver, sender, event_writer)
 
         inputs = [h for h in InputHook.among(loop.hooks) if folder_within(location, h.folder) == ""]
         saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)

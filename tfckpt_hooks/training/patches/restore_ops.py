@@ -16,6 +16,7 @@ from tensorflow.python.training import saver as saver_module
 
 from tfckpt_hooks.training.patches import overriding
 from tfckpt_hooks.training.patches.masters import reach
+from tfckpt_hooks.training.patches.quick_ops import add_op
 
 # Given a session, it brings the values there and yields the feeds that make the graph use them.
 Loader = Callable[[Any], ContextManager["dict[Any, Any]"]]
@@ -70,7 +71,7 @@ def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
         op._add_control_input(unless)
     for read, value in zip(reads, values):
         users = read.tensor.consumers()
-        either = tf.raw_ops.Merge(inputs=[read.tensor, value])[0]
+        either = add_op("Merge", [read.tensor, value])
         for user in users:
             for position, tensor in enumerate(user.inputs):
                 if tensor is read.tensor:

@@ -17,6 +17,7 @@ from tfckpt_hooks.publish.side_files import SideFileSender
 from tfckpt_hooks.storage.location import Location, folder_within
 from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.gin import without_our_settings
+from tfckpt_hooks.training.patches.graph_export import export_graph
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.summaries.event_files import (
     EventFiles,
@@ -67,12 +68,12 @@ def staging_side_files(
         yield
 
 
-def stage_graph(meta_graph: Any, sender: SideFileSender, events: StagedEventWriter) -> bytes:
+def stage_graph(saver: Any, sender: SideFileSender, events: StagedEventWriter) -> bytes:
     """Returns the bytes of every checkpoint's `.meta`."""
-    serialized: bytes = meta_graph.SerializeToString()
-    events.add_graph(meta_graph, serialized)
-    sender.put(names.GRAPH, str(meta_graph.graph_def).encode())
-    return serialized
+    graph = export_graph(saver)
+    events.add_graph(graph.graph_def, graph.meta_graph)
+    sender.put(names.GRAPH, graph.text)
+    return graph.meta_graph
 
 
 def seed_file_writer_cache(logdir: str) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.training.patches.quick_ops import add_op
 
 _ROW = 1024  # The unit of a write.
 _LARGE = 16 * MIB  # Smaller tensors share a buffer, and are copied out of it.
@@ -74,7 +75,6 @@ class Buffers:
             self._targets.append(write.op)
             values: dict[int, Any] = {}
             copied: list[Any] = []
-            # Python takes a millisecond to add an op, and a model has thousands of tensors.
             packed, sizes = _pack(forms), functools.lru_cache(None)(_sizes)
             numbers = _sizes(*range(len(packed)))
             new_keys, keys = (tf.unstack(k + numbers, len(packed)) for k in (first_key, ticket))
@@ -149,8 +149,9 @@ def _unpack(buffer: Any, forms: list[Form], sizes: Callable[..., Any]) -> list[A
         cuts = tf.split(tf.reshape(buffer, sizes(-1)), sizes(*lengths), num=len(lengths))
     for form, raw in zip(forms, cuts[::2]):
         if len(forms) > 1:  # Or one frozen variable would keep the whole buffer in memory.
-            raw = tf.raw_ops.DeepCopy(x=raw)
+            raw = add_op("DeepCopy", raw)
         width = [form.dtype.size] if form.dtype.size > 1 else []
-        raw = tf.raw_ops.Reshape(tensor=raw, shape=sizes(*form.shape, *width))
-        values.append((tf.cast if form.dtype == tf.bool else tf.bitcast)(raw, form.dtype))
+        raw = add_op("Reshape", raw, sizes(*form.shape, *width))
+        is_bool = form.dtype == tf.bool
+        values.append(tf.cast(raw, tf.bool) if is_bool else add_op("Bitcast", raw, type=form.dtype))
     return values

@@ -17,6 +17,7 @@ from tfckpt_hooks.policy.pieces import Span, cut
 from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
+from tfckpt_hooks.training.patches.quick_ops import add_op
 from tfckpt_hooks.training.routes.base import Route, write_shards
 from tfckpt_hooks.training.snapshot.plan import Shard
 from tfckpt_hooks.training.snapshot.snapshot import Measure, Snapshot
@@ -41,8 +42,8 @@ class Fetcher:
             shard.items, shard.sources, bounds[::2], bounds[1::2]
         ):
             with shard.beside(item):
-                values = tf.raw_ops.Reshape(tensor=source, shape=flat)
-                by_dtype[item.dtype.name].append(tf.slice(values, start, count))
+                values = add_op("Reshape", source, flat)
+                by_dtype[item.dtype.name].append(add_op("Slice", values, start, count))
         self._dtypes = list(by_dtype)
         with tf.device(shard.host):
             for slices in by_dtype.values():

@@ -6,15 +6,22 @@ It reads the snapshot, through the switchboard, so it costs neither a pause nor 
 from __future__ import annotations
 
 import collections
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.patches.masters import variable_read_by
-from tfckpt_hooks.training.snapshot.plan import Shard
+from tfckpt_hooks.training.patches.quick_ops import add_op
+from tfckpt_hooks.training.snapshot.plan import Saved, Shard
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard, call_patiently
+
+
+class _Weight(NamedTuple):
+    shard: Shard
+    item: Saved
+    source: Any
 
 
 class FiniteCheck:
@@ -25,12 +32,11 @@ class FiniteCheck:
 
     def __init__(self, shards: list[Shard], board: Switchboard) -> None:
         trainable = {variable.name.partition(":")[0] for variable in tf.trainable_variables()}
-        self._weights = [
-            (shard, item, source)
-            for shard in shards
-            for item, source in zip(shard.items, shard.sources)
-            if item.dtype.is_floating and variable_read_by(item.tensor).name in trainable
-        ]
+        self._weights: dict[tuple[int, Any], list[_Weight]] = collections.defaultdict(list)
+        for shard in shards:
+            for item, source in zip(shard.items, shard.sources):
+                if item.dtype.is_floating and variable_read_by(item.tensor).name in trainable:
+                    self._weights[shard.number, item.dtype].append(_Weight(shard, item, source))
         if self._weights:
             self._quick = self._add_line(board, times_zero=False)
             self._exact = self._add_line(board, times_zero=True)
@@ -42,24 +48,34 @@ class FiniteCheck:
 
     def _call(self, line: Line, snapshot: Snapshot) -> frozenset[str]:
         (sums,) = call_patiently(line, snapshot, (), "a host")
-        return frozenset(w[1].name for w, good in zip(self._weights, np.isfinite(sums)) if not good)
+        names = (weight.item.name for alike in self._weights.values() for weight in alike)
+        return frozenset(name for name, good in zip(names, np.isfinite(sums)) if not good)
 
     def _add_line(self, board: Switchboard, times_zero: bool) -> Line:
         line = board.add_line("/device:CPU:0")
-        sums: dict[str, list[Any]] = collections.defaultdict(list)
-        zeros: dict[tuple[str, Any], Any] = {}
-        for shard, item, source in self._weights:
-            with shard.beside(item), tf.control_dependencies([line.numbers]):
-                if times_zero:
-                    if (shard.host, item.dtype) not in zeros:
-                        # A call has no numbers. The optimiser would drop a constant's product.
-                        zeros[shard.host, item.dtype] = tf.cast(tf.size(line.numbers), item.dtype)
-                    source = source * zeros[shard.host, item.dtype]
-                sums[shard.host].append(tf.cast(tf.reduce_sum(source), tf.float32))
-        stacks = []
-        for host, own in sums.items():
-            with tf.device(host):
-                stacks.append(tf.stack(own))
+        sums = [_add_sums(alike, line, times_zero) for alike in self._weights.values()]
         with tf.device("/device:CPU:0"):
-            line.add_output(tf.concat(stacks, 0))
+            line.add_output(tf.concat(sums, 0))
         return line
+
+
+def _add_sums(weights: list[_Weight], line: Line, times_zero: bool) -> Any:
+    """Returns a vector with the sum of each. They are of one shard, and have one dtype."""
+    host, sums = weights[0].shard.host, []
+    with tf.device(host), tf.control_dependencies([line.numbers]):
+        # A call has no numbers. The optimiser would drop a constant's product.
+        zero = tf.cast(tf.size(line.numbers), weights[0].item.dtype)
+        ranks = {weight.source.shape.rank for weight in weights} - {None}
+        axes = {rank: tf.constant(np.arange(rank), tf.int32) for rank in sorted(ranks)}
+    for shard, item, source in weights:
+        with shard.beside(item):
+            rank = source.shape.rank
+            if rank is None:
+                with tf.control_dependencies([line.numbers]):
+                    every_axis = tf.range(tf.rank(source))
+            else:
+                every_axis = axes[rank]
+            values = add_op("Mul", source, zero) if times_zero else source
+            sums.append(add_op("Sum", values, every_axis))
+    with tf.device(host):
+        return tf.cast(add_op("Pack", sums), tf.float32)

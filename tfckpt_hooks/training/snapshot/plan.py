@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.policy.units import GIB, MIB
+from tfckpt_hooks.training.patches.quick_ops import add_op
 from tfckpt_hooks.training.snapshot.snapshot import Measure
 
 _MIN_STAGED_SHARD_BYTES = 32 * MIB
@@ -183,9 +184,9 @@ def _copy_of(item: Saved) -> tuple[Any, Any]:
     value = tf.bitcast(item.tensor, signed) if signed else item.tensor
     # Not a resource variable: assigning to one shares the buffer, and leaves the
     # next training step to copy it into fresh, unmapped memory.
-    shape = item.tensor.shape if item.has_fixed_size else tf.TensorShape(None)
-    copy = tf.raw_ops.VariableV2(shape=shape, dtype=signed or item.dtype, name="copy")
-    assigned = tf.raw_ops.Assign(ref=copy, value=value, validate_shape=False)
+    shape = tuple(item.tensor.shape.as_list()) if item.has_fixed_size else None
+    copy = add_op("VariableV2", shape=shape, dtype=signed or item.dtype)
+    assigned = add_op("Assign", copy, value, validate_shape=False)
     return tf.bitcast(copy, item.dtype) if signed else copy, assigned
 
 

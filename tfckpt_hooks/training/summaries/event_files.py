@@ -67,9 +67,9 @@ class StagedEventWriter(NullEventWriter):
     def flush(self) -> None:
         self._flush(self._name)
 
-    def add_graph(self, meta_graph: Any, serialized: bytes) -> None:
-        graph = tf.Event(wall_time=time.time(), graph_def=meta_graph.graph_def.SerializeToString())
-        meta = tf.Event(wall_time=time.time(), meta_graph_def=serialized)
+    def add_graph(self, graph_def: bytes, meta_graph: bytes) -> None:
+        graph = tf.Event(wall_time=time.time(), graph_def=graph_def)
+        meta = tf.Event(wall_time=time.time(), meta_graph_def=meta_graph)
         self._append(self._graph_name, _header() + _record(graph) + _record(meta))
 
     def add_status(self, status: CheckpointStatus, step: int) -> None:
