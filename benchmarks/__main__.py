@@ -19,6 +19,7 @@ from benchmarks.sections import (
     pod,
     pull,
     resend,
+    restart,
     restore,
     scale,
     soak,
@@ -34,6 +35,7 @@ SECTIONS = {
     "pod": pod.run,
     "graph": graph.run,
     "pull": pull.run,
+    "restart": restart.run,
     "restore": restore.run,
     "soak": soak.run,
 }
@@ -61,7 +63,11 @@ def _parse() -> argparse.Namespace:
     )
     add("--quick", action="store_true", help="tiny sizes, to check the harness")
     for flag, section, known in [
-        ("--only", "compare, first-save, restore and soak", [*compare.CONTENDERS, *compare.LIMITS]),
+        (
+            "--only",
+            "compare, connections, first-save, restart, restore and soak",
+            [*compare.CONTENDERS, *compare.LIMITS],
+        ),
         ("--conditions", "compare", compare.CONDITIONS),
         ("--parts", "host, pod and restore", [*host.PARTS, *pod.PARTS, *restore.PARTS]),
     ]:
@@ -70,7 +76,7 @@ def _parse() -> argparse.Namespace:
     add("--ref-variables", action="store_true", help="in place of resource variables")
     add("--ops", type=int, default=10**6, help="in the graph of pod's first-save")
     add("--minutes", type=float, default=8, help="of each contender's soak")
-    add("--repeats", type=int, help="for upload (15), pull (5), restore (3) and graph (1)")
+    add("--repeats", type=int, help="for upload (15), pull (5), restore (3), restart and graph (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()
 

@@ -68,6 +68,7 @@ def _figures(save: Row, stored_bytes: int | None) -> Row:
         "blocked": save["spans"]["paused"][1] - save["spans"]["paused"][0],
         "mesh_copy": save["mesh_copy"],
         "committed": save["committed"],
+        "last_byte": save["last_byte"],
         "requests": save["requests"],
         "sent_over_stored": ratio(save["sent_bytes"], stored_bytes),
     }

@@ -16,7 +16,6 @@ from benchmarks.job import Job
 from tests.training.pod.model import batches, estimator_on
 from tfckpt_hooks import StagedCheckpointListener, attach
 from tfckpt_hooks.policy.units import MIB
-from tfckpt_hooks.training.patches import summaries
 
 _SMALL = 1024  # Elements, as in T5's layer norms and Adafactor's slots.
 
@@ -32,11 +31,6 @@ def run(emulator: Any, work: Path, job: Job, small: int) -> Row:
     devices, row = cluster.devices if cluster else [""], {}
     processes = ["self", *map(cluster.pid, range(min(job.workers, 4)))] if cluster else ["self"]
     checks = []
-    # Stock makes the same files just after its session starts, and we just before.
-    graph_files = [
-        probes.time_calls(tf.train.Saver, "export_meta_graph"),
-        probes.time_calls(summaries, "stage_graph"),
-    ]
 
     def model_fn(features: Any, labels: Any, mode: str, params: Any) -> Any:
         for number in range(job.variables * (1 + small)):
@@ -56,8 +50,7 @@ def run(emulator: Any, work: Path, job: Job, small: int) -> Row:
 
     def create_session(creator: Any) -> Any:
         session = stock_create(creator)
-        row["graph_files"] = sum(map(sum, graph_files))
-        row["seconds"] = time.monotonic() - row.pop("started") - row["graph_files"]
+        row["seconds"] = time.monotonic() - row.pop("started")
         client, *hosts = (
             probes.peak_memory(p) - before for p, before in row.pop("resident").items()
         )

@@ -37,7 +37,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
         if job.mesh:
             lowering, step = _build_mesh(job, params["context"])
         else:
-            step = _build_plain(job, cluster.devices)
+            step = build_plain(job, cluster.devices)
         with mtf.utils.outside_all_rewrites():
             for number in range(job.idle_ops):
                 tf.no_op(f"idle{number}")
@@ -90,7 +90,7 @@ def run(emulator: Any, work: Path, job: Job) -> Row:
     return {"error": "training ended"}
 
 
-def _build_plain(job: Job, devices: list[str]) -> Any:
+def build_plain(job: Job, devices: list[str]) -> Any:
     updates = []
     for first, device in enumerate(devices):
         with tf.device(device):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from pathlib import Path
 from typing import Any, Callable
@@ -27,6 +28,7 @@ CONTENDERS = {
 # Lets clean-up finish, and the state file's one change a second come round again.
 _SETTLE_SECONDS = 1.0
 _WORKER_PROCESSES = 4
+_UNMERGED = re.compile(rf"{FOLDER}/.+/.+\.data-")
 
 
 def run(emulator: Any, work: Path, job: Job) -> Row:
@@ -134,6 +136,8 @@ def _save(
     commits = [r.time for r in changes if r.name == f"{FOLDER}/checkpoint" and r.status == 200]
     # Event files go up at times of their own.
     uploads = [r.time for r in changes if "tfevents" not in r.name]
+    # TensorFlow renames a data file as soon as it is up, and until the merge it is in a subfolder.
+    renames = [r.time for r in changes if r.operation == "copy" and _UNMERGED.match(r.name)]
     if uploads:
         spans["uploading"] = uploads[0], (commits or uploads)[-1]
     return {
@@ -142,6 +146,7 @@ def _save(
         "resident_before": resident,
         "mesh_copy": contender.mesh_copies[-1],
         "committed": commits[-1] - zero if commits else None,
+        "last_byte": renames[-1] - zero if renames else None,
         "requests": len(requests),
         "refused": sum(r.status in (429, 503) for r in requests),
         "sent_bytes": sum(r.bytes_in for r in requests),

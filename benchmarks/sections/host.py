@@ -96,6 +96,39 @@ def _remote(bench: Bench) -> Row:
     return {"rows": table.rows, "targets": targets.rows}
 
 
+def _connections(bench: Bench) -> Row:
+    size, connections = bench.pick(GIB, 16 * MIB), RateLimit().connections_per_host
+    limit = size / connections / SPEED
+    table = Table(
+        f"{size // MIB} MiB on one remote worker, by route direct. The time runs from the start of "
+        f"the pause. The limit is what {connections} connections of {SPEED / 1e6:g} MB/s need.",
+        model="",
+        contender="",
+        save_count="saves",
+        last_byte="until the last byte is up, s",
+        over_limit="over the limit",
+        committed="to committed, s",
+        restores="restores",
+    )
+    table.add({"contender": "limit", "last_byte": limit})
+    targets = {}
+    for contender in bench.options.only or ("ours", "stock"):
+        models = list(_models(size).items())
+        # Stock has one connection, whatever the model.
+        for model, job in models if contender == "ours" else models[:1]:
+            saves = bench.pick(3, 1) if contender == "ours" else 1
+            row = measure(bench, dataclasses.replace(job, contender=contender, saves=saves))
+            row = table.add(
+                {"model": model, "over_limit": ratio(row.get("last_byte"), limit), **row}
+            )
+            if contender == "ours":
+                targets[f"{model}: last byte / limit"] = row["over_limit"]
+    verdicts = Targets()
+    for name, measured in targets.items():
+        verdicts.check(name, measured, "<=", 1.3)
+    return {"rows": table.rows, "targets": verdicts.rows}
+
+
 def _routes(bench: Bench) -> Row:
     table = Table(
         "Step to committed by each route. Four workers have slower connections, or the cores of "
@@ -165,4 +198,11 @@ def _finite(bench: Bench) -> Row:
     return {"rows": table.rows, "targets": targets.rows}
 
 
-PARTS = {"remote": _remote, "finite": _finite, "memory": _memory, "routes": _routes, "busy": _busy}
+PARTS = {
+    "remote": _remote,
+    "connections": _connections,
+    "finite": _finite,
+    "memory": _memory,
+    "routes": _routes,
+    "busy": _busy,
+}

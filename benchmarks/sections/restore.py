@@ -22,7 +22,7 @@ _CASES = {
     "worker-single": (Job(GIB, 1, workers=1), 0, 4),
     "errors": (Job(GIB, 64, faults=_STORM), 0, 6),
     "worker-errors": (Job(GIB, 64, workers=1, faults=_STORM), 0, 6),
-    "small-tensors": (Job(GIB, 256, workers=8), 4, None),
+    "small-tensors": (Job(GIB, 256, workers=8), 4, 1),
     "local-5gib": (Job(5 * GIB, 320), 0, None),
     "worker-5gib": (Job(5 * GIB, 320, workers=1), 0, None),
 }
@@ -32,14 +32,13 @@ PARTS = list(_CASES)
 def run(bench: Bench) -> Row:
     table = Table(
         f"{SPEED / 1e6:g} MB/s a connection; workers are on the TPU branch. The time runs from the "
-        "built graph to the restored session, so ours holds recovery and set-up too, but not the "
+        "built graph to the restored session, so ours holds recovery and set-up too, and the "
         "graph's files, which stock makes later. Ours is the run of median time. Memory is the "
         "client's peak plus the worst worker's.",
         case="",
         contender="",
         seconds="seconds",
         range="its range",
-        graph_files="graph's files, s",
         read_over_stored="read / stored",
         beyond_variables_mib="memory beyond the variables, MiB",
         graph_passes="graph passes",
