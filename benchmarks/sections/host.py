@@ -117,7 +117,8 @@ def _connections(bench: Bench) -> Row:
         # Stock has one connection, whatever the model.
         for model, job in models if contender == "ours" else models[:1]:
             saves = bench.pick(3, 1) if contender == "ours" else 1
-            row = measure(bench, dataclasses.replace(job, contender=contender, saves=saves))
+            with bench.with_bucket_in_memory((saves + 1) * size):
+                row = measure(bench, dataclasses.replace(job, contender=contender, saves=saves))
             row = table.add(
                 {"model": model, "over_limit": ratio(row.get("last_byte"), limit), **row}
             )

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import textwrap
 from typing import Any, Callable, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
+from google.protobuf import text_format
 from tensorflow.python.client import pywrap_tf_session as c_api
 
 from tfckpt_hooks.formats.wire import bytes_field, read_fields
@@ -39,7 +39,7 @@ def export_graph(saver: Any) -> ExportedGraph:
     rest = meta_graph.graph_def
     rest.ClearField("node")
     graph_def = b"".join([*nodes.serialized, rest.SerializeToString()])
-    text = b"".join([*nodes.texts, str(rest).encode()])
+    text = b"".join([*nodes.texts, text_format.MessageToString(rest).encode()])
     meta_graph.ClearField("graph_def")
     serialized = meta_graph.SerializeToString() + bytes_field(_GRAPH, graph_def)
     return ExportedGraph(graph_def, serialized, text)
@@ -52,9 +52,9 @@ class _Nodes:
         self.serialized: list[bytes] = []
         self.texts: list[bytes] = []
         self._graph = graph
-        self._text_of, self._parts_of, self._shapes_entry = map(
-            functools.lru_cache(None), (_text_of, _parts_of, _shapes_entry)
-        )
+        self._text_of = functools.lru_cache(None)(_text_of)
+        self._parts_of = functools.lru_cache(None)(_parts_of)
+        self._shapes_entry = functools.lru_cache(None)(_shapes_entry)
 
     def take_from(self, graph_def: bytes) -> bytes:
         """Returns the graph with only the nodes that tell which ops and functions it uses."""
@@ -95,7 +95,10 @@ class _Nodes:
 
 
 def _text_of(tag: int, value: bytes) -> bytes:
-    return textwrap.indent(str(tf.NodeDef.FromString(bytes_field(tag, value))), "  ").encode()
+    text: str = text_format.MessageToString(
+        tf.NodeDef.FromString(bytes_field(tag, value)), indent=2
+    )
+    return text.encode()
 
 
 def _parts_of(attribute: bytes) -> dict[int, bytes]:

@@ -293,7 +293,7 @@ class DirectRound:
 
     def _batches(self, host: HostWriter, pieces: list[int]) -> Iterator[list[int]]:
         budget = _PACED_SECONDS * self._pacer.bytes_per_second
-        count = int(min(len(pieces), max(1, budget / max(1, host.size_of(0)))))
+        count = int(min(len(pieces), max(1, budget / max(1, *map(host.size_of, pieces)))))
         return (pieces[at : at + count] for at in range(0, len(pieces), count))
 
     def _wait_for_bytes(self, shard: Shard, size: int, attempt: int) -> None:
