@@ -25,8 +25,8 @@ def run(bench: Bench) -> Row:
 def _slow_disk(bench: Bench) -> Row:
     size = bench.pick(512, 16) * MIB
     table = Table(
-        f"{size // MIB} MiB on the TPU branch, {SPEED / 1e6:g} MB/s a connection. Each save follows "
-        "at once on the last commit. The limit is what the client's connections need.",
+        f"{size // MIB} MiB on the TPU branch, {SPEED / 1e6:g} MB/s a connection. Each save "
+        "follows at once on the last commit. The limit is what the client's connections need.",
         place="",
         contender="",
         sync="the stage's sync",
@@ -59,8 +59,8 @@ def _slow_disk(bench: Bench) -> Row:
 def _throughput(bench: Bench) -> Row:
     size, step_seconds = bench.pick(512, 16) * MIB, bench.pick(0.15, 0.01)
     table = Table(
-        f"{size // MIB} MiB with --tpu=local, loops of 100 steps of {step_seconds:g} s, and no regular "
-        "save. Ours cuts the loops, and takes spare snapshots.",
+        f"{size // MIB} MiB with --tpu=local, loops of 100 steps of {step_seconds:g} s, and no "
+        "regular save. Ours cuts the loops, and takes spare snapshots.",
         contender="",
         steps_per_second="steps a second",
     )

@@ -1,6 +1,7 @@
 """The TPU branch through outages, lost hosts and failing sessions."""
 
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,8 @@ from tests.training.support import OUTAGE, Listener, eventually, needs_short_ret
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.routes.direct import DirectRoute
+from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
+from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
 pytestmark = pytest.mark.tensorflow
 every_stack = pytest.mark.every_stack
@@ -37,6 +40,17 @@ def test_an_outage_costs_no_step_checkpoint_or_summary(tpu, bucket_dir, emulator
     assert model.summaries(bucket_dir) == [(n + 1, n) for n in range(4 * loop)]
     written = [r.name for r in emulator.requests() if r.client == "tensorflow" and r.bytes_in]
     assert [name for name in written if "/.tfckpt/parts/" not in name] == []
+
+
+def test_the_last_summaries_arrive_from_a_busy_host_whose_write_still_hangs(
+    tpu, bucket_dir, monkeypatch
+):
+    fetch_last = HostSummaries.fetch_last
+    monkeypatch.setattr(HostSummaries, "fetch_if_due", lambda *_: None)  # The host_call lags.
+    monkeypatch.setattr(HostSummaries, "fetch_last", lambda *a: (time.sleep(2), fetch_last(*a)))
+    monkeypatch.setattr(SnapshotSaver, "is_host_writing", True)
+    model.train(tpu(Listener(route="direct")), 4)
+    assert model.summaries(bucket_dir) == [(n + 1, n) for n in range(4)]
 
 
 def test_a_host_lost_and_back_costs_the_steps_since_the_last_save(tpu, cluster, bucket_dir):

@@ -84,19 +84,30 @@ def test_hung_writes_neither_stop_training_nor_cost_the_save_at_sigterm(
 
 
 def test_an_exit_in_mid_loop_names_the_steps_that_it_loses(start, bucket_dir):
-    job = start(loop=40, step_seconds=0.1, shutdown_grace=0.5)
+    job = start(loop=40, step_seconds=0.1, shutdown_grace=0.5, max_loop_time=None)
     job.wait_for("trained 40")
     job.wait_for("step 0 committed")
     eventually(lambda: job.log.count("Dequeue next") >= 2)
     assert job.stop(signal.SIGTERM) == 143
+    assert "exiting within 0.5 s. Steps 1 to 80 are at risk" in job.log
     assert "steps 1 to 80 are lost (the last 40 in a loop that had not ended)" in job.log
 
 
+@pytest.mark.parametrize("on_the_vm", [pytest.param(True, marks=pytest.mark.tpu_vm), False])
+def test_by_default_a_shutdown_saves_in_what_would_be_mid_loop(start, bucket_dir, on_the_vm):
+    place = {"addresses": [], "route": "auto"} if on_the_vm else {}
+    job = start(loop=10**5, step_seconds=0.1, **place)
+    job.wait_for("Enqueue next (16)")
+    job.process.send_signal(signal.SIGTERM)
+    assert job.stop(signal.SIGHUP) == 143
+    last = sum(map(int, re.findall(r"Enqueue next \((\d+)\)", job.log)))
+    model.assert_as_if_unbroken(bucket_dir, [0, last])
+
+
 @pytest.mark.full
-def test_with_max_loop_time_sigterm_saves_in_what_would_be_mid_loop(start, bucket_dir):
-    job = start(loop=1000, step_seconds=0.1, max_loop_time=1)
-    job.wait_for("trained")
-    eventually(lambda: len(job.trained) >= 4)
+def test_a_loop_that_outlasts_the_notice_has_the_one_before_committed(start, bucket_dir):
+    job = start(loop=200, step_seconds=0.1, shutdown_grace=12, max_loop_time=None)
+    job.wait_for("trained 200")
+    eventually(lambda: job.log.count("Dequeue next") >= 2)
     assert job.stop(signal.SIGTERM) == 143
-    assert job.trained[-1] < 1000
-    model.assert_as_if_unbroken(bucket_dir, [0, job.trained[-1]])
+    model.assert_as_if_unbroken(bucket_dir, [0, 200])

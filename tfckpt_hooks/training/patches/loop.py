@@ -94,8 +94,9 @@ class TrainingLoop:
 
     @property
     def save_seconds(self) -> float | None:
-        """The time between the hook's own saves, if it goes by the clock."""
-        return getattr(self.saver_hook._timer, "_every_secs", None)
+        """The time between the hook's own saves, if it goes by the clock and can keep to that."""
+        has_long_loops = named(self.hooks, "_TPUStopAtStepHook")
+        return None if has_long_loops else getattr(self.saver_hook._timer, "_every_secs", None)
 
     def copy_to_masters(self, session: Any) -> None:
         """Does what mesh's listeners do before a save, without their lines in the log."""
