@@ -17,13 +17,15 @@ import psutil
 from benchmarks.harness import MODEL_DIR, ROOT, Bench, Row
 from benchmarks.report import Table, Targets
 from tests.entry_points.launcher import Launcher
-from tests.entry_points.tiny_t5 import OURS, TINY, bind, t5
+from tests.entry_points.tiny_t5 import OURS, TINY, bind, data_in_bucket, on_tpu, t5
+from tests.training.pod import data
 from tfckpt_hooks import open_run
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 _CAUSES = ["outage", "SIGTERM", "kill"]
 _SIGNALS = {"SIGTERM": signal.SIGTERM, "kill": signal.SIGKILL}
 _LOOP, _SAVE_STEPS, _ROUND, _SAVE_EVERY, _GRACE = 100, 5000, 10_000, 10, 30
+_STOCK_RETRIES = 10
 _METRIC = "eval/tiny_reverse/sequence_accuracy"
 _OUR_FLAGS = [
     OURS,
@@ -50,7 +52,7 @@ class _Event(NamedTuple):
 
 class _Session(NamedTuple):
     first: int
-    loops: list[float]  # When each began.
+    loops: list[tuple[float, int]]  # When each began, and its steps.
     cause: str  # Of its end.
 
 
@@ -60,8 +62,8 @@ def run(bench: Bench) -> Row:
     counts = ", ".join(f"{sum(e.cause == cause for e in weather)} {cause}s" for cause in _CAUSES)
     table = Table(
         f"{seconds / 60:g} minutes with {counts}. An outage lasts 10 to 40 s, and TensorFlow has "
-        f"its default retries. Both save every {_SAVE_STEPS} steps, and ours also by the clock, "
-        f"every {_SAVE_EVERY} s.",
+        f"its default retries. The data is in the bucket. Both save every {_SAVE_STEPS} steps, "
+        f"and ours also by the clock, every {_SAVE_EVERY} s.",
         contender="",
         kept_steps="steps kept",
         share="share of the time spent on them",
@@ -120,8 +122,7 @@ class _Supervised:
 
     def _start(self) -> None:
         self._cause, self._kill_at = "outage", float("inf")
-        defaults = {"GCS_RETRY_CONFIG_MAX_RETRIES": "10"}
-        running = self._launcher.running(self._argv, cwd=ROOT, environment=defaults)
+        running = self._launcher.running(self._argv, cwd=ROOT)
         self._job = self._stack.enter_context(running)
 
 
@@ -130,11 +131,13 @@ def _soak(bench: Bench, name: str, weather: list[_Event], seconds: float) -> Row
 
     emulator, scratch = bench.emulator, bench.scratch / name
     (scratch / "hidden").mkdir(parents=True)
+    data.upload(emulator)
     flags = _OUR_FLAGS if name == "ours" else []
     with contextlib.ExitStack() as stack:
         options = {"modules": ["tensorflow_text"], "long_retries": True, "log": scratch / "log"}
         pod = stack.enter_context(Cluster(emulator, scratch / "hidden", 2, 1, **options))
-        launchers = [Launcher(emulator, ["t5.models.mesh_transformer"], scratch) for _ in range(2)]
+        modules = ["t5.models.mesh_transformer"]
+        launchers = [Launcher(emulator, modules, scratch, retries=_STOCK_RETRIES) for _ in range(2)]
         for launcher in launchers:
             stack.callback(launcher.close)
         trainer = _Supervised(launchers[0], _training(pod, flags))
@@ -163,17 +166,10 @@ def _soak(bench: Bench, name: str, weather: list[_Event], seconds: float) -> Row
 
 
 def _training(pod: Any, flags: list[str]) -> list[str]:
-    settings = {"mesh_shape": "batch:4", "mesh_devices": None, "train_steps": 10**9}
+    settings = {"train_steps": 10**9, "keep_checkpoint_max": 2}
     settings |= {"iterations_per_loop": _LOOP, "save_checkpoints_steps": _SAVE_STEPS}
-    return t5(
-        MODEL_DIR,
-        "--module_import=tests.training.pod.pretend_tpu",
-        "--tpu=" + ",".join(f"grpc://{address}" for address in pod.addresses),
-        TINY,
-        *flags,
-        *(bind(f"utils.run.{key}", value) for key, value in settings.items()),
-        bind("utils.run.keep_checkpoint_max", 2),
-    )
+    bindings = (bind(f"utils.run.{key}", value) for key, value in settings.items())
+    return t5(MODEL_DIR, TINY, *flags, *on_tpu(pod.addresses), *data_in_bucket(), *bindings)
 
 
 def _evaluation(flags: list[str]) -> list[str]:
@@ -185,14 +181,15 @@ def _sessions(launches: list[tuple[str, str]]) -> list[_Session]:
     sessions = []
     for log, cause in launches:
         restored, own = 0, []
-        for stamp, step, begun, _ in _PROGRESS.findall(log):
+        for stamp, step, begun, steps in _PROGRESS.findall(log):
             if step:
                 restored = int(step)
             elif begun:
                 own.append(_Session(restored, [], "outage"))
                 restored = 0
             else:
-                own[-1].loops.append(datetime.datetime.strptime(stamp, "%H:%M:%S.%f").timestamp())
+                began = datetime.datetime.strptime(stamp, "%H:%M:%S.%f").timestamp()
+                own[-1].loops.append((began, int(steps)))
         sessions += [*own[:-1], *(session._replace(cause=cause) for session in own[-1:])]
     return sessions
 
@@ -201,9 +198,12 @@ def _judge(launches: list[tuple[str, str]], evaluations: str, seconds: float) ->
     """A loop that was cut off counts as run."""
     sessions, redone = _sessions(launches), {cause: [0] for cause in _CAUSES}
     for ended, following in zip(sessions, sessions[1:]):
-        redone[ended.cause].append(ended.first + _LOOP * len(ended.loops) - following.first)
-    gaps = [b - a for session in sessions for a, b in zip(session.loops, session.loops[1:])]
-    step_seconds = statistics.median(gaps) / _LOOP
+        reached = ended.first + sum(steps for _, steps in ended.loops)
+        redone[ended.cause].append(reached - following.first)
+    pairs = [pair for session in sessions for pair in zip(session.loops, session.loops[1:])]
+    step_seconds = statistics.median(
+        (ended - began) / steps for (began, steps), (ended, _) in pairs
+    )
     found = re.findall(rf"{_METRIC} at step (\d+): (\S+)", evaluations)
     scores = {int(step): float(value) for step, value in found}
     with open_run(MODEL_DIR) as run:

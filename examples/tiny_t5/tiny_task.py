@@ -1,6 +1,7 @@
 """Registers the T5 task `tiny_reverse`, which needs no download: reverse three number words.
 
 Pass it to T5 with `--module_import=tiny_task`. It works with t5 0.6 and 0.9.
+To train on text files, in a bucket for example, set the gin parameter `tiny_data.folder`.
 """
 
 import itertools
@@ -48,14 +49,34 @@ def tiny_vocabulary():
     return t5.data.SentencePieceVocabulary(vocabulary_file())
 
 
+@gin.configurable
+def tiny_data(folder=None, streamed=True):
+    """Returns the training phrases: those above, or the lines of the .txt files in `folder`.
+
+    Files are `streamed` one after another, or else read whole as each session starts.
+    """
+    if folder is None:
+        return tf.data.Dataset.from_tensor_slices([" ".join(words) for words in SPLITS["train"]])
+    files = sorted(tf.io.gfile.glob(f"{folder}/*.txt"))
+    if not files:
+        raise ValueError(f"{folder} has no .txt files. Each line of one is three number words.")
+    if streamed:
+        return tf.data.TextLineDataset(files)
+    text = tf.strings.strip(tf.strings.join([tf.io.read_file(file) for file in files]))
+    return tf.data.Dataset.from_tensor_slices(tf.strings.split([text], "\n").values)
+
+
+def example(phrase):
+    words = tf.strings.split([phrase]).values
+    return {"inputs": phrase, "targets": tf.strings.reduce_join(words[::-1], separator=" ")}
+
+
 def dataset(split, shuffle_files):
-    del shuffle_files  # There are no files.
-    return tf.data.Dataset.from_tensor_slices(
-        {
-            "inputs": [" ".join(phrase) for phrase in SPLITS[split]],
-            "targets": [" ".join(reversed(phrase)) for phrase in SPLITS[split]],
-        }
-    )
+    del shuffle_files  # Their order does not matter.
+    if split == "train":
+        return tiny_data().map(example)
+    phrases = [" ".join(words) for words in SPLITS[split]]
+    return tf.data.Dataset.from_tensor_slices(phrases).map(example)
 
 
 t5.data.TaskRegistry.add(

@@ -9,7 +9,6 @@ from typing import Dict, List, Optional, Set
 PAUSE_FACTOR = 10
 
 STEP = re.compile(r"step, tf_loss\[[^\]]*\]\[(\d+)\]")
-LOOP = re.compile(r"INFO:tensorflow:Enqueue next \((\d+)\) batch")  # A TPU prints no steps.
 SAVE_BEGUN = re.compile(r"INFO:tensorflow:Saving checkpoints for (\d+) into")
 SAVE_DONE = re.compile(
     r"INFO:tensorflow:Calling checkpoint listeners after saving checkpoint (\d+)"
@@ -22,7 +21,7 @@ class Run:
 
     planned_steps: int
     planned_saves: Set[int]
-    step_times: List[float] = field(default_factory=list)  # On a TPU, one for each loop.
+    step_times: List[float] = field(default_factory=list)
     steps_run: int = 0
     highest_printed_step: int = 0
     saves_begun: List[int] = field(default_factory=list)
@@ -39,9 +38,6 @@ class Run:
             self.step_times.append(now)
             self.steps_run += 1
             self.highest_printed_step = max(self.highest_printed_step, int(step))
-        for steps in LOOP.findall(line):
-            self.step_times.append(now)
-            self.steps_run += int(steps)
         self.saves_begun += map(int, SAVE_BEGUN.findall(line))
         self.saves_done += map(int, SAVE_DONE.findall(line))
 

@@ -25,11 +25,11 @@ step may have taken the name. Paused: the sum of all gaps between steps, ordinar
 that are over {PAUSE_FACTOR} times the usual gap."""
 
 
-def print_table(runs):
+def print_table(runs, rows=ROWS, notes=NOTES):
     table = [["", *runs]]
-    table += [[label, *(str(cell(run)) for run in runs.values())] for label, cell in ROWS.items()]
+    table += [[label, *(str(cell(run)) for run in runs.values())] for label, cell in rows.items()]
     widths = [max(map(len, column)) for column in zip(*table)]
     print()
     for label, *cells in table:
         print(label.ljust(widths[0]), *(c.rjust(w + 3) for c, w in zip(cells, widths[1:])))
-    print(f"\n{NOTES}\n")
+    print(f"\n{notes}\n")

@@ -9,6 +9,8 @@ import threading
 import time
 from pathlib import Path
 
+from tests.entry_points.tiny_t5 import data_in_bucket
+from tests.training.pod import data
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
 from .measures import Run
@@ -21,7 +23,6 @@ SAVE_EVERY = 400
 OUTAGE_SAVE = 800
 OUTAGE_LEAD_STEPS = 100
 OUTAGE_SECONDS = 20
-POD_HOSTS = 2
 GIVE_UP_SECONDS = 600
 
 # By default TensorFlow retries for about 200 s, which would need an outage of minutes.
@@ -36,6 +37,7 @@ T5 = [
     f"--model_dir={MODEL_DIR}",
     "--module_import=examples.tiny_t5.tiny_task",
     "--gin_file=examples/tiny_t5/tiny.gin",
+    *data_in_bucket(streamed=False),
     f"--gin_param=utils.run.train_steps={TRAIN_STEPS}",
     f"--gin_param=utils.run.save_checkpoints_steps={SAVE_EVERY}",
 ]
@@ -57,30 +59,13 @@ def news_in(line):
     return None
 
 
+@contextlib.contextmanager
 def fresh_bucket(folder):
     # The limit of one change a second per name would add seconds of 429s to every stock save.
     # Without it the outage is the only fault.
-    return Emulator(folder, name_interval=0)
-
-
-@contextlib.contextmanager
-def pretend_pod(emulator, scratch, log):
-    """Starts worker processes, and yields the flags that put T5 on its TPU branch with them."""
-    sys.path.insert(0, str(ROOT))
-    os.environ.update(SHORT_RETRIES, NO_GCE_CHECK="true", TF_CPP_MIN_LOG_LEVEL="2")
-    from tests.training.cluster import Cluster
-
-    stage = scratch / "stage"  # Hidden from the workers, as on a pod.
-    stage.mkdir(exist_ok=True)
-    log.write_text("")
-    with Cluster(emulator, stage, POD_HOSTS, modules=["tensorflow_text"], log=log) as cluster:
-        yield [
-            "--module_import=tests.training.pod.pretend_tpu",
-            "--tpu=" + ",".join(f"grpc://{address}" for address in cluster.addresses),
-            f"--gin_param=utils.run.mesh_shape='batch:{2 * POD_HOSTS}'",
-            "--gin_param=utils.run.mesh_devices=None",
-            "--gin_param=utils.run.iterations_per_loop=20",
-        ]
+    with Emulator(folder, name_interval=0) as emulator:
+        data.upload(emulator)
+        yield emulator
 
 
 def start_python(emulator, arguments, **options):

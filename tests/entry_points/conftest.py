@@ -5,6 +5,7 @@ import pytest
 
 from tests.entry_points.launcher import Launcher
 from tests.entry_points.tiny_t5 import HAS_T5, OURS, TINY, t5
+from tests.training.pod import data
 from tfckpt_hooks.testing import Emulator
 
 
@@ -12,6 +13,7 @@ from tfckpt_hooks.testing import Emulator
 def lasting_emulator(tmp_path_factory):
     """Without the per-name limit, which TensorFlow's own writes keep running into."""
     with Emulator(tmp_path_factory.mktemp("gcs"), name_interval=0) as emulator:
+        data.upload(emulator)
         yield emulator
 
 

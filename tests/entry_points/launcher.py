@@ -15,6 +15,7 @@ from typing import Dict, List, Optional
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = Path(__file__).with_name("programs")
 TINY_T5 = ROOT / "examples" / "tiny_t5"
+RETRIES = 15  # TensorFlow's, enough to outlast the limit on one name.
 
 
 @dataclass
@@ -33,26 +34,27 @@ class StockView:
         return list(self.weights)
 
 
-def environment_for(emulator):
+def environment_for(emulator, retries=RETRIES):
     return {
         **os.environ,
         **emulator.environment(),
         "PYTHONPATH": str(TINY_T5),
         "TF_CPP_MIN_LOG_LEVEL": "0",
-        "GCS_RETRY_CONFIG_MAX_RETRIES": "15",  # Enough to outlast the limit on one name.
+        "GCS_RETRY_CONFIG_MAX_RETRIES": str(retries),  # It reads this as it loads.
     }
 
 
 class Launcher:
     """One job at a time. Each job's output is returned, and printed for a failing test to show."""
 
-    def __init__(self, emulator, modules, scratch):
+    def __init__(self, emulator, modules, scratch, log=None, retries=RETRIES):
         self._scratch = scratch
         self._server = subprocess.Popen(
             emulator.command([sys.executable, str(PROGRAMS / "fork_server.py"), *modules]),
-            env=environment_for(emulator),
+            env=environment_for(emulator, retries),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=log,
             text=True,
         )
 

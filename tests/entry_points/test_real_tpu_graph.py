@@ -5,9 +5,9 @@ import collections
 import pytest
 
 from tests.entry_points.launcher import ROOT
-from tests.entry_points.tiny_t5 import OLD_T5, OURS, TINY, bind, needs_t5, t5
+from tests.entry_points.tiny_t5 import FALLING_RATE, OLD_T5, OURS, TINY, bind, needs_t5, t5
 
-pytestmark = [pytest.mark.tensorflow, pytest.mark.tpu_vm]
+pytestmark = pytest.mark.tensorflow
 
 ON_TPU, OUTSIDE = "_tpu_replicate", "_xla_outside_compilation"
 SUMMARIZING = ("-m", "tests.entry_points.programs.outside_compilation")
@@ -20,7 +20,8 @@ def build(launcher, tmp_path):
 
     def build_graph(*argv):
         path = tmp_path / "graph.pb"
-        launcher.run(*argv, cwd=ROOT, environment={"GRAPH_FILE": str(path)})
+        output = launcher.run(*argv, cwd=ROOT, environment={"GRAPH_FILE": str(path)})
+        assert "max_loop_time is off" not in output
         graph = tf.GraphDef.FromString(path.read_bytes())
         path.unlink()
         return graph
@@ -48,20 +49,24 @@ def placed_ops(graph):
 
 
 @needs_t5
-@pytest.mark.every_stack
+@pytest.mark.skipif(OLD_T5, reason="its TensorFlow is older than TPU VMs")
 def test_t5_with_model_parallelism_compiles_what_it_compiles_with_stock(build, model_dir):
     flags = [
         "--module_import=tests.entry_points.programs.build_only",
         "--tpu=local",
+        *FALLING_RATE,
         bind("utils.run.mesh_shape", "model:2"),
         bind("utils.run.mesh_devices", None),
-        bind("tpu_estimator_model_fn.tpu_summaries", not OLD_T5),  # Broken in its mesh.
+        bind("tpu_estimator_model_fn.tpu_summaries", True),
     ]
     stock = placed_ops(build(*t5(f"{model_dir}-stock", TINY, *flags)))
-    ours = placed_ops(build(*t5(model_dir, TINY, OURS, *flags)))
+    graph = build(*t5(model_dir, TINY, OURS, *flags))
+    ours = placed_ops(graph)
     assert stock["compiled"]["CrossReplicaSum"]
     assert (ours["compiled"], ours["outside"]) == (stock["compiled"], stock["outside"])
-    assert sum(ours["host"].values()) > sum(stock["host"].values())
+    assert ours["host"]["QueueEnqueueV2"]
+    # What keeps the learning rate as it would be in stock's longer loops.
+    assert any(node.name.endswith("steps_done") for node in graph.node)
 
 
 @pytest.mark.every_stack

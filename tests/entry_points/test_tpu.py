@@ -8,11 +8,14 @@ import pytest
 
 from tests.entry_points.launcher import ROOT
 from tests.entry_points.tiny_t5 import (
+    FALLING_RATE,
     OLD_T5,
     OURS,
     TINY,
     bind,
+    data_in_bucket,
     needs_t5,
+    on_tpu,
     steps_committed,
     t5,
     until,
@@ -35,16 +38,8 @@ def pod(lasting_emulator, tmp_path_factory):
         yield cluster
 
 
-def on_tpu(pod, model_dir, *flags):
-    return t5(
-        model_dir,
-        "--module_import=tests.training.pod.pretend_tpu",
-        "--tpu=" + ",".join(f"grpc://{address}" for address in pod.addresses),
-        TINY,
-        *flags,
-        bind("utils.run.mesh_shape", "batch:4"),
-        bind("utils.run.mesh_devices", None),
-    )
+def on_pod(pod, model_dir, *flags, streamed=True):
+    return t5(model_dir, TINY, *flags, *on_tpu(pod.addresses), *data_in_bucket(streamed))
 
 
 def summary_steps(emulator, model_dir, folder):
@@ -73,7 +68,7 @@ def test_t5_keeps_every_step_checkpoint_and_summary_through_an_outage(
     ]
     emulator.set_faults(FaultPlan(Fault("error", name=r"ckpt-[1-9]")))
     passes_before = pod.graph_passes()
-    with launcher.running(on_tpu(pod, model_dir, *flags), cwd=ROOT) as job:
+    with launcher.running(on_pod(pod, model_dir, *flags, streamed=False), cwd=ROOT) as job:
         job.wait_for("Enqueue next")
         emulator.set_faults(FaultPlan(Fault("error")))
         job.wait_for(f"step {saves[-1]} staged")
@@ -98,19 +93,20 @@ def test_t5_stopped_and_killed_ends_with_the_weights_of_an_unbroken_stock_run(
 ):
     flags = [
         bind("utils.run.checkpoint_input_pipeline", True),
+        *FALLING_RATE,
         bind("utils.run.iterations_per_loop", 5),
         bind("utils.run.save_checkpoints_steps", 200),
         bind("mesh_train_dataset_fn.shuffle", False),
         bind("get_variable_dtype.master_dtype", "float32"),  # Or a restore would round the slices.
     ]
     broken, unbroken = model_dir, f"{model_dir}-stock"
-    launcher.run(*on_tpu(pod, broken, OURS, *flags, until(5)), cwd=ROOT)
+    launcher.run(*on_pod(pod, broken, OURS, *flags, until(5)), cwd=ROOT)
     for name in emulator.names(f"{broken}/"):
         url = f"gs://bucket/{name}"
         emulator.write(url.replace(broken, unbroken), emulator.read(url))
-    launcher.run(*on_tpu(pod, unbroken, *flags, until(900)), cwd=ROOT, installed=False)
+    launcher.run(*on_pod(pod, unbroken, *flags, until(900)), cwd=ROOT, installed=False)
 
-    command = on_tpu(pod, broken, LARGE_POD, *flags, until(900))
+    command = on_pod(pod, broken, LARGE_POD, *flags, until(900))
     with launcher.running(command, cwd=ROOT) as job:
         job.wait_for("Enqueue next")
         os.kill(job.pid, signal.SIGTERM)
