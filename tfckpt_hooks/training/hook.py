@@ -113,6 +113,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     def after_last_save(self, session: Any, step: int) -> None:
         """Comes before the other listeners' `end`, which may read the last checkpoint."""
         self._steps.current = int(step)
+        self._host_summaries.fetch_last(session)  # Now, since closing the session has a time limit.
         if not self._neighbours.wait_for_commit():
             self._loop.save_now(session, step)
             if not self._neighbours.wait_for_commit():
