@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import re
 from typing import Callable, NamedTuple, Sequence
@@ -31,8 +30,7 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
-_SMALL_RECORD_BYTES = 2**14
-_MOST_SMALL_RECORDS = 4096
+_REMEMBERED_BYTES = 32 * 2**20  # Of records.
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
 
@@ -63,7 +61,8 @@ class RunReader:
         self._store = store
         self._open_folder = open_folder
         self._depth = depth
-        self._read_small = functools.lru_cache(_MOST_SMALL_RECORDS)(store.read_all)
+        self._records: dict[ObjectInfo, bytes] = {}
+        self._record_bytes = 0
         self._verdicts: dict[str, tuple[Checkpoint, Verdict]] = {}
 
     def read_state(self, name: str = names.STATE) -> StoredState:
@@ -86,8 +85,13 @@ class RunReader:
         """Empty, and so garbled, if it is over the limit."""
         if info.size > records.MAX_RECORD_BYTES or info.gzipped:
             return b""
-        is_small = info.size <= _SMALL_RECORD_BYTES
-        return self._read_small(info) if is_small else self._store.read_all(info)
+        data = self._records.get(info)
+        if data is None:
+            if self._record_bytes > _REMEMBERED_BYTES:
+                self._records, self._record_bytes = {}, 0
+            data = self._records[info] = self._store.read_all(info)
+            self._record_bytes += len(data)
+        return data
 
     def heartbeat(self) -> records.Heartbeat | None:
         """Its time is the store's, since the job's clock may be off."""

@@ -23,7 +23,7 @@ from tfckpt_hooks.storage.store import Body, ObjectInfo, Store, generation_of
 Scores = Mapping[str, float]
 
 _MERGE_TRIES = 60  # Dozens of evaluators may score one checkpoint at the same moment.
-_READ_AT_ONCE = 32
+_BYTES_AT_ONCE = 2 * 2**20
 _MEMORY_BYTES = 64 * 2**20  # For the scores of all checkpoints together.
 _BYTES_A_SCORE = 70  # Besides its name.
 
@@ -76,8 +76,9 @@ def read_scores(
             found.append((one.prefix, stored[_record_name(reader, one)]))
     scores: dict[str, Scores] = {}
     room, left_out = _MEMORY_BYTES, 0
-    for start in range(0, len(found), _READ_AT_ONCE):
-        batch = found[start : start + _READ_AT_ONCE]
+    at_once = _BYTES_AT_ONCE // max([1, *(info.size for _, info in found)]) or 1
+    for start in range(0, len(found), at_once):
+        batch = found[start : start + at_once]
         data = pool.run_all(functools.partial(read, info) for _, info in batch)
         for (prefix, _), own in zip(batch, map(_parse_if_known, data)):
             size = sum(_BYTES_A_SCORE + sys.getsizeof(name) for name in own)
