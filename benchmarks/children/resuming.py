@@ -44,6 +44,8 @@ def run(emulator: Any, work: Path, job: Job, small: int) -> Row:
                 checks.append(tf.stack([tf.reduce_min(weight), tf.reduce_max(weight)]) - number)
         step = tf.group(features, tf.train.get_global_step().assign_add(1))
         spec = tf.estimator.tpu.TPUEstimatorSpec if cluster else tf.estimator.EstimatorSpec
+        # Not in a hook: stock exports the graph for TensorBoard before the user's hooks begin.
+        row["started"] = time.monotonic()
         return spec(mode, loss=tf.constant(0.0), train_op=step)
 
     stock_create = tf.train.ChiefSessionCreator.create_session
@@ -72,7 +74,6 @@ def run(emulator: Any, work: Path, job: Job, small: int) -> Row:
             row["resident"] = {process: probes.resident_memory(process) for process in processes}
             emulator.requests(True)
             emulator.set_faults(job.faults)
-            row["started"] = time.monotonic()
 
     tf.train.ChiefSessionCreator.create_session = create_session
     if cluster:

@@ -32,9 +32,8 @@ PARTS = list(_CASES)
 def run(bench: Bench) -> Row:
     table = Table(
         f"{SPEED / 1e6:g} MB/s a connection; workers are on the TPU branch. The time runs from the "
-        "built graph to the restored session, so ours holds recovery and set-up too, and the "
-        "graph's files, which stock makes later. Ours is the run of median time. Memory is the "
-        "client's peak plus the worst worker's.",
+        "built model to the restored session, with all that either side does in between. Ours is "
+        "the run of median time. Memory is the client's peak plus the worst worker's.",
         case="",
         contender="",
         seconds="seconds",
