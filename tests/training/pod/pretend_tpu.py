@@ -39,13 +39,23 @@ def first_host():
 
 
 def compile_and_shard(computation, inputs=None, num_shards=1, **_):
-    scope = tf.get_variable_scope()
-    was = scope.use_resource
+    graph, scope = tf.get_default_graph(), tf.get_variable_scope()
+    older, was = len(graph.get_operations()), scope.use_resource
     scope.set_use_resource(True)
     with tpu_function.tpu_shard_context(num_shards), first_host():
         outputs = computation(*[shards[0] for shards in inputs])
     scope.set_use_resource(was)
+    await_inputs(graph.get_operations()[older:])
     return tf.no_op(), outputs
+
+
+def await_inputs(ops):
+    """A TPU starts once it has all its inputs. Here a step could overtake T5's learning rate."""
+    entries = [op for op in ops if op.type == "Enter" and not op.inputs[0].op._control_flow_context]
+    given = [op.inputs[0] for op in entries if op.get_attr("is_constant")]
+    for entry in entries:
+        if not entry.get_attr("is_constant"):
+            entry._add_control_inputs([value.op for value in given if value.dtype != tf.resource])
 
 
 def infeed(feed):
