@@ -46,13 +46,15 @@ def test_the_advised_loop_fits_and_divides_the_present_one(configured, step_seco
     assert advised_steps(configured, step_seconds, shutdown_grace=25) == advised
 
 
-def last_whole_loop(planner, whole, seconds_of, gap):
-    for _ in range(6):
+def usual_pieces(planner, whole, seconds_of, gap):
+    wholes = []
+    for _ in range(30):
         pieces = []
         while sum(pieces) < whole:
             pieces.append(planner.next_steps(whole - sum(pieces)))
             planner.note_loop(pieces[-1], seconds_of(pieces[-1]), gap)
-    return pieces
+        wholes.append(pieces)
+    return max(wholes, key=wholes.count)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,7 @@ def test_loops_are_cut_to_five_seconds_unless_that_costs_over_a_hundredth(
     step, start, gap, may_lengthen, pieces
 ):
     planner = LoopPlanner(5, may_lengthen)
-    assert last_whole_loop(planner, 100, lambda steps: start + step * steps, gap) == pieces
+    assert usual_pieces(planner, 100, lambda steps: start + step * steps, gap) == pieces
 
 
 def test_steps_that_are_fast_while_the_input_is_ahead_give_no_long_loop():
@@ -82,3 +84,14 @@ def test_steps_that_are_fast_while_the_input_is_ahead_give_no_long_loop():
         planner.note_loop(steps, seconds, 0.001)
         done, longest = done + steps, max(longest, seconds)
     assert 3 < longest <= 5
+
+
+@pytest.mark.parametrize("slow_steps", [3, 5, 12, 30])
+def test_a_slow_start_is_not_taken_for_the_cost_of_a_loop(slow_steps):
+    planner, done, pieces = LoopPlanner(5, True), 0, []
+    while done < 1000:
+        pieces.append(planner.next_steps(200 - done % 200))
+        seconds = sum(0.4 if done + step < slow_steps else 0.1 for step in range(pieces[-1]))
+        planner.note_loop(pieces[-1], seconds, 0.005)
+        done += pieces[-1]
+    assert all(30 <= steps <= 50 for steps in pieces[-10:])

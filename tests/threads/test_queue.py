@@ -4,6 +4,7 @@ import pytest
 
 from tests.threads.gates import down, slow
 from tfckpt_hooks import CheckpointError, RetryPolicy
+from tfckpt_hooks.formats.state import Extra
 
 ROOM_FOR_TWO = 6000
 
@@ -41,3 +42,18 @@ def test_the_wait_for_room_ends_with_the_deadline_and_loses_no_staged_step(world
         save_every_ten_seconds(job, range(4))
     assert job.now == 302
     assert [staged.save.step for staged in world.host.stage.sealed_steps()] == [0, 1]
+
+
+@pytest.mark.parametrize(("room", "timed"), [(3500, []), (ROOM_FOR_TWO, [1]), (9000, [1, 4])])
+def test_in_an_outage_timed_steps_leave_room_for_a_regular_one(world, start, room, timed):
+    job = start(max_bytes=room)
+    job.gate, job.saver.extra = down(world, 1000), Extra(0, timed=True)
+    for step in (1, 2, 3, 4):
+        if job.queue.has_room_to_spare(2500):
+            job.save(step)
+        job.run_until(100 * step)
+    assert [staged.save.step for staged in job.queue.steps] == timed
+    job.saver.extra = None
+    job.save(5)
+    job.run_until(403)
+    assert job.told("staged")[-1] == (402, "staged", 5)

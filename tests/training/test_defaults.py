@@ -1,5 +1,6 @@
 """What a job does about lost machines and small disks when nothing is set."""
 
+import errno
 import time
 
 import pytest
@@ -113,3 +114,18 @@ def test_if_the_hosts_may_not_write_either_the_error_names_both(small_disk, buck
 def test_a_route_that_needs_the_room_is_refused_with_the_one_that_does_not(small_disk, bucket_dir):
     with pytest.raises(CheckpointError, match='Or set route="direct"'):
         train(estimator(bucket_dir, counter_model(10**6)), Listener(route="local"), 4)
+
+
+def test_a_hangup_is_saved_though_a_hook_fails_to_print(folder, monkeypatch):
+    class Printing(tf.train.SessionRunHook):
+        def after_run(self, run_context, run_values):
+            if run_context.session.run(tf.train.get_global_step()) == 3:
+                listener._job._sigterm.requested = True
+                raise OSError(errno.EIO, "the terminal has gone")
+
+    monkeypatch.setattr("tfckpt_hooks.training.sigterm.SigtermHandler._install", lambda self: None)
+    monkeypatch.setattr("tfckpt_hooks.training.sigterm.prepare_exit", lambda *_: None)
+    listener = Listener()
+    with pytest.raises(SystemExit, match="143"):
+        train(estimator(folder, every=1000), listener, 9, hooks=[Printing()])
+    assert_exact(folder, [0, 3])

@@ -191,14 +191,6 @@ def test_the_step_at_which_the_input_ends_is_kept_though_its_save_was_timed(fold
     assert {3, 6} <= set(stored_steps(folder))
 
 
-def test_saves_that_miss_the_round_steps_are_told_once(folder, log):
-    train(estimator(folder, every=5), Listener(retention=Retention(5)), 13)
-    assert "was not saved" not in log.text
-    train(estimator(folder, every=5), Listener(retention=Retention(5)), 30)
-    assert log.text.count("was not saved") == 1
-    assert "step 15 was not saved: saves fell on 13 and 18" in log.text
-
-
 def test_a_job_that_was_pruned_while_it_was_silent_lists_only_what_is_left(folder, tmp_path):
     listener = Listener(staging_dir=tmp_path / "elsewhere")
 

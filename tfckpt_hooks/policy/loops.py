@@ -40,7 +40,10 @@ class LoopPlanner:
         self._single_steps: collections.deque[float] = collections.deque(maxlen=_SINGLE_STEPS)
         self._gaps: collections.deque[float] = collections.deque(maxlen=16)
         self._step_seconds = self._start_seconds = 0.0
-        self._longest = 1
+        self._last_long: tuple[int, float] | None = None  # Its steps and seconds.
+        self._longest = self._loops_between_checks = 1
+        self._loops_since_single = 0
+        self._is_checking = False
 
     def note_loop(self, steps: int, seconds: float, gap: float) -> None:
         """Takes a loop that did not compile, and the time between it and the one before."""
@@ -48,19 +51,33 @@ class LoopPlanner:
         self._longest = max(self._longest, steps)
         if steps == 1:
             self._single_steps.append(seconds)
-        elif self._single_steps:
-            single = min(self._single_steps)
-            self._start_seconds = max(0, min(single, (single * steps - seconds) / (steps - 1)))
+            self._loops_since_single = 0
+        else:
+            self._last_long = steps, seconds
+            self._loops_since_single += 1
+        if self._last_long and self._single_steps:
+            single, (count, total) = min(self._single_steps), self._last_long
+            self._start_seconds = max(0, min(single, (single * count - total) / (count - 1)))
+            if self._is_checking:
+                steps, seconds = count, total
         self._step_seconds = max(1e-6, (seconds - self._start_seconds) / steps)
 
     def next_steps(self, steps_left: int) -> int:
         """Returns the first of the equal loops that make up `steps_left`."""
+        self._is_checking = False
         if steps_left <= 1 or len(self._single_steps) < _SINGLE_STEPS:
             return min(1, steps_left)
         fitting = int((self._limit * _HEADROOM - self._start_seconds) / self._step_seconds)
         count = math.ceil(steps_left / max(1, fitting))
         overhead = self._start_seconds + min(self._gaps)  # The longer gaps hold saves.
-        if self._may_lengthen and overhead:
-            affordable = int(_MOST_OVERHEAD * steps_left * self._step_seconds / overhead)
-            count = min(count, max(1, affordable))
+        affordable = max(
+            1, int(_MOST_OVERHEAD * steps_left * self._step_seconds / (overhead or 1e-9))
+        )
+        if self._may_lengthen and affordable < count:
+            # The single steps may have been slow only because the job was warming up.
+            if self._loops_since_single >= self._loops_between_checks:
+                self._loops_between_checks *= 2
+                self._is_checking = True
+                return 1
+            count = affordable
         return min(math.ceil(steps_left / count), _GROWTH * self._longest)

@@ -112,13 +112,9 @@ class StageQueue:
             )
             details = {"step": save.step, "path": str(save.folder), "size": staged.size}
             self._events.tell("staged", message, seconds=seconds, **details)
-            timed = (one for one in self._steps if one.save.is_timed and one is not self._sending)
             # Or an outage would fill the stage with them.
-            for one in [one for one in timed if one.is_finite and one.save.step < save.step]:
-                self._steps.remove(one)
-                self._stage.discard(one.save.folder)
-                message = f"step {one.save.step} dropped: it was timed, and a newer one is staged."
-                self._events.tell("dropped", message, step=one.save.step)
+            for one in [one for one in self._replaceable() if one.save.step < save.step]:
+                self._drop(one, "it was timed, and a newer one is staged")
         self._clock.wake()
 
     def claim(self, staged: StagedCheckpoint) -> bool:
@@ -187,12 +183,13 @@ class StageQueue:
             helps = unsent and self._room() + sum(step.local_size for step in unsent) >= needed
             if self._when_full != "drop_oldest" or not helps:
                 return False
-            self._steps.remove(unsent[0])
-            self._stage.discard(unsent[0].save.folder)
-        step = unsent[0].save.step
-        message = f'step {step} dropped: the stage is full, and when_full is "drop_oldest".'
-        self._events.tell("dropped", message, step=step)
+            self._drop(unsent[0], 'the stage is full, and when_full is "drop_oldest"')
         return True
+
+    def has_room_to_spare(self, size: int) -> bool:
+        """Whether a timed step fits, and would leave room for the next regular one."""
+        room, replaced = self._room(), sum(step.local_size for step in self._replaceable())
+        return room >= size and room + replaced >= 2 * size
 
     def could_hold(self, size: int, is_essential: bool = False) -> bool:
         """Whether `size` bytes would fit once the queue is empty."""
@@ -219,6 +216,17 @@ class StageQueue:
             f"it holds {held}, its disk has {format_size(free)} free "
             f"of {format_size(total)}, and {rule}"
         )
+
+    def _replaceable(self) -> list[StagedCheckpoint]:
+        """The one being sent may yet be committed, and recovery must then find its manifest."""
+        timed = (one for one in self._steps if one.save.is_timed and one.is_finite)
+        return [one for one in timed if one is not self._sending]
+
+    def _drop(self, staged: StagedCheckpoint, reason: str) -> None:
+        step = staged.save.step
+        self._steps.remove(staged)
+        self._stage.discard(staged.save.folder)
+        self._events.tell("dropped", f"step {step} dropped: {reason}.", step=step)
 
     def _room(self, unwritten: int = 0, is_essential: bool = False) -> int:
         """What `is_essential`, as an index is, may take from the share that is left free."""

@@ -10,7 +10,6 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.state import Extra
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.save_requests import SaveRequests
@@ -40,13 +39,14 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _sigterm: SigtermHandler
     _requests: SaveRequests
     _is_time_to_save: Callable[[], bool]
-    _round_steps: int | None
 
     def __post_init__(self) -> None:
         self.first_save: Callable[[Any, object], None] | None = None  # If it was put off.
+        self._session: Any = None
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
 
     def after_create_session(self, session: Any, coord: object) -> None:
+        self._session = session
         self._sessions.restore_inputs(session)
         if self.first_save:
             self.first_save(session, coord)
@@ -64,6 +64,10 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         steps.current = max(steps.current, int(step))
         steps.furthest = max(steps.furthest, steps.current)
         self._saver.require_finite()
+        if not steps.may_save:
+            if self._sessions.dead_feed:
+                raise self._sessions.dead_feed
+            return
         self._stop_if_failed(session)
         if self._sigterm.requested:
             self.save(session)
@@ -85,6 +89,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         step = session.run(self._loop.global_step)
         if step == self._saver.last_step:
             return False
+        self._spares.require_sound_input(session)
         self._saver.extra = Extra(self._loop.last_regular_save(self._steps.first), timed)
         try:
             return self._loop.save_now(session, step)
@@ -96,13 +101,20 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self.save(session)
         self._saver.wait_until_staged()
 
+    def save_after_hangup(self) -> None:
+        """Makes SIGTERM's save after a hook has failed, as by printing to a dead terminal."""
+        with contextlib.suppress(CheckpointError, tf.errors.OpError, OSError):
+            if self._steps.running or not self._steps.may_save:
+                self._spares.fall_back("a hook has failed")
+            else:
+                self.save(self._session)
+
     def evaluate(self, stock: Callable[[], None]) -> None:
         if not self._sigterm.requested:
             self._neighbours.read_after_commit("evaluate", stock)
 
     def before_save(self, session: Any, step: int) -> None:
         self._announced_in = session
-        self._warn_if_round_step_is_missed(int(step))
         self._saver.begin_pause(session, int(step))
 
     def after_save(self) -> None:
@@ -157,16 +169,6 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         is_due = self._is_time_to_save()
         # A timed save can wait, so it never pauses training for the last one's staging.
         return is_due and not self._saver.is_saving and self.save(session, timed=True)
-
-    def _warn_if_round_step_is_missed(self, step: int) -> None:
-        every, last = self._round_steps, self._saver.last_step
-        if every and last is not None and last < (step - 1) // every * every:
-            self._round_steps = None
-            logger.warning(
-                "keep_every_steps keeps only multiples of %d, and step %d was not saved: saves "
-                "fell on %d and %d. Choose a number that they meet, or use `tfckpt pin`.",
-                *(every, (step - 1) // every * every, last, step),
-            )
 
     def _stop_if_failed(self, session: Any) -> None:
         """Where only the bucket has failed, the current step is staged first, for the restart."""

@@ -36,7 +36,7 @@ from tfckpt_hooks.training.restoring import attempts
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.settings import Settings
-from tfckpt_hooks.training.sigterm import SigtermHandler
+from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.status import StatusBoard
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief
@@ -128,6 +128,8 @@ class TrainingJob:
             recovery, self._unused_recovery = self._unused_recovery, None
             if recovery is None or self._publisher.basename != loop.basename:
                 recovery = self._recover(loop.basename)
+            if self._sessions and self._sigterm.requested:
+                raise SystemExit(EXIT_STATUS)  # What could be saved is committed.
             sessions = self._sessions or self._install(loop)
             with contextlib.closing(self._staged_shards):
                 return sessions.open(recovery, create)
@@ -141,6 +143,8 @@ class TrainingJob:
 
     def close_session(self, close: Callable[[], None], failed: bool) -> None:
         try:
+            if self.hook and self._sigterm.requested and isinstance(sys.exc_info()[1], OSError):
+                self.hook.save_after_hangup()
             close()
         except BaseException as error:
             self.finish(failed=True)

@@ -19,6 +19,8 @@ from tfckpt_hooks.training.patches import other_savers
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.restoring.attempts import read_patiently
 
+TRAIN_AND_EVALUATE = "train_and_evaluate"
+
 
 @dataclasses.dataclass(eq=False)
 class Neighbours:
@@ -63,7 +65,7 @@ class Neighbours:
     def called_at_each_save(self) -> list[str]:
         """Returns the names of the user's code that a save out of turn would run once more."""
         listeners = (type(one).__name__ for one in self._loop.users_listeners)
-        names = ("train_and_evaluate" if "ListenerForEvaluate" in n else n for n in listeners)
+        names = (TRAIN_AND_EVALUATE if "ListenerForEvaluate" in n else n for n in listeners)
         return [*names, *other_savers.overriding_class(self._loop.saver_hook)]
 
     def before_their_after_save(self) -> None:

@@ -8,9 +8,13 @@ checkpoint only if it comes to be needed.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
-from typing import Any, Callable
+import threading
+from typing import Any, Callable, Iterator
+
+import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats.state import Extra
 from tfckpt_hooks.policy import schedule
@@ -29,7 +33,7 @@ _OVERDUE_AFTER_SIGTERM = 6.0  # Whatever the usual time. It is just over a loop'
 
 @dataclasses.dataclass(eq=False)
 class Spares:
-    """`has_room()` says whether the stage could take another checkpoint now."""
+    """`has_room()` says whether the stage has room to spare for a timed checkpoint."""
 
     _loop: TrainingLoop
     _graph: SnapshotGraph
@@ -38,18 +42,20 @@ class Spares:
     _outage: OutageWatch
     _clock: Clock
     _has_room: Callable[[], bool]
+    _is_on: bool
     _is_on_tpu: bool
 
     def __post_init__(self) -> None:
-        # A listener may change what is saved, and must not be called more often than by stock.
-        self._is_on = self._graph.copies and not self._loop.prepares_saves
         self._budget = schedule.SpareBudget(self._is_on_tpu)
-        self._usual_seconds = 0.0
-        self._stepped_at = math.inf
+        self._usual_seconds = self._longest_run = 0.0
+        self._running_since = math.inf
+        self._lock = threading.Lock()  # A spare is staged from another thread only during a run.
 
     def after_step(self, session: Any) -> None:
         saver, now, is_down = self._saver, self._clock.monotonic(), self._outage.is_down
-        self._usual_seconds, self._stepped_at = now - self._stepped_at, now
+        self._usual_seconds, self._longest_run = self._longest_run, 0.0
+        if any(pipeline.has_failed for pipeline in self._graph.input_pipelines):
+            self.require_sound_input(session)
         if not self._is_on or self._steps.current == saver.last_step:
             return
         if saver.is_saving and self._is_on_tpu and self._outage.reads_fail and self._has_room():
@@ -60,26 +66,49 @@ class Spares:
         if is_down and is_due and self._has_room():
             saver.stage_spare("the bucket is failing")
 
-    def while_running(self, seconds: float) -> None:
-        """Call now and then during a run on the training thread. It does not wait."""
+    @contextlib.contextmanager
+    def around_a_run(self) -> Iterator[None]:
+        """Watches a run of the training thread, whose error would end the session."""
+        self._running_since = self._clock.monotonic()
+        try:
+            try:
+                yield
+            finally:
+                seconds = self._clock.monotonic() - self._running_since
+                self._longest_run = max(self._longest_run, seconds)
+                with self._lock:
+                    self._running_since = math.inf
+        except tf.errors.OpError as error:
+            if is_from_bucket(error):
+                self.fall_back("the input has failed")
+            raise
+
+    def stage_if_overdue(self) -> None:
+        """Call every second or so, from any thread."""
         patience = _OVERDUE_IN_AN_OUTAGE if self._outage.is_down else _OVERDUE_SECONDS
         patience = max(patience, 3 * self._usual_seconds)
         if math.isfinite(self._clock.exit_at):
             patience = min(patience, _OVERDUE_AFTER_SIGTERM)
-        if seconds >= patience:
-            self._saver.stage_spare("training stands still")
+        with self._lock:
+            if self._clock.monotonic() - self._running_since >= patience:
+                self._saver.stage_spare("training stands still")
 
-    def after_error(self, error: Exception) -> None:
-        """Call before the error ends the session, which would take the snapshot along."""
-        if is_from_bucket(error):
-            self._saver.stage_spare("the input has failed")
-            self._saver.wait_until_staged()
+    def fall_back(self, reason: str) -> None:
+        """Stages the spare, and waits for that, since it is about to go with its session."""
+        self._saver.stage_spare(reason)
+        self._saver.wait_until_staged()
+
+    def require_sound_input(self, session: Any) -> None:
+        """Ends the session once the input is bound to fail, since no later step could be kept."""
+        if any(pipeline.holds_an_error(session) for pipeline in self._graph.input_pipelines):
+            self.fall_back("the input has failed")
+            raise tf.errors.AbortedError(None, None, "The input could not read from its bucket.")
 
     def _take(self, session: Any) -> None:
         began, loop = self._clock.monotonic(), self._loop
         step, round_trip = int(session.run(loop.global_step)), self._clock.monotonic() - began
-        is_sound = not any(one.holds_an_error(session) for one in self._graph.input_pipelines)
-        if is_sound and not self._saver.is_saving and step != self._saver.last_step:
+        self.require_sound_input(session)
+        if not self._saver.is_saving and step != self._saver.last_step:
             extra = Extra(loop.last_regular_save(self._steps.first), timed=True)
             self._saver.take_spare(session, loop.prefix_of(step), step, extra, loop.copy_to_masters)
         self._budget.note_pause(began, self._clock.monotonic(), round_trip)

@@ -19,6 +19,7 @@ class Steps:
     current: int = 0
     furthest: int = 0  # Of all sessions.
     running: int = 0  # How many are in the TPU's loop right now.
+    may_save: bool = True  # False within a loop that a restart could not take up.
 
 
 @dataclasses.dataclass(eq=False)

@@ -34,11 +34,11 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._occasional = tpu.fetched_now_and_then(self._loop.hooks)
         self._inputs = LoopInputs(self._setter.variable)
         self._planner = self._make_planner()
-        self._warned = False
+        self._warned = self._is_steered = False
         self._next_steps = 0
-        self._steps_done = self._steps_left = 0  # Of the whole loop, before and after the next.
+        self.steps_done = self._steps_left = 0  # Of the whole loop, before and after the next.
         self._done_of_first = 0  # Of that loop, by the job that saved in the middle of it.
-        self._is_first = self._is_last = True  # Of the pieces of a whole loop, the running one.
+        self.is_first = self.is_last = True  # Of the pieces of a whole loop, the running one.
         self._started = 0.0
         self._ended: float | None = None  # None until the session's first loop, which compiles.
         self._last_seconds = 0.0
@@ -47,7 +47,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     def installed(self) -> Iterator[None]:
         with adding_our_ops():
             self._inputs.hold_the_step_still()
-        whole = showing_whole_loops(self._loop.hooks, lambda: self._is_first, lambda: self._is_last)
+        whole = showing_whole_loops(self._loop.hooks, self)
         self._loop.add_hook(self, first=True)
         with self._setter.deciding(self._choose), whole, self._loop.sharing_readiness_checks():
             yield
@@ -59,16 +59,28 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     def end_first_loop_as_if_unbroken(self, steps_since_save: int) -> None:
         self._done_of_first = steps_since_save % (self._setter.configured or 1)
 
+    def note_steering(self, hook: str) -> None:
+        """A job that resumed within the loop could not repeat what the hook did."""
+        self._is_steered = True
+        if self._planner:
+            self._planner = None
+            logger.warning(
+                "max_loop_time is off: %s feeds or changes something once for each loop, so a save "
+                "within one could give other weights.",
+                hook,
+            )
+
     def after_create_session(self, session: Any, coord: object) -> None:
-        self._steps_left, self._steps.running, self._ended, self._is_last = 0, 0, None, True
+        self._steps_left, self._steps.running, self._ended, self.is_last = 0, 0, None, True
 
     def before_run(self, run_context: Any) -> Any:
-        self._is_first, self._is_last = self._is_last, self._steps_left == 0
+        self.is_first, self.is_last = self.is_last, self._steps_left == 0
         self._steps.running, self._started = self._next_steps, self._clock.monotonic()
-        return tf.train.SessionRunArgs(self._occasional, self._inputs.feed(self._steps_done))
+        return tf.train.SessionRunArgs(self._occasional, self._inputs.feed(self.steps_done))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         steps, self._steps.running = max(1, self._steps.running), 0
+        self._steps.may_save = self.is_last or not self._is_steered
         before, self._ended = self._ended, self._clock.monotonic()
         seconds = self._ended - self._started
         if before is not None:
@@ -94,11 +106,11 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def _choose(self, stock: Callable[[], int]) -> int:
         if self._steps_left:
-            left, self._steps_done = self._steps_left, self._steps_done + self._next_steps
+            left, self.steps_done = self._steps_left, self.steps_done + self._next_steps
         else:
-            left, self._steps_done, self._done_of_first = stock(), self._done_of_first, 0
+            left, self.steps_done, self._done_of_first = stock(), self._done_of_first, 0
             if self._setter.configured:
-                left = min(left, self._setter.configured - self._steps_done)
+                left = min(left, self._setter.configured - self.steps_done)
         self._next_steps = self._planner.next_steps(left) if self._planner else left
         # Loops that are given as a time end at no particular steps.
         self._steps_left = left - self._next_steps if self._setter.configured else 0
@@ -114,7 +126,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         elif self._planner is None:
             configured = self._setter.configured or steps
             fitting = loops.advised_steps(configured, step_seconds, self._grace)
-            either = "Set" if self._inputs.others else f"{remedy}, or"
+            either = "Set" if self._max_loop_time else f"{remedy}, or"
             remedy = f"{either} iterations_per_loop={fitting}"
         elif self._max_loop_time == AUTO:
             remedy = f"Shorter loops would cost over 1% of the throughput. {remedy} to have them"

@@ -21,7 +21,7 @@ from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.neighbours import Neighbours
+from tfckpt_hooks.training.neighbours import TRAIN_AND_EVALUATE, Neighbours
 from tfckpt_hooks.training.patches import summaries, tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
@@ -124,9 +124,11 @@ def install(
             in_background(clock, "outage", outage.run)
 
         def has_room() -> bool:
-            return queue.room() >= graph.tensor_bytes + graph.other_bytes
+            return queue.has_room_to_spare(graph.tensor_bytes + graph.other_bytes)
 
-        spares = Spares(loop, graph, saver, steps, outage, clock, has_room, setter is not None)
+        # The user's listeners would not hear of a spare, and may change or add to what is saved.
+        is_on = graph.copies and set(neighbours.called_at_each_save()) <= {TRAIN_AND_EVALUATE}
+        spares = Spares(loop, graph, saver, steps, outage, clock, has_room, is_on, bool(setter))
         sessions = Sessions(
             loop,
             graph,
@@ -162,7 +164,6 @@ def install(
             sigterm,
             requests,
             is_time_to_save,
-            rules.keep_every_steps,
         )
         undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
         undo.enter_context(loop.without_graph_files())
@@ -182,6 +183,7 @@ def install(
         # They use neither bucket nor disk, which can hang.
         undo.enter_context(repeating(clock, "stalls", _TICK, saver.supervise, health.fail))
         undo.enter_context(repeating(clock, "status", _TICK, board.record_if_due, health.fail))
+        undo.enter_context(repeating(clock, "spares", _TICK, spares.stage_if_overdue, health.fail))
         undo.callback(sessions.close)
         loop.add_hook(hook)
         yield hook, sessions, saver, board, neighbours

@@ -91,7 +91,7 @@ def by_step(step, weight):
     ("rate_of", "hooks", "weight", "is_cut"),
     [
         (by_step, NO_INPUT_HOOK, 10 * (1 + 11 + 21 + 31), True),
-        (lambda step, weight: tf.constant(1.0), [Doubling()], 10 * (2 + 4 + 8), True),
+        (lambda step, weight: tf.constant(1.0), [Doubling()], 10 * (2 + 4 + 8), False),
         (lambda step, weight: weight + 1, NO_INPUT_HOOK, 11**4 - 1, False),
     ],
     ids=["a rate by the step", "a hook that sets the rate", "a rate by other state"],
@@ -105,7 +105,7 @@ def test_what_happens_once_a_loop_gives_stocks_weights_by_default(
             attach(estimator, Listener())
         model.train(estimator, 40, hooks=hooks)
         assert tf.train.load_variable(estimator.model_dir, "w") == weight
-    assert (pieces()[before] == 1) == is_cut
+    assert (pieces()[before:].count(1) > 1) == is_cut
     assert ("max_loop_time is off" in log.text) != is_cut
 
 
@@ -130,3 +130,18 @@ def test_a_job_that_resumes_within_a_loop_keeps_that_loops_rate(bucket_dir):
         model.train(estimator, 40, hooks=[CrashOnceSaved(None)])
     assert model.train(estimator, 40, hooks=NO_INPUT_HOOK).starts_of_sessions == [3]
     assert tf.train.load_variable(bucket_dir, "w") == 10 * (1 + 11 + 21 + 31)
+
+
+@pytest.mark.tpu_vm
+def test_a_loop_that_a_hook_has_fed_is_saved_only_at_its_end(bucket_dir):
+    class Feeding(tf.train.SessionRunHook):
+        def before_run(self, run_context):
+            listener.request_save()
+            step = run_context.session.run(tf.train.get_global_step())
+            return tf.train.SessionRunArgs(None, {"fed:0": step + 1})
+
+    estimator = scheduled(bucket_dir, lambda *_: tf.placeholder(tf.float32, [], "fed"))
+    listener = attach(estimator, Listener())
+    model.train(estimator, 30, hooks=[Feeding()])
+    assert listener.steps("committed") == [0, 10, 20, 30]
+    assert tf.train.load_variable(bucket_dir, "w") == 10 * (1 + 11 + 21)

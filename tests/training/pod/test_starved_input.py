@@ -14,7 +14,7 @@ from tests.training.support import (
     eventually,
     heal_when,
     needs_short_retries,
-    stored_steps,
+    train,
 )
 from tfckpt_hooks import attach
 from tfckpt_hooks.testing import Fault, FaultPlan
@@ -99,24 +99,33 @@ def test_a_spare_holds_meshs_slices_of_its_own_step(tpu_vm, bucket_dir, emulator
 
 
 @pytest.mark.tpu_vm
-@pytest.mark.parametrize("every", [NEVER, 2])
+@pytest.mark.parametrize(("every", "save_every"), [(NEVER, None), (NEVER, "1ms"), (2, None)])
 def test_a_failed_read_that_waits_in_a_buffer_is_not_saved(
-    tpu_vm, bucket_dir, emulator, log, every
+    tpu_vm, bucket_dir, emulator, log, every, save_every
 ):
     """Every session that restored it would fail at the same batch."""
-    listener, faults = Listener(), FaultPlan(Fault("error", name=r"numbers-8\b"))
+    listener, faults = (
+        Listener(save_every=save_every),
+        FaultPlan(Fault("error", name=r"numbers-8\b")),
+    )
     emulator.set_faults(faults)
-    heal_when(emulator, lambda: "has died" in log.text)
 
-    def wait_for_the_failure():
-        eventually(lambda: sum(bool(request.fault) for request in emulator.requests()) >= 4)
+    class FailingTwice(tf.train.SessionRunHook):
+        sessions = 0
 
-    input_fn = lambda params: FROM_THE_BUCKET(params).prefetch(6)  # noqa: E731
-    loops = model.train(tpu_vm(listener, every=every), 20, {12: wait_for_the_failure}, input_fn)
-    assert len(loops.starts_of_sessions) == 2
-    assert stored_steps(bucket_dir)[-1] == 20
-    if every == NEVER:
-        model.assert_as_if_unbroken(bucket_dir, [0, 20])
+        def after_create_session(self, session, coord):
+            self.sessions += 1
+            if self.sessions == 3:
+                emulator.set_faults(None)
+
+        def before_run(self, run_context):
+            if self.sessions < 3 and run_context.session.run(tf.train.get_global_step()) == 12:
+                eventually(lambda: sum(bool(one.fault) for one in emulator.requests()) >= 4)
+
+    tpu = tpu_vm(listener, every=every, hooks=[FailingTwice()])
+    loops = model.train(tpu, 20, None, lambda params: FROM_THE_BUCKET(params).prefetch(6))
+    assert len(loops.starts_of_sessions) == 3
+    model.assert_as_if_unbroken(bucket_dir, range(0, 21, min(every, 20)))
 
 
 @pytest.mark.tpu_vm
@@ -172,3 +181,19 @@ def test_off_a_tpu_a_failed_input_goes_back_to_a_recent_step(bucket_dir, emulato
     assert script.trained.count(1) == script.trained.count(2) == 1
     assert "since the input has failed" in log.text
     assert_exact(bucket_dir, [0, 12])
+
+
+def test_off_a_tpu_a_step_that_stands_still_has_the_one_before_staged(bucket_dir, emulator):
+    def model_fn(features, labels, mode, params):
+        with tf.control_dependencies([tf.py_func(starve, [tf.train.get_global_step()], [])]):
+            return counter_model()(features, labels, mode, params)
+
+    def starve(step):
+        if step == 2:
+            emulator.set_faults(OUTAGE)
+            eventually(lambda: 2 in listener.steps("staged"))
+            emulator.set_faults(None)
+
+    listener = Listener()
+    train(estimator(bucket_dir, model_fn, every=NEVER), listener, 3, {1: listener.wait})
+    assert listener.steps("staged") == [0, 2, 3]

@@ -7,7 +7,8 @@ what the graph computes before the loop, such as T5's learning rate, and what us
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, Iterator
+import threading
+from typing import Any, Callable, Iterator, Protocol
 
 import tensorflow.compat.v1 as tf
 
@@ -15,6 +16,8 @@ from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.masters import reach
 
 _ENTRIES = ("Enter", "While", "StatelessWhile")
+_COMPOSITES = (tf.SparseTensor, tf.IndexedSlices)
+_READING = ("VarHandleOp", "ReadVariableOp", "VariableV2", "VarIsInitializedOp")
 _FOR_EVERY_LOOP = (
     "TPUInfeedOutfeedSessionHook",
     "_TPUStopAtStepHook",
@@ -73,35 +76,70 @@ def _reads(op: Any, variable: Any) -> bool:
     return op.type == "ReadVariableOp" and op.inputs[0] is getattr(variable, "handle", None)
 
 
+class Piece(Protocol):
+    """Where in its whole loop the running piece lies."""
+
+    is_first: bool  # In this session, which may have begun within the loop.
+    is_last: bool
+    steps_done: int
+
+    def note_steering(self, hook: str) -> None:
+        """Hears of a hook that has fed the loop a value, or has changed a variable for it."""
+
+
 @contextlib.contextmanager
-def showing_whole_loops(
-    hooks: list[Any], is_first: Callable[[], bool], is_last: Callable[[], bool]
-) -> Iterator[None]:
+def showing_whole_loops(hooks: list[Any], piece: Piece) -> Iterator[None]:
     """Calls a hook's `before_run` before a loop's first piece, and `after_run` after its last."""
     with contextlib.ExitStack() as stack:
         for hook in hooks:
             if not any(named([hook], kind) for kind in _FOR_EVERY_LOOP):
-                whole = _WholeLoops(hook, is_first, is_last)
+                whole = _WholeLoops(hook, piece)
                 stack.enter_context(overriding(hook, "before_run", whole.before_run))
                 stack.enter_context(overriding(hook, "after_run", whole.after_run))
         yield
 
 
 class _WholeLoops:
-    def __init__(self, hook: Any, is_first: Callable[[], bool], is_last: Callable[[], bool]):
+    def __init__(self, hook: Any, piece: Piece) -> None:
         self._before, self._after = hook.before_run, hook.after_run
-        self._is_first, self._is_last = is_first, is_last
+        self._name, self._piece = type(hook).__name__, piece
+        self._step = tf.train.get_global_step()
 
     def before_run(self, context: Any) -> Any:
-        if self._is_first():  # A context of its own, so that a request to stop waits for the end.
+        if self._piece.is_first:  # Its own context, so that a request to stop waits for the end.
             self._context = tf.train.SessionRunContext(context.original_args, context.session)
-            self._request = self._before(self._context)
-        if self._request is None or self._is_last():
+            with overriding(context.session, "run", self._watching(context.session)):
+                self._request = self._before(self._context)
+            if self._request and self._request.feed_dict:
+                self._piece.note_steering(self._name)
+        if self._request is None or self._piece.is_last:
             return self._request
         return self._request._replace(fetches=None)
 
     def after_run(self, context: Any, values: Any) -> None:
-        if self._is_last():
+        if self._piece.is_last:
             if self._context.stop_requested:
                 context.request_stop()
             self._after(context, values)
+
+    def _watching(self, session: Any) -> Callable[..., Any]:
+        stock, trainer = session.run, threading.current_thread()
+
+        def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
+            result = stock(fetches, *args, **kwargs)
+            if threading.current_thread() is not trainer:
+                return result
+            if _may_write(session.graph, fetches):
+                self._piece.note_steering(self._name)
+            return result - self._piece.steps_done if fetches is self._step else result
+
+        return run
+
+
+def _may_write(graph: Any, fetches: Any) -> bool:
+    leaves = tf.nest.flatten(fetches)
+    tensors = (one.values if isinstance(one, _COMPOSITES) else one for one in leaves)
+    elements = map(graph.as_graph_element, tensors)
+    ops = (one if isinstance(one, tf.Operation) else one.op for one in elements)
+    needed = reach(ops, lambda op: [*op.control_inputs, *(tensor.op for tensor in op.inputs)])
+    return any(op.op_def.is_stateful and op.type not in _READING for op in needed)

@@ -84,15 +84,6 @@ class TrainingLoop:
         return [one for one in self.other_listeners if type(one).__name__ != _MESH_LISTENER]
 
     @property
-    def prepares_saves(self) -> bool:
-        """Whether code of the user's runs before each save, and so may change what is saved."""
-        stock_save, stock = tf.train.CheckpointSaverHook._save, tf.train.CheckpointSaverListener
-        calls = (getattr(one.before_save, "__func__", None) for one in self.users_listeners)
-        return type(self.saver_hook)._save is not stock_save or any(
-            call is not stock.before_save for call in calls
-        )
-
-    @property
     def save_seconds(self) -> float | None:
         """The time between the hook's own saves, if it goes by the clock and can keep to that."""
         has_long_loops = named(self.hooks, "_TPUStopAtStepHook")

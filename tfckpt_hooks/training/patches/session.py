@@ -7,8 +7,6 @@ import functools
 import threading
 from typing import Any, Callable
 
-import tensorflow.compat.v1 as tf
-
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
@@ -80,14 +78,5 @@ class SessionGuard:
         run = functools.partial(self._stock_run, fetches, *args, **kwargs)
         if threading.current_thread() is not self._trainer:
             return run()
-        started = self._clock.monotonic()
-
-        def is_saving() -> bool:
-            self._spares.while_running(self._clock.monotonic() - started)
-            return self._saver.is_saving_still()
-
-        try:
-            return self._watch.outlive(run, is_saving) if self._watch else run()
-        except tf.errors.OpError as error:
-            self._spares.after_error(error)
-            raise
+        with self._spares.around_a_run():
+            return self._watch.outlive(run, self._saver.is_saving_still) if self._watch else run()

@@ -6,7 +6,6 @@ files are the ones that it writes, so stock TensorFlow resumes from them too.
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -23,12 +22,12 @@ from tfckpt_hooks.training.restoring.attempts import read_patiently
 from tfckpt_hooks.training.routes.gather import Fetcher
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.plan import Shard
-from tfckpt_hooks.training.snapshot.snapshot import Snapshot
+from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 
 # A buffer keeps a failed read among its elements, under such a key. Every session that restored
 # that state would fail again at the same batch.
-_BUFFERED_ERROR = re.compile(rb"[._]error_message")
+_ERROR_KEY, _OUTAGE = b"error_message", b"retry attempts failed"
 
 
 def serialized_states(hook: InputHook) -> list[plan.Saved]:
@@ -40,17 +39,24 @@ def serialized_states(hook: InputHook) -> list[plan.Saved]:
     return states
 
 
+def _holds_an_error(state: bytes) -> bool:
+    return _ERROR_KEY in state and _OUTAGE in state
+
+
 class InputPipeline:
     """`shards` are the snapshot's copies of `serialized_states`."""
 
     def __init__(self, hook: InputHook, shards: list[Shard], board: Switchboard) -> None:
+        self.has_failed = False  # Whether a snapshot has shown it, since the last look.
+        self._refused: tuple[Any, int] | None = None
         self._hook = hook
         self._fetchers = [(shard, Fetcher(shard, board)) for shard in shards]
 
     def holds_an_error(self, session: Any) -> bool:
         """Looks at the live state, and leaves the snapshot as it is."""
         states = session.run([item.tensor for shard, _ in self._fetchers for item in shard.items])
-        return any(map(_BUFFERED_ERROR.search, states))
+        self.has_failed = False
+        return any(map(_holds_an_error, states))
 
     def add_to(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         pending.reserve(sum(snapshot.size_of(shard) for shard, _ in self._fetchers))
@@ -59,17 +65,22 @@ class InputPipeline:
         for shard, fetcher in self._fetchers:
             with snapshot.working_on(shard, pending.save.folder):
                 for position, (serialized,) in fetcher.pieces(snapshot):
-                    if _BUFFERED_ERROR.search(serialized):
-                        logger.warning(
-                            "step %d is saved without the input's state: it holds a failed read.",
-                            snapshot.step,
-                        )
+                    if _holds_an_error(serialized):
+                        self._refuse_once(snapshot)
                         return
                     writer.add_serialized_variants(shard.items[position].name, serialized)
         prefix = f"{self._hook.basename}-{snapshot.step}"
         pending.add_companion(f"{prefix}.{names.data_suffix(0, 1)}", chunks)
         pending.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(writer.index)])
         pending.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
+
+    def _refuse_once(self, snapshot: Snapshot) -> None:
+        """A new session comes back to that step. Only training's last is saved twice in one."""
+        step = snapshot.step
+        if (snapshot.session, step) != self._refused:
+            self._refused, self.has_failed = (snapshot.session, step), True
+            raise SnapshotLost("its input's state holds a failed read")
+        logger.warning("step %d is saved without the input's state, which has failed.", step)
 
     def restore(self, session: Any, step: int, connection: Connection, reader: RunReader) -> None:
         """Waits out an outage, where the hook's own restore would end the session."""
