@@ -14,6 +14,7 @@ from benchmarks import report
 from benchmarks.harness import ROOT, open_bench
 from benchmarks.sections import (
     compare,
+    defaults,
     graph,
     host,
     pod,
@@ -31,6 +32,7 @@ SECTIONS = {
     "upload": upload.run,
     "resend": resend.run,
     "scale": scale.run,
+    "defaults": defaults.run,
     "host": host.run,
     "pod": pod.run,
     "graph": graph.run,
@@ -69,7 +71,11 @@ def _parse() -> argparse.Namespace:
             [*compare.CONTENDERS, *compare.LIMITS],
         ),
         ("--conditions", "compare", compare.CONDITIONS),
-        ("--parts", "host, pod and restore", [*host.PARTS, *pod.PARTS, *restore.PARTS]),
+        (
+            "--parts",
+            "defaults, host, pod and restore",
+            [*defaults.PARTS, *host.PARTS, *pod.PARTS, *restore.PARTS],
+        ),
     ]:
         add(flag, type=_some_of(known), help=f"for {section}, some of {','.join(known)}")
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
