@@ -269,6 +269,5 @@ def _edited_back_to(state: State, steps: list[Checkpoint]) -> int | None:
     """
     present = {step.prefix for step in steps if step.has_all_files}
     latest, last = prefix_of(state.latest), prefix_of(state.paths[-1] if state.paths else "")
-    return (
-        step_of(latest) if {latest, last} <= present and step_of(last) > step_of(latest) else None
-    )
+    later = {prefix for prefix in map(prefix_of, state.paths) if step_of(prefix) > step_of(latest)}
+    return step_of(latest) if latest in present and last in later and later & present else None

@@ -47,6 +47,8 @@ class _Process:
         keep = self.rng.choice([0, 1, 2, 3])
         self._garbled = self.rng.choice([0, 0, 0.1])
         self.job = Job(self.world, host, keep, simulation.grace, self._gate, _RETRY, self._wrap)
+        skew = self.rng.choice([0, -3600, 3600])
+        self.job.clock.time = lambda: self.world.clock.now + skew
         self.world.clock.spawn(lambda: self._guard(self._train))
 
     def _wrap(self, store):

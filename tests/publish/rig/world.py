@@ -171,7 +171,7 @@ class Job:
 
     def stage(self, step, remote=(), early=False, part_size=128, companions=None, **shape):
         """Workers write the shards in `remote`. With `early`, uploads begin before the seal."""
-        rng, now = self.connection.rng, self.world.clock.time()
+        rng, now = self.connection.rng, self.clock.time()
         version = self.world.new_version(step, **shape)
         save = self.host.stage.new_save(version.prefix, step, new_id(rng), now, part_size)
 
