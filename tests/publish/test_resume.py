@@ -212,3 +212,10 @@ def test_a_rebuilt_session_recovers_without_taking_ownership_again(world):
     owner = world.bucket.stat(names.OWNER)
     job.recover()
     assert (job.resume.step, world.bucket.stat(names.OWNER)) == (10, owner)
+
+
+def test_a_rollback_by_hand_holds_though_the_last_listed_step_has_lost_a_file(world):
+    world.train(10, 20, 30)
+    world.damage(30, how="delete")
+    world.roll_back_by_hand(10)
+    assert (world.start().resume.step, world.oracle.steps()) == (10, [10])

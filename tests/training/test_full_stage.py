@@ -22,7 +22,7 @@ from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.storage.disk import Disk
 
-pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
+pytestmark = pytest.mark.tensorflow
 
 MEGABYTE_MODEL = counter_model(size=125_000)
 ROOM_FOR_THREE = 3_500_000
@@ -102,6 +102,7 @@ def test_too_little_room_for_one_checkpoint_fails_before_step_one(folder, tmp_pa
     assert script.trained == []
 
 
+@pytest.mark.every_stack
 @pytest.mark.parametrize("route", ["local", "gather"])
 def test_a_disk_that_fills_in_mid_write_publishes_nothing_torn(tmp_path, folder, route):
     mount = 'mount -t tmpfs -o size=4m none "$1" && shift && exec "$@"'

@@ -60,7 +60,7 @@ def test_with_the_inputs_state_no_finished_loop_is_redone_and_the_data_goes_on(
     assert "from the beginning" not in log.text
 
 
-@pytest.mark.parametrize("last", [30, 40])
+@pytest.mark.parametrize("last", [pytest.param(30, marks=pytest.mark.full), 40])
 def test_without_it_the_starved_loop_ends_and_the_log_says_that_the_data_starts_again(
     either_tpu, bucket_dir, emulator, log, last
 ):
@@ -99,7 +99,10 @@ def test_a_spare_holds_meshs_slices_of_its_own_step(tpu_vm, bucket_dir, emulator
 
 
 @pytest.mark.tpu_vm
-@pytest.mark.parametrize(("every", "save_every"), [(NEVER, None), (NEVER, "1ms"), (2, None)])
+@pytest.mark.parametrize(
+    ("every", "save_every"),
+    [(NEVER, None), pytest.param(NEVER, "1ms", marks=pytest.mark.full), (2, None)],
+)
 def test_a_failed_read_that_waits_in_a_buffer_is_not_saved(
     tpu_vm, bucket_dir, emulator, log, every, save_every
 ):
