@@ -25,6 +25,10 @@ class SettingError(CheckpointError, ValueError):
     """A setting or path that cannot work. Public as its two bases."""
 
 
+class NewerFormat(CheckpointError):
+    """A later release wrote the record, so it must be neither trusted nor replaced."""
+
+
 class StoreError(CheckpointError):
     """A request failed. Unless it is a TransientError, repeating it will not help."""
 

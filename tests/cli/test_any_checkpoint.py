@@ -181,14 +181,9 @@ def test_ls_gives_ages_from_the_snapshot_and_the_whole_folders_size(tfckpt, plac
     assert listing["folder_size"] == sum(map(len, place.contents().values()))
 
 
-def test_push_refuses_a_manifest_that_lacks_a_shard_and_its_advice_works(
-    tfckpt, folder, staging_dir
-):
+def test_push_rebuilds_a_manifest_that_lacks_a_shard(tfckpt, folder, staging_dir):
     manifest = leave_stage(staging_dir, folder.add_run(1), 2).steps / "2-ab" / "manifest.json"
     record = json.loads(manifest.read_text())
     manifest.write_text(json.dumps({**record, "files": record["files"][1:]}))
-    result = tfckpt("push", staging_dir, folder)
-    assert (result.status, folder.steps(), f"Delete {manifest}" in result.err) == (1, [1], True)
-    manifest.unlink()
     assert (tfckpt("push", staging_dir, folder).status, folder.steps()) == (0, [1, 2])
     assert tfckpt("verify", folder).status == 0

@@ -2,25 +2,23 @@
 
 from __future__ import annotations
 
-import json
-import math
+import functools
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple, TypeVar
 
-from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats import crc, names
+from tfckpt_hooks.formats import names, records
+from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
 from tfckpt_hooks.formats.state import Extra, parse_extra
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy.retry import retry_at_once
 
-_FORMAT = 1
+T = TypeVar("T")
 MANIFEST = "manifest.json"
 NONFINITE = "nonfinite"
 EARLY_INDEX = "index-unsynced"  # For the upload. The real one vouches for files that are synced.
 _MAX_RECORD_BYTES = 32 * 2**20  # A shard takes about 200 bytes.
 _MAX_PARTS = 10**6
-_GARBLED = (ValueError, LookupError, TypeError, OverflowError, RecursionError, StopIteration)
 
 
 class Parent(NamedTuple):
@@ -96,8 +94,8 @@ class StagedCheckpoint(NamedTuple):
 
 
 def serialize_parent(parent: Parent, **more: object) -> bytes:
-    record = {"format": _FORMAT, **parent._asdict(), **more}
-    return json.dumps({**record, "check": _checksum(record)}).encode()
+    fields = {**parent._asdict(), **more}
+    return records.encode(**fields, check=records.checksum(fields))
 
 
 def serialize_manifest(staged: StagedCheckpoint) -> bytes:
@@ -116,62 +114,61 @@ def serialize_manifest(staged: StagedCheckpoint) -> bytes:
 
 def read_parent(path: Path) -> Parent | None:
     try:
-        record = _load(path)
-        parent = Parent(record["run_id"], record["step"], record["index_crc"])
-    except (FileNotFoundError, IsADirectoryError, *_GARBLED):
+        return _load(path, _build_parent)
+    except (FileNotFoundError, FormatError):
         return None
-    numbers = [n for n in (parent.step, parent.index_crc) if n is not None]
-    return parent if is_id(parent.run_id) and all(map(_is_count, numbers)) else None
 
 
-def read_manifest(folder: Path, edited_too: bool = False) -> StagedCheckpoint:
-    try:
-        record = _load(folder / MANIFEST, edited_too)
-        time = float(record["time"])
-        save = SaveAttempt(
-            record["prefix"], record["step"], record["id"], time, record["part_size"], folder
-        )
-        save = save._replace(extra=parse_extra(record["extra"]) if "extra" in record else None)
-        files = tuple(StagedFile(**file) for file in record["files"])
-        companions = tuple(StagedFile(**file) for file in record.get("companions", ()))
-        staged = StagedCheckpoint(record["run_id"], save, files, companions)
-        if _is_sound(staged) and staged.index_file.crc == record["index_crc"]:
-            return staged
-    except (IsADirectoryError, *_GARBLED):
-        pass
-    raise FormatError("its manifest is damaged")
+def read_manifest(folder: Path) -> StagedCheckpoint:
+    return _load(folder / MANIFEST, functools.partial(_build_manifest, folder))
 
 
-def _is_sound(staged: StagedCheckpoint) -> bool:
-    save, every = staged.save, (*staged.files, *staged.companions)
-    numbers = [save.step, save.part_size, *(n for file in every for n in (file.size, file.crc))]
-    parsed = [names.parse_file_name(save.prefix + "." + file.suffix) for file in staged.files]
-    return (
-        is_id(staged.run_id)
-        and is_id(save.id)
-        and math.isfinite(save.time)
-        and all(map(_is_count, numbers))
-        and staged.size < save.part_size * _MAX_PARTS
-        and save.prefix.isprintable()
-        and len({file.suffix for file in every}) == len(every)
-        and all(name and (name.prefix, name.step) == (save.prefix, save.step) for name in parsed)
-        # A commit consumes a remote shard, so it must be one of this save's own.
-        and all(f.remote is None or _is_part_of(save, f) for f in staged.files)
-        and all(may_accompany(save, file) for file in staged.companions)
+def _build_parent(record: dict[str, Any]) -> Parent:
+    step, index_crc = map(records.optional_count, (record["step"], record["index_crc"]))
+    return Parent(records.identifier(record["run_id"]), step, index_crc)
+
+
+def _build_manifest(folder: Path, record: dict[str, Any]) -> StagedCheckpoint:
+    save = SaveAttempt(
+        prefix=records.text(record["prefix"]),
+        step=records.count(record["step"]),
+        id=records.identifier(record["id"]),
+        time=records.seconds(record["time"]),
+        part_size=records.count(record["part_size"]),
+        folder=folder,
+        extra=parse_extra(record["extra"]) if "extra" in record else None,
     )
+    files, companions = (
+        tuple(
+            StagedFile(
+                f["suffix"], records.count(f["size"]), records.count(f["crc"]), f.get("remote")
+            )
+            for f in record.get(key, ())
+        )
+        for key in ("files", "companions")
+    )
+    staged = StagedCheckpoint(records.identifier(record["run_id"]), save, files, companions)
+    suffixes = {file.suffix for file in (*files, *companions)}
+    records.require(
+        len(suffixes) == len(files) + len(companions)
+        and save.prefix.isprintable()
+        and all(_belongs_to(save, file) for file in files)
+        and all(may_accompany(save, file) for file in companions)
+        and names.INDEX in suffixes
+        and staged.index_file.crc == record["index_crc"]
+        and staged.size < save.part_size * _MAX_PARTS
+    )
+    return staged
 
 
-def _is_part_of(save: SaveAttempt, file: StagedFile) -> bool:
-    remote = str(file.remote)
-    return file.suffix.startswith("data-") and remote.startswith(save.parts) and ".." not in remote
-
-
-def is_id(value: object) -> bool:
-    return isinstance(value, str) and re.fullmatch(r"[\w-]{1,64}", value) is not None
-
-
-def _is_count(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**63
+def _belongs_to(save: SaveAttempt, file: StagedFile) -> bool:
+    name, remote = names.parse_file_name(f"{save.prefix}.{file.suffix}"), file.remote
+    if not name or (name.prefix, name.step) != (save.prefix, save.step):
+        return False
+    # A commit consumes a remote shard, so it must be one of this save's own.
+    return remote is None or (
+        file.suffix.startswith("data-") and remote.startswith(save.parts) and ".." not in remote
+    )
 
 
 def may_accompany(save: SaveAttempt, file: StagedFile) -> bool:
@@ -182,22 +179,18 @@ def may_accompany(save: SaveAttempt, file: StagedFile) -> bool:
     return file.remote is None and (of_this_step or is_state_file)
 
 
-def _load(path: Path, edited_too: bool = False) -> Any:
-    def read() -> Any:
-        if path.stat().st_size > _MAX_RECORD_BYTES:
-            raise ValueError(path)
-        record = dict(json.loads(path.read_bytes()))
+def _load(path: Path, build: Callable[[dict[str, Any]], T]) -> T:
+    def checked(record: dict[str, Any]) -> T:
         check = record.pop("check", None)  # The first release wrote none.
-        if record["format"] > _FORMAT:
-            raise CheckpointError(
-                f"{path} was written by a newer tfckpt-hooks. Upgrade the package."
-            )
-        if not edited_too and check not in (None, _checksum(record)):
-            raise ValueError(path)
-        return record
+        records.require(check in (None, records.checksum(record)))
+        return build(record)
 
-    return retry_at_once(read, (OSError, CheckpointError, *_GARBLED))
+    def attempt(evidence: Evidence) -> T:
+        is_readable = path.stat().st_size <= _MAX_RECORD_BYTES and not path.is_dir()
+        data = retry_at_once(path.read_bytes, (OSError,)) if is_readable else b""
+        found = records.decode(evidence.note(data), checked, path, _MAX_RECORD_BYTES)
+        if found is None:
+            raise FormatError("its manifest is damaged")
+        return found
 
-
-def _checksum(record: object) -> int:
-    return crc.crc32c(json.dumps(record, sort_keys=True).encode())
+    return read_until_agreed(attempt)

@@ -1,17 +1,20 @@
-"""The small JSON records under `.tfckpt/`: a job's heartbeat, and a checkpoint's scores."""
+"""Encodes and decodes our JSON records, and defines those under `.tfckpt/`."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 import math
-from typing import Any, Mapping, NamedTuple
+import re
+from typing import Any, Callable, Mapping, NamedTuple, TypeVar
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import NewerFormat, SettingError
+from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 
+T = TypeVar("T")
 MAX_RECORD_BYTES = 2**20
-EMPTY_RECORD = b'{"format": 1}'
+MAX_OWNER_BYTES = 2**16
 RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
 HEARTBEAT_SECONDS = 15.0
 OVERDUE_SECONDS = 120.0
@@ -19,6 +22,86 @@ OVERDUE_SECONDS = 120.0
 _FORMAT = 1
 _MAX_NAME_LENGTH = 500
 _GARBLED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+
+def encode(**fields: object) -> bytes:
+    return json.dumps({"format": _FORMAT, **fields}).encode()
+
+
+def decode(
+    data: bytes, build: Callable[[dict[str, Any]], T], what: object, limit: int = MAX_RECORD_BYTES
+) -> T | None:
+    """Returns what `build` makes of the record, or None if it is garbled or over the limit."""
+    try:
+        require(len(data) <= limit)  # Parsed JSON can take thirty times its size.
+        record = dict(json.loads(data, parse_int=_short_int))
+        if record["format"] > _FORMAT:
+            raise NewerFormat(f"{what} was written by a newer tfckpt-hooks. Upgrade the package.")
+        return build(record)
+    except _GARBLED:
+        return None
+
+
+def checksum(fields: Mapping[str, object]) -> int:
+    return crc.crc32c(json.dumps({"format": _FORMAT, **fields}, sort_keys=True).encode())
+
+
+def require(is_sound: object) -> None:
+    """Ends a `build` that has found its record garbled."""
+    if not is_sound:
+        raise ValueError
+
+
+def text(value: Any) -> str:
+    require(isinstance(value, str))
+    return str(value)
+
+
+def count(value: Any, least: int = 0) -> int:
+    require(type(value) is int and least <= value < 2**63)
+    return int(value)
+
+
+def seconds(value: Any) -> float:
+    require(math.isfinite(float(value)))
+    return float(value)
+
+
+def identifier(value: Any) -> str:
+    require(re.fullmatch(r"[\w-]{1,64}", value))
+    return str(value)
+
+
+def optional_count(value: Any) -> int | None:
+    return None if value is None else count(value)
+
+
+def _short_int(digits: str) -> int:
+    require(len(digits) <= 400)  # int() takes quadratic time.
+    return int(digits)
+
+
+class Owner(NamedTuple):
+    """The job that has taken a run over."""
+
+    run_id: str  # Empty if it fails its check.
+    writer: str
+    host: str
+    pid: int | str
+
+
+def serialize_owner(owner: Owner) -> bytes:
+    return encode(**owner._asdict(), check=crc.crc32c(owner.run_id.encode()))
+
+
+def parse_owner(data: bytes, url: str) -> Owner | None:
+    def build(record: dict[str, Any]) -> Owner:
+        run_id = identifier(record["run_id"])
+        check = crc.crc32c(run_id.encode())
+        who = (str(record.get(key, "?"))[:100] for key in ("writer", "host", "pid"))
+        return Owner(run_id if record.get("check", check) == check else "", *who)
+
+    return decode(data, build, url, MAX_OWNER_BYTES)
 
 
 class Heartbeat(NamedTuple):
@@ -36,54 +119,46 @@ class Heartbeat(NamedTuple):
 
 
 def serialize_heartbeat(beat: Heartbeat) -> bytes:
-    record = {"format": _FORMAT, **beat._asdict()}
+    record = beat._asdict()
     if beat.retention:
         rules = dataclasses.asdict(beat.retention.rules) if beat.retention.rules else None
         record["retention"] = {"keep_last": beat.retention.max_to_keep, "rules": rules}
-    return json.dumps(record).encode()
+    return encode(**record)
 
 
 def parse_heartbeat(data: bytes) -> Heartbeat | None:
-    """None if it is garbled."""
-    try:
-        record = _load(data, "The run's status")
+    def build(record: dict[str, Any]) -> Heartbeat:
+        require(record["state"] in (RUNNING, FINISHED, STOPPED, FAILED))
         kept, error = record["retention"], record["error"]
         rules = Retention(**kept["rules"]) if kept and kept["rules"] else None
-        step, committed = (record[key] for key in ("step", "committed_step"))
-        beat = Heartbeat(
-            record["state"],
-            _of_type(record["host"], str),
-            _count(record["pid"]),
-            float(record["time"]),
-            None if step is None else _count(step),
-            None if committed is None else _count(committed),
-            tuple(map(_count, record["pending_steps"])),
-            _count(record["steps_at_risk"]),
-            None if error is None else _of_type(error, str),
-            SaverRetention(_count(kept["keep_last"]), rules=rules) if kept else None,
-            _of_type(record.get("stage", ""), str),
+        return Heartbeat(
+            state=record["state"],
+            host=text(record["host"]),
+            pid=count(record["pid"]),
+            time=seconds(record["time"]),
+            step=optional_count(record["step"]),
+            committed_step=optional_count(record["committed_step"]),
+            pending_steps=tuple(map(count, record["pending_steps"])),
+            steps_at_risk=count(record["steps_at_risk"]),
+            error=None if error is None else text(error),
+            retention=SaverRetention(count(kept["keep_last"]), rules=rules) if kept else None,
+            stage=text(record.get("stage", "")),
         )
-    except _GARBLED:
-        return None
-    is_sound = beat.state in (RUNNING, FINISHED, STOPPED, FAILED) and math.isfinite(beat.time)
-    return beat if is_sound else None
+
+    return decode(data, build, "The run's status")
 
 
 def serialize_scores(scores: Mapping[str, float]) -> bytes:
-    """JSON has no NaN or infinity, so those are text."""
-    plain = {name: value if math.isfinite(value) else str(value) for name, value in scores.items()}
-    data = json.dumps({"format": _FORMAT, "scores": plain}).encode()
+    # JSON has no NaN or infinity, so those are text.
+    data = encode(scores={n: v if math.isfinite(v) else str(v) for n, v in scores.items()})
     if len(data) > MAX_RECORD_BYTES:
         raise SettingError("A checkpoint's scores must fit in 1 MiB. Record fewer.")
     return data
 
 
 def parse_scores(data: bytes) -> dict[str, float]:
-    """Empty if they are garbled."""
-    try:
-        return check_scores(_load(data, "A checkpoint's record of scores")["scores"])
-    except _GARBLED:
-        return {}
+    what = "A checkpoint's record of scores"
+    return decode(data, lambda record: check_scores(record["scores"]), what) or {}
 
 
 def check_scores(scores: Mapping[str, Any]) -> dict[str, float]:
@@ -96,24 +171,3 @@ def check_scores(scores: Mapping[str, Any]) -> dict[str, float]:
         except _GARBLED:
             raise SettingError(f"The score {name} must be a number, not {value!r}.") from None
     return checked
-
-
-def _load(data: bytes, what: str) -> dict[str, Any]:
-    if len(data) > MAX_RECORD_BYTES:
-        raise ValueError(what)
-    record = dict(json.loads(data))
-    if record["format"] > _FORMAT:
-        raise CheckpointError(f"{what} was written by a newer tfckpt-hooks. Upgrade the package.")
-    return record
-
-
-def _of_type(value: Any, wanted: type) -> Any:
-    if type(value) is not wanted:
-        raise TypeError(value)
-    return value
-
-
-def _count(value: Any) -> int:
-    if not 0 <= _of_type(value, int) < 2**63:
-        raise ValueError(value)
-    return int(value)

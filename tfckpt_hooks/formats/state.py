@@ -9,18 +9,16 @@ from __future__ import annotations
 
 import codecs
 import functools
-import json
 import math
 from typing import Any, Container, NamedTuple
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats import records
 from tfckpt_hooks.formats.names import prefix_of
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 
 MAX_STATE_BYTES = 8 * 2**20
 _MAX_LINES = 250_000  # Comments count. A listed step takes two.
 _MAX_LEDGER_SIZE = 4 * 2**20
-_LEDGER_FORMAT = 1
 _LEDGER = "# tfckpt: "
 _MIN_PADDED_SIZE = 4096
 _PRESERVED = "last_preserved_timestamp"
@@ -42,6 +40,11 @@ class State(NamedTuple):
     discarding: tuple[str, ...] = ()  # Prefixes that an operator rolled back: to set aside.
     keep_through: int = -1  # Steps up to here were listed by a rebuild, and are never deleted.
     extras: tuple[tuple[str, Extra], ...] = ()  # By prefix.
+
+    @property
+    def listed(self) -> set[str]:
+        """The prefixes of the latest and of all that it lists."""
+        return set(map(prefix_of, (self.latest, *self.paths)))
 
     @property
     def timed(self) -> set[str]:
@@ -83,13 +86,12 @@ def serialize_state(state: State) -> bytes:
     if state.last_preserved is not None:
         lines.append(f"last_preserved_timestamp: {state.last_preserved!r}")
     ledger = {
-        "format": _LEDGER_FORMAT,
         "retiring": state.retiring,
         "discarding": state.discarding,
         "keep_through": state.keep_through,
         **({"extras": state.extras} if state.extras else {}),
     }
-    text = "\n".join([*lines, _LEDGER + json.dumps(ledger)]).encode()
+    text = "\n".join([*lines, _LEDGER + records.encode(**ledger).decode()]).encode()
     return text.ljust(max(_MIN_PADDED_SIZE, 1 << len(text).bit_length()) - 1) + b"\n"
 
 
@@ -114,7 +116,9 @@ def _parse(text: str) -> State:
         times if len(times) == len(paths) and all(map(math.isfinite, times)) else (),
         preserved if message.HasField(_PRESERVED) and math.isfinite(preserved) else None,
     )
-    state = _with_ledger(state, ledger[len(_LEDGER) :])
+    data, build = ledger[len(_LEDGER) :].encode(), functools.partial(_with_ledger, state)
+    # A damaged ledger orders nothing, which is the safe reading.
+    state = records.decode(data, build, "The state file", _MAX_LEDGER_SIZE) or state
     if not state.latest:
         raise FormatError("it names no checkpoint")
     return state
@@ -139,48 +143,23 @@ def _message_class() -> Any:
     return message_factory.GetMessages([file])["tfckpt.State"]
 
 
-def _with_ledger(state: State, text: str) -> State:
-    if len(text) > _MAX_LEDGER_SIZE:  # Parsed JSON can take thirty times its size.
-        return state
-    try:
-        ledger = json.loads(text, parse_int=_whole_number)
-        if ledger["format"] > _LEDGER_FORMAT:
-            raise CheckpointError(
-                "The state file was written by a newer tfckpt-hooks. Upgrade the package."
-            )
-        return state._replace(
-            retiring=tuple((_text(prefix), _time(since)) for prefix, since in ledger["retiring"]),
-            discarding=tuple(map(_text, ledger["discarding"])),
-            keep_through=_whole_number(str(ledger["keep_through"])),
-            extras=tuple((_text(p), parse_extra(extra)) for p, extra in ledger.get("extras", ())),
-        )
-    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
-        return state  # A damaged ledger orders nothing, which is the safe reading.
+def _with_ledger(state: State, ledger: dict[str, Any]) -> State:
+    return state._replace(
+        retiring=tuple(
+            (records.text(p), records.seconds(since)) for p, since in ledger["retiring"]
+        ),
+        discarding=tuple(map(records.text, ledger["discarding"])),
+        keep_through=records.count(ledger["keep_through"], least=-1),
+        extras=tuple(
+            (records.text(p), parse_extra(extra)) for p, extra in ledger.get("extras", ())
+        ),
+    )
 
 
 def parse_extra(value: Any) -> Extra:
     after, timed = value
-    if type(after) is not int or not 0 <= after < 2**63 or type(timed) is not bool:
-        raise ValueError(value)
-    return Extra(after, timed)
-
-
-def _whole_number(text: str) -> int:
-    if len(text) > 20:  # int() takes quadratic time.
-        raise ValueError(text)
-    return int(text)
-
-
-def _time(value: str) -> float:
-    if not math.isfinite(float(value)):
-        raise ValueError(value)
-    return float(value)
-
-
-def _text(value: object) -> str:
-    if not isinstance(value, str):
-        raise TypeError(value)
-    return value
+    records.require(isinstance(timed, bool))
+    return Extra(records.count(after), timed)
 
 
 def _quote(path: str) -> str:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import re
 
-from tfckpt_hooks.errors import CheckpointError, PreconditionFailed, SettingError
+from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.results import PinResult
 from tfckpt_hooks.run.inventory import Inventory
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.storage.store import ABSENT, Body, Store
+from tfckpt_hooks.storage.store import Store
 
 
 def pin(store: Store, reader: RunReader, inventory: Inventory, choice: str) -> PinResult:
@@ -22,9 +21,7 @@ def pin(store: Store, reader: RunReader, inventory: Inventory, choice: str) -> P
     if not found.has_all_files:
         raise CheckpointError(f"{label} lacks files. Pin one that `tfckpt ls` calls whole.")
     changed = store.stat(name) is None
-    if changed:
-        with contextlib.suppress(PreconditionFailed):
-            store.write(name, Body.of_bytes(b""), ABSENT)
+    update(store, name, lambda old: None if old else b"")
     still = reader.find(found.prefix)
     if not (still and still.has_all_files):
         _remove(store, name)

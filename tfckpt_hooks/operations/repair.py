@@ -64,7 +64,7 @@ class Repair:
         # A job may have committed before the takeover.
         findings = self._examine(progress, writer.load_state())
         if findings.diagnosis.rolled_back or self._choice is not None:
-            writer.begin_new_run()
+            writer.ownership.begin_new_run()
         writer.repair_state(findings.diagnosis, ordered=True)
         writer.set_aside_damaged(findings.diagnosis)
         return findings

@@ -116,7 +116,7 @@ def request_save(
             f"{before.state}. Nothing was requested."
         )
     name, owner = names.REQUESTS + new_id(connection.rng), generation_of(store.stat(names.OWNER))
-    request = store.write(name, Body.of_bytes(records.EMPTY_RECORD), ABSENT)
+    request = store.write(name, Body.of_bytes(records.encode()), ABSENT)
     limit = StallLimit(clock, _LONGEST_SAVE, lambda: f"the job on {before.host} has not saved yet")
     for _ in ticks(clock, _POLL_SECONDS) if wait else ():
         is_met, status = store.stat(name) is None, read_status(connection, reader, stage)

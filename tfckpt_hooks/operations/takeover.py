@@ -10,11 +10,11 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.operations.status import Job, find_job
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import update
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import Body, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo
 
 _LATE_SECONDS = records.HEARTBEAT_SECONDS + 5
 _POLL_SECONDS = 2.0
@@ -69,7 +69,7 @@ class JobGuard:
         yield
         if live:
             logger.warning("%s It will now stop.", live)
-            despite_races(self._record_stop)
+            update(self._connection.store, names.STATUS, self._as_stopped)
 
     def _running_job(self) -> Job | None:
         job = find_job(self._reader, self._connection.clock, self._stage)
@@ -77,12 +77,12 @@ class JobGuard:
             return None
         return job if job.holds_stage or job.state == records.RUNNING else None
 
-    def _record_stop(self) -> None:
+    def _as_stopped(self, heartbeat: ObjectInfo | None) -> bytes | None:
         """Ends the job's heartbeat for it, since it may no longer write to the run."""
-        generation, beat = generation_of(self._reader.stat(names.STATUS)), self._reader.heartbeat()
-        if beat and beat.state == records.RUNNING:
-            data = records.serialize_heartbeat(beat._replace(state=records.STOPPED, error=_STOPPED))
-            self._connection.store.write(names.STATUS, Body.of_bytes(data), generation)
+        beat = records.parse_heartbeat(self._reader.read_record(heartbeat))
+        if beat is None or beat.state != records.RUNNING:
+            return None
+        return records.serialize_heartbeat(beat._replace(state=records.STOPPED, error=_STOPPED))
 
 
 def _is_in_doubt(job: Job) -> bool:

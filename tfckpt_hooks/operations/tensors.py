@@ -11,14 +11,14 @@ from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import bundle
 from tfckpt_hooks.formats.index import Index, ShardContents, tensor_name
 from tfckpt_hooks.formats.names import data_suffix
+from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
 from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.results import TensorInfo
-from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.storage.store import GZIPPED
+from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo
 from tfckpt_hooks.transfer.scan import Stretch
 
 
@@ -38,6 +38,12 @@ def ranges_of(
     reader: RunReader, checkpoint: Checkpoint, index: Index, tensors: Sequence[Tensor]
 ) -> dict[bytes, Stretch]:
     """Finds the stored bytes of each part of the tensors, by the part's key."""
+
+    def stored_crcs(shard: ObjectInfo, contents: ShardContents, seen: Evidence) -> list[int]:
+        return bundle.stored_crcs(
+            contents, lambda *at: map(seen.note, reader.read_chunks(shard, *at))
+        )
+
     by_shard: dict[int, ShardContents] = collections.defaultdict(list)
     for key, entry, _ in (part for tensor in tensors for part in tensor.parts):
         by_shard[entry.shard].append((key, entry))
@@ -50,11 +56,8 @@ def ranges_of(
             raise CheckpointError(f"{url} {GZIPPED}.")
         if shard is None or shard.size < bundle.shard_size(contents):
             raise CheckpointError(f"{url} is missing or damaged. {remedy}")
-        read = functools.partial(reader.read_chunks, shard)
         try:
-            checksums = retry_at_once(
-                functools.partial(bundle.stored_crcs, contents, read), (FormatError,)
-            )
+            checksums = read_until_agreed(functools.partial(stored_crcs, shard, contents))
         except FormatError as error:
             raise CheckpointError(f"{url} is damaged: {error}. {remedy}") from error
         for (key, entry), checksum in zip(contents, checksums):

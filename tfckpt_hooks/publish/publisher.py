@@ -90,7 +90,7 @@ class Publisher:
     @property
     def run_id(self) -> str:
         """Empty before the takeover."""
-        return self._taken_over.run_id if self._taken_over else ""
+        return self._taken_over.ownership.owner.run_id if self._taken_over else ""
 
     @property
     def state(self) -> State | None:
@@ -147,7 +147,7 @@ class Publisher:
         self._taken_over = writer
 
     def confirm_ownership(self, store: Store | None = None) -> None:
-        self._writer.confirm_ownership(store)
+        self._writer.ownership.confirm(store)
 
     def recover(
         self, basename: str | None, defer: Callable[[StagedCheckpoint], None] | None = None
@@ -330,8 +330,8 @@ class Publisher:
         if diagnosis.named and not diagnosis.named.verdict.may_load and diagnosis.newest:
             require_a_start(diagnosis, self._store.url(""), True)
         if diagnosis.rolled_back:
-            writer.begin_new_run()
-        plan = recovery.plan(self._reader, stage, diagnosis, writer.run_id)
+            writer.ownership.begin_new_run()
+        plan = recovery.plan(self._reader, stage, diagnosis, writer.ownership.owner.run_id)
         recovery.apply(plan, stage, self._tell_of_problem)
         if plan.unsealed or plan.spent or plan.refused:
             return self._mend(self.basename)  # The parts of what was set aside are not fenced yet.

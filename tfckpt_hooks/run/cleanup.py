@@ -15,7 +15,7 @@ from tfckpt_hooks.policy.retention import SaverRetention, best_steps
 from tfckpt_hooks.run.checkpoint import parse_mark
 from tfckpt_hooks.run.deletion import find_deletable
 from tfckpt_hooks.run.holds import HoldWatch
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import delete_all, despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import read_scores, values_of
 from tfckpt_hooks.run.writer import RunWriter, index_first
@@ -117,10 +117,8 @@ class Cleaner:
         keep = tuple(in_use())  # After the listing, so that a save begun meanwhile is in it.
         garbage = [info for info in found if not info.name.startswith(keep)]
         if garbage:
-            self._writer.confirm_ownership(store)
-            self._pool.run_all(
-                functools.partial(store.delete, i.name, i.generation) for i in garbage
-            )
+            self._writer.ownership.confirm(store)
+            delete_all(store, self._pool, garbage)
 
     def _schedule(self, retiring: dict[str, float], now: float) -> None:
         """Notes when each one's grace ends. The ledger's times are on the bucket's clock."""
@@ -137,7 +135,7 @@ class Cleaner:
         for prefix in set(prefixes).difference(files):
             self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
         if files:
-            self._writer.confirm_ownership(self._store)
+            self._writer.ownership.confirm(self._store)
         for batch in (0, 1):
             doomed = [(prefix, info) for prefix in files for info in files[prefix][batch]]
             errors = self._pool.run_all(functools.partial(self._delete, i) for _, i in doomed)

@@ -100,7 +100,7 @@ class Committer:
         """The caller knows that no committed checkpoint has these names."""
         store, reader, writer, save = self._store, self._reader, self._writer, staged.save
         # A job that takes over deletes our parts, so do not send them again.
-        writer.confirm_ownership()
+        writer.ownership.confirm()
         existing = reader.files_of(save.prefix)
         # Files that an interrupted commit placed stay. Another checkpoint is set aside whole, but
         # for a worker's shard of ours that has no other copy.
@@ -116,7 +116,7 @@ class Committer:
         sources = self._uploader.finish(save, [*unplaced, *staged.companions])
         # Side by side, since in a storm every round of requests costs a backoff.
         checks: list[Callable[[], object]]
-        checks = [writer.confirm_ownership, lambda: writer.require_not_overtaken(save.prefix)]
+        checks = [writer.ownership.confirm, lambda: writer.require_not_overtaken(save.prefix)]
         if marked:
             mark = mark_name(staged, writer.state_generation)
             checks.append(lambda: store.write(mark, Body.of_bytes(b""), ABSENT))
@@ -127,7 +127,7 @@ class Committer:
             where = writer.set_aside(foreign, f"uncommitted-{save.step}")
             message = f"Other files named {save.prefix} were in the way. They are in {where}."
             self._events.tell("set_aside", message, step=save.step)
-            writer.confirm_ownership()
+            writer.ownership.confirm()
 
         # First, so that no whole checkpoint is without them.
         is_behind = writer.state is not None and save.step < step_of(writer.state.latest)
@@ -135,7 +135,7 @@ class Committer:
             if is_behind and companion.suffix.startswith(names.STATE):
                 continue
             replaced = generation_of(store.stat(companion.suffix))
-            writer.confirm_ownership()
+            writer.ownership.confirm()
             store.compose(companion.suffix, sources[companion.suffix], replaced, consume=True)
 
         def place(suffix: str) -> None:
@@ -146,5 +146,5 @@ class Committer:
 
         others = [file.suffix for file in staged.files if file.suffix != names.INDEX]
         self._pool.run_all(functools.partial(place, suffix) for suffix in others)
-        writer.confirm_ownership()
+        writer.ownership.confirm()
         place(names.INDEX)

@@ -10,12 +10,12 @@ from typing import Iterable, Iterator
 from tfckpt_hooks.errors import PreconditionFailed, RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.ownership import delete_all, new_id, update
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import Body, ObjectInfo, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo
 
 LAPSE_SECONDS = 600.0
 RETRY_SECONDS = 5.0
@@ -80,7 +80,7 @@ class HoldWatch:
 class _Holder:
     def __init__(self, connection: Connection, prefixes: Iterable[str], in_any_run: bool) -> None:
         reader_id = new_id(connection.rng)
-        self.written: dict[str, int] = {}  # Their generations, by name.
+        self.written: dict[str, ObjectInfo | None] = {}
         self._names = [f"{names.HOLDS}{prefix}@{reader_id}" for prefix in prefixes]
         self._store, self._clock = connection.brief_store, connection.clock
         # Not the connection's, where a download has queued hours of work.
@@ -106,12 +106,10 @@ class _Holder:
         self._due = began + _RENEW_SECONDS
 
     def release(self) -> None:
-        holds = list(self.written.items())
-        self._pool.run_all(functools.partial(self._store.delete, *hold) for hold in holds)
+        delete_all(self._store, self._pool, filter(None, list(self.written.values())))
 
     def _write(self, name: str) -> None:
-        body, old = Body.of_bytes(records.EMPTY_RECORD), generation_of(self._store.stat(name))
-        self.written[name] = self._store.write(name, body, old).generation
+        self.written[name] = update(self._store, name, lambda old: records.encode())
 
 
 def _holds(reader: RunReader) -> list[tuple[ObjectInfo, bool]]:

@@ -8,12 +8,12 @@ import re
 from typing import Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import NotFound, RetriesExhausted, SettingError, StoreError
-from tfckpt_hooks.formats import crc, names, records
+from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import StagedFile
+from tfckpt_hooks.formats.rereading import read_until_agreed
 from tfckpt_hooks.formats.state import check_state_size, parse_state
 from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.checkpoint import (
     Checkpoint,
@@ -25,7 +25,8 @@ from tfckpt_hooks.run.checkpoint import (
     parse_mark,
 )
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.ownership import despite_races, read_run_id
+from tfckpt_hooks.run.owner import run_id_in
+from tfckpt_hooks.run.ownership import despite_races, read_checked, read_record
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
@@ -61,7 +62,7 @@ class RunReader:
         self._store = store
         self._open_folder = open_folder
         self._depth = depth
-        self._records: dict[ObjectInfo, bytes] = {}
+        self._records: dict[ObjectInfo | None, bytes] = {}
         self._record_bytes = 0
         self._verdicts: dict[str, tuple[Checkpoint, Verdict]] = {}
 
@@ -72,24 +73,20 @@ class RunReader:
                 return StoredState(None, None, "it is missing")
             try:
                 check_state_size(info.size)
-                data = self._store.read_all(info)
-                if crc.crc32c(data) != self.crc_of(info):
-                    raise NotFound(f"{self.url(name)} reads differently each time")
+                data = read_checked(self._store, info)
                 return StoredState(info, parse_state(data), None, not data[:1].isascii())
             except FormatError as error:
                 return StoredState(info, None, str(error))
 
         return despite_races(read)  # A commit may replace it between the two requests.
 
-    def read_record(self, info: ObjectInfo) -> bytes:
-        """Empty, and so garbled, if it is over the limit."""
-        if info.size > records.MAX_RECORD_BYTES or info.gzipped:
-            return b""
+    def read_record(self, info: ObjectInfo | None) -> bytes:
+        """Reads one of our records, or recalls it if it has not changed."""
         data = self._records.get(info)
         if data is None:
             if self._record_bytes > _REMEMBERED_BYTES:
                 self._records, self._record_bytes = {}, 0
-            data = self._records[info] = self._store.read_all(info)
+            data = self._records[info] = read_record(self._store, info)
             self._record_bytes += len(data)
         return data
 
@@ -98,18 +95,18 @@ class RunReader:
 
         def read() -> records.Heartbeat | None:
             info = self.stat(names.STATUS)
-            beat = records.parse_heartbeat(self.read_record(info)) if info else None
+            beat = records.parse_heartbeat(self.read_record(info))
             return beat._replace(time=info.updated) if info and beat else None
 
         return despite_races(read)
 
     def read_index(self, info: ObjectInfo) -> Index:
         check_index_size(info.size)
-        return retry_at_once(lambda: parse_index(self._store.read_all(info)), (FormatError,))
+        return read_until_agreed(lambda seen: parse_index(seen.note(self._store.read_all(info))))
 
     def run_id(self) -> str:
         """Empty if there is none."""
-        return read_run_id(self._store)
+        return despite_races(lambda: run_id_in(self._store, self.stat(names.OWNER)))
 
     def pins(self) -> Pins:
         return Pins(info.name[len(names.PINS) :] for info in self.objects(names.PINS))
@@ -141,7 +138,7 @@ class RunReader:
 
     def is_tensorflows(self, checkpoint: Checkpoint) -> bool:
         with contextlib.suppress(NotFound):
-            return any(integrity.is_tensorflows(self._store, checkpoint) for _ in range(2))
+            return integrity.is_tensorflows(self._store, checkpoint)
         return False
 
     def examine(

@@ -15,10 +15,10 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.policy.units import count, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.storage.store import Body, ObjectInfo, Store, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo, Store
 
 Scores = Mapping[str, float]
 
@@ -29,28 +29,21 @@ _BYTES_A_SCORE = 70  # Besides its name.
 
 
 def add_scores(store: Store, reader: RunReader, checkpoint: Checkpoint, new: Scores) -> Scores:
-    """Returns all that it has now."""
-    name, checked = _record_name(reader, checkpoint), records.check_scores(new)
+    """Adds to a checkpoint's scores, and returns all that it has now."""
+    scores = checked = records.check_scores(new)
 
-    def merge() -> Scores:
-        info = reader.stat(name)
-        old = records.parse_scores(reader.read_record(info)) if info else {}
+    def merge(record: ObjectInfo | None) -> bytes | None:
+        nonlocal scores
+        old = records.parse_scores(reader.read_record(record))
         scores = {**old, **checked}
-        if scores != old:
-            store.write(name, Body.of_bytes(records.serialize_scores(scores)), generation_of(info))
-        return scores
+        return None if scores == old else records.serialize_scores(scores)
 
-    return despite_races(merge, _MERGE_TRIES)
+    update(store, _record_name(reader, checkpoint), merge, _MERGE_TRIES)
+    return scores
 
 
 def scores_of(reader: RunReader, checkpoint: Checkpoint) -> Scores:
-    """Returns all the scores of one checkpoint."""
-
-    def read() -> Scores:
-        info = reader.stat(_record_name(reader, checkpoint))
-        return _parse_if_known(reader.read_record(info)) if info else {}
-
-    return despite_races(read)
+    return _parse_if_known(_read_anew(reader, _record_name(reader, checkpoint)))
 
 
 def read_scores(
@@ -62,11 +55,7 @@ def read_scores(
         try:
             return reader.read_record(listed)
         except NotFound:  # An evaluator has added to it since the listing.
-            return despite_races(functools.partial(read_anew, listed.name))
-
-    def read_anew(name: str) -> bytes:
-        info = reader.stat(name)
-        return reader.read_record(info) if info else b""
+            return _read_anew(reader, listed.name)
 
     stored = {info.name: info for info in reader.objects(names.METRICS)}
     scored = set(map(names.checkpoint_of, stored))
@@ -105,6 +94,10 @@ def describe_unknown_metric(metric: str, scores: Mapping[str, Scores]) -> str | 
     if metric in known or not known:
         return None
     return f"No checkpoint has a score named {metric!r}. There are: {some_of(known, 30)}."
+
+
+def _read_anew(reader: RunReader, name: str) -> bytes:
+    return despite_races(lambda: reader.read_record(reader.stat(name)))
 
 
 def _parse_if_known(data: bytes) -> Scores:

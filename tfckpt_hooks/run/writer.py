@@ -13,10 +13,11 @@ from tfckpt_hooks.formats.names import prefix_of, split_prefix
 from tfckpt_hooks.formats.state import Extra, State, serialize_state
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
 from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
-from tfckpt_hooks.run.ownership import Ownership, despite_races, new_id
+from tfckpt_hooks.run.owner import Ownership
+from tfckpt_hooks.run.ownership import despite_races, new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, Store, generation_of
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, generation_of
 
 
 def take_over(
@@ -34,8 +35,7 @@ class RunWriter:
 
     def __init__(self, ownership: Ownership, reader: RunReader, connection: Connection) -> None:
         self.state: State | None = None
-        self.begin_new_run = ownership.begin_new_run
-        self._ownership = ownership
+        self.ownership = ownership
         self._reader = reader
         self._store, self._pool = connection.store, connection.pool
         self._rng, self._events = connection.rng, connection.events
@@ -43,16 +43,9 @@ class RunWriter:
         self._pruned: set[str] = set()  # Since the state file was last written.
 
     @property
-    def run_id(self) -> str:
-        return self._ownership.run_id
-
-    @property
     def state_generation(self) -> int:
         """As the state file was last read or written."""
         return generation_of(self._state_file.info)
-
-    def confirm_ownership(self, store: Store | None = None) -> None:
-        self._ownership.confirm(store)
 
     def load_state(self) -> StoredState:
         return self._remember(self._reader.read_state())
@@ -72,7 +65,7 @@ class RunWriter:
     def swap_state(self, state: State, landed: Callable[[], State] | None = None) -> None:
         """Raises PreconditionFailed if the state file has changed since it was last read."""
         known = self._state_file
-        self.confirm_ownership()
+        self.ownership.confirm()
         if known.info and known.state is None:
             self._store.copy(self._aside_folder("garbled") + names.STATE, known.info, ABSENT)
         state = state.without(self._pruned)
@@ -86,7 +79,7 @@ class RunWriter:
         if self.state_generation == generation_of(self._store.stat(names.STATE)):
             return
         current = self._reader.read_state()
-        self.confirm_ownership()
+        self.ownership.confirm()
         if current.state is None:
             logger.warning("The state file will be written anew, since %s.", current.problem)
         elif self._overtakes(prefix_of(current.state.latest), prefix):
@@ -153,7 +146,7 @@ class RunWriter:
 
     def fence(self, checkpoint: Checkpoint) -> None:
         """Gives its files new generations, so that an old job's late requests miss them."""
-        self.confirm_ownership()
+        self.ownership.confirm()
         files = checkpoint.files.values()
         self._pool.run_all(functools.partial(self.renew, info) for info in files)
 
@@ -169,14 +162,14 @@ class RunWriter:
     def set_aside(self, files: Iterable[ObjectInfo], reason: str) -> str:
         """Moves files under `.tfckpt/`, and returns where."""
         folder = self._aside_folder(reason)
-        self.confirm_ownership()
+        self.ownership.confirm()
         for batch in index_first(list(files)):
             self._pool.run_all(functools.partial(self._move, info, folder) for info in batch)
         return self._store.url(folder)
 
     def _remember(self, state_file: StoredState) -> StoredState:
         self._state_file = state_file
-        self._ownership.expects_state_file = state_file.info is not None
+        self.ownership.expects_state_file = state_file.info is not None
         return state_file
 
     def _move(self, info: ObjectInfo, folder: str) -> None:

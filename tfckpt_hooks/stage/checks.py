@@ -10,6 +10,7 @@ from tfckpt_hooks.errors import SourceError
 from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
+from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.retry import retry_at_once
@@ -19,14 +20,20 @@ from tfckpt_hooks.storage.store import Body, read_file_range
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
-    """Unless `read`, by sizes alone. A file fails its checksum only if it does so twice."""
-    for file in (*staged.files, *staged.companions):
+    """Says which staged file is not as the manifest says. Unless `read`, it goes by sizes."""
+
+    def attempt(evidence: Evidence) -> None:
+        if evidence.note(_describe(path).crc) != file.crc:
+            raise FormatError
+
+    for file in (file for file in (*staged.files, *staged.companions) if file.remote is None):
         path = staged.save.path_of(file.suffix)
-        if file.remote is not None:
-            continue
         if not path.is_file() or path.stat().st_size != file.size:
             return f"its file {file.suffix} is missing or cut short"
-        if read and all(_describe(path).crc != file.crc for _ in range(2)):
+        try:
+            if read:
+                read_until_agreed(attempt)
+        except FormatError:
             return f"its file {file.suffix} fails its checksum"
     return None
 
@@ -105,7 +112,8 @@ def _find_shard(
 
 def _read_index(path: Path) -> Index:
     check_index_size(path.stat().st_size)
-    return retry_at_once(lambda: parse_index(path.read_bytes()), (FormatError, OSError))
+    read = functools.partial(retry_at_once, path.read_bytes, (OSError,))
+    return read_until_agreed(lambda evidence: parse_index(evidence.note(read())))
 
 
 def _describe(path: Path) -> StagedFile:

@@ -90,12 +90,12 @@ class Stage:
         ours = [path for path in found if re.fullmatch("[0-9]+-[0-9a-f]+", path.name)]
         return sorted(ours, key=lambda path: (step_in(path), path.name))
 
-    def sealed_steps(self, edited_too: bool = False) -> list[StagedCheckpoint]:
+    def sealed_steps(self) -> list[StagedCheckpoint]:
         """Those whose manifests can be read, without a look at their bytes."""
         steps = []
         for folder in self.step_folders():
             with contextlib.suppress(FormatError, FileNotFoundError):
-                steps.append(manifest.read_manifest(folder, edited_too))
+                steps.append(manifest.read_manifest(folder))
         return steps
 
     def basename(self) -> str | None:

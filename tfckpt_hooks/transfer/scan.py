@@ -11,11 +11,11 @@ from typing import Callable, Iterable, Iterator, NamedTuple, Sequence
 from tfckpt_hooks.errors import CheckpointError, NotFound
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.batches import BATCH_BYTES, in_batches
+from tfckpt_hooks.formats.rereading import Evidence, Unsteady, read_until_agreed
+from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
-
-_MOST_READS = 5
 
 
 class Stretch(NamedTuple):
@@ -75,25 +75,28 @@ class Scanner:
     note: Callable[[dict[Piece, int]], None] = lambda checksums: None
 
     def scan(self, stretches: Sequence[Stretch], remedy: str) -> None:
-        """Delivers them all. One bad read proves nothing, and two that agree prove damage."""
-        wanted = list(stretches)
-        seen: set[tuple[Stretch, int]] = set()
-        for attempt in range(_MOST_READS):
-            checksums, unsound = self._read_all(wanted, attempt == 0), []
-            for stretch in wanted:
-                got = crc.concatenate((checksums[p], p.length) for p in stretch.pieces())
-                if got != stretch.crc and (stretch, got) in seen:
-                    raise CheckpointError(
-                        f"{stretch.label} in {self.store.url(stretch.source.name)} is damaged: it "
-                        f"fails its checksum. {remedy}."
-                    )
-                if got != stretch.crc:
-                    seen.add((stretch, got))
-                    unsound.append(stretch)
-            if not unsound:
-                return
-            wanted = unsound
-        raise CheckpointError(f"{wanted[0].label} reads differently each time. Check the network.")
+        """Delivers every range, and reads those again that fail their checksums."""
+        wanted, is_first = list(stretches), True
+
+        def attempt(evidence: Evidence) -> None:
+            nonlocal wanted, is_first
+            found = self._read_all(wanted, is_first)
+            got = [crc.concatenate((found[p], p.length) for p in one.pieces()) for one in wanted]
+            unsound = [(one, checksum) for one, checksum in zip(wanted, got) if checksum != one.crc]
+            wanted, is_first = [one for one, _ in unsound], False
+            if unsound:
+                raise FormatError(evidence.note(unsound[0]))
+
+        try:
+            read_until_agreed(attempt)
+        except Unsteady:
+            label = wanted[0].label
+            raise CheckpointError(
+                f"{label} reads differently each time. Check the network."
+            ) from None
+        except FormatError:
+            where = f"{wanted[0].label} in {self.store.url(wanted[0].source.name)}"
+            raise CheckpointError(f"{where} is damaged: it fails its checksum. {remedy}.") from None
 
     def _read_all(self, wanted: list[Stretch], is_first: bool) -> dict[Piece, int]:
         pieces = (piece for stretch in wanted for piece in stretch.pieces())

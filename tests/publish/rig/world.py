@@ -14,6 +14,7 @@ from tests.publish.rig.volatile_disk import VolatileDisk
 from tfckpt_hooks.errors import PreconditionFailed
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.records import serialize_owner
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
@@ -226,8 +227,8 @@ class Job:
 
     @property
     def replaced(self):
-        record = self.publisher._writer._ownership._record
-        return self.world.bucket.data.get(names.OWNER) != b"".join(record.chunks())
+        owner = self.publisher._writer.ownership.owner
+        return self.world.bucket.data.get(names.OWNER) != serialize_owner(owner)
 
     def _skip(self, staged):
         steps = {*self.world.oracle.listed(), *(other.save.step for other in self.queue)}

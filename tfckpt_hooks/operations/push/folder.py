@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
@@ -20,12 +19,12 @@ from tfckpt_hooks.run.checkpoint import family
 from tfckpt_hooks.run.commit import Committer
 from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, repair_command
 from tfckpt_hooks.run.inventory import Inventory, check_state, input_state_file, take_inventory
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import delete_all, despite_races, update
 from tfckpt_hooks.run.reader import Named, RunReader
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, generation_of
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
 from tfckpt_hooks.transfer.upload import Transfer
 
 
@@ -72,7 +71,7 @@ class FolderPush:
                 self._send_config(writer, source.operative_config, plan.old_config)
             # The inputs' states first, so that no whole checkpoint is without them.
             self._send(writer, [*plan.missing_inputs, *plan.missing])
-            despite_races(lambda: self._name_input_states(plan))
+            self._name_input_states(plan)
             despite_races(lambda: self._write_state(writer, plan))
         self._bring_pins_and_scores()
         if plan.obstacle:
@@ -170,10 +169,7 @@ class FolderPush:
                 committer.place_files(staged)
                 label = save.prefix if save.step == names.NO_STEP else f"step {save.step}"
                 logger.info("%s copied: %s.", label, format_size(staged.size))
-                parts = store.list(save.parts)
-                self._pool.run_all(
-                    functools.partial(store.delete, p.name, p.generation) for p in parts
-                )
+                delete_all(store, self._pool, store.list(save.parts))
         store.remove_empty_folders(names.PARTS)
 
     def _name_input_states(self, plan: _Plan) -> None:
@@ -187,8 +183,10 @@ class FolderPush:
             if save.step <= step or names.step_of(newest.get(basename, "")) != step:
                 newest[basename] = save.prefix
         for basename, prefix in newest.items():
-            name, data = input_state_file(basename), serialize_state(State(prefix, (prefix,)))
-            self._store.write(name, Body.of_bytes(data), generation_of(self._store.stat(name)))
+            self._put(input_state_file(basename), serialize_state(State(prefix, (prefix,))))
+
+    def _put(self, name: str, data: bytes) -> None:
+        update(self._store, name, lambda old: data)
 
     def _bring_pins_and_scores(self) -> None:
         """Copies them, also for checkpoints that were there already. That takes nothing over."""
@@ -199,7 +197,7 @@ class FolderPush:
             one for one in inventory.checkpoints if one.prefix in copied and one.index_file
         ):
             if one.prefix in source.pinned and not inventory.is_pinned(one, pins):
-                store.write(names.PINS + inventory.handle(one), Body.of_bytes(b""), ABSENT)
+                self._put(names.PINS + inventory.handle(one), b"")
             scores = source.read_scores(one.prefix)
             if scores:
                 add_scores(store, reader, one, scores)

@@ -12,6 +12,7 @@ from tfckpt_hooks.errors import CheckpointError, NotFound, SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import manifest, names
 from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.formats.rereading import Evidence, Unsteady, read_until_agreed
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress
@@ -199,19 +200,26 @@ def _verified(
         bytes_read.advance(info.size)
         return info
 
-    for _ in range(2):  # One bad read proves nothing.
+    def attempt(evidence: Evidence) -> dict[str, ObjectInfo]:
         infos = pool.run_all(functools.partial(with_crc, info) for info in listed.files.values())
-        files = dict(zip(listed.files, infos))
+        files = dict(zip(listed.files, map(evidence.note, infos)))
         verdict = reader.examine(listed._replace(files=files), read_step=False)
-        if verdict.whole:
-            shards = reader.read_index(files[names.INDEX]).shard_count
-            own = {names.INDEX, names.META, *(names.data_suffix(n, shards) for n in range(shards))}
-            return listed._replace(files={s: info for s, info in files.items() if s in own})
-    state = "is not whole" if verdict.problems else "cannot be checked"
-    raise CheckpointError(
-        f"{listed.prefix} in {reader.url('').rstrip('/')} {state}: {verdict.objection}. Nothing "
-        "was copied. Choose a whole checkpoint with --step."
-    )
+        if not verdict.whole:
+            state = "is not whole" if verdict.problems else "cannot be checked"
+            raise FormatError(f"{state}: {verdict.objection}")
+        return files
+
+    try:
+        files = read_until_agreed(attempt)
+    except FormatError as error:
+        problem = "reads differently each time" if isinstance(error, Unsteady) else error
+        raise CheckpointError(
+            f"{listed.prefix} in {reader.url('').rstrip('/')} {problem}. Nothing was copied. "
+            "Choose a whole checkpoint with --step."
+        ) from None
+    shards = reader.read_index(files[names.INDEX]).shard_count
+    own = {names.INDEX, names.META, *(names.data_suffix(n, shards) for n in range(shards))}
+    return listed._replace(files={suffix: info for suffix, info in files.items() if suffix in own})
 
 
 def _as_staged(one: Checkpoint, folder: Path) -> StagedCheckpoint:

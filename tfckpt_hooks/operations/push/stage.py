@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats.manifest import MANIFEST
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.folder import diagnose_destination
 from tfckpt_hooks.operations.results import OnProgress, PushResult
@@ -13,7 +12,6 @@ from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.run.inventory import take_inventory
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage
 from tfckpt_hooks.stage.stage import Stage, stage_folder, step_in
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.locks import FileLock
@@ -33,21 +31,9 @@ def push_stage(
             )
         try:
             stage.create()  # A copy of it may lack the empty folders.
-            _require_true_manifests(stage)
             return _push(connection, reader, stage, guard, progress)
         finally:
             lock.release()
-
-
-def _require_true_manifests(stage: Stage) -> None:
-    for staged in stage.sealed_steps(edited_too=True):
-        problem = find_contradiction(staged)
-        if problem and not find_local_damage(staged, read=False) and "manifest" in problem:
-            raise CheckpointError(
-                f"Step {staged.save.step} cannot be pushed: {problem}. Nothing was changed. "
-                f"Delete {staged.save.folder / MANIFEST} and push again, to have it rebuilt from "
-                "the checkpoint's files."
-            )
 
 
 def _push(

@@ -19,7 +19,7 @@ from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.holds import holding
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.runtime.clock import Clock
@@ -27,7 +27,7 @@ from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection, connect
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location
-from tfckpt_hooks.storage.store import Body, generation_of
+from tfckpt_hooks.storage.store import Body
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.transfer.download import Downloader, Stretch
 
@@ -113,8 +113,7 @@ class PatientReader:
     def write(self, url: str, body: Body) -> None:
         folder, name = names.split_path(url)
         with self.connected(folder) as connection:
-            store = connection.store
-            despite_races(lambda: store.write(name, body, generation_of(store.stat(name))))
+            update(connection.store, name, lambda old: body)
 
     @contextlib.contextmanager
     def local_copy(self, path: str, is_checkpoint: bool) -> Iterator[str]:
