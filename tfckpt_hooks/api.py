@@ -51,8 +51,7 @@ from tfckpt_hooks.policy.pacing import unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import parse_seconds
 from tfckpt_hooks.run import integrity
-from tfckpt_hooks.run.holds import holding
-from tfckpt_hooks.run.inventory import Inventory, NoRunError, checkpoint_at, take_inventory
+from tfckpt_hooks.run.inventory import NoRunError, RunView, checkpoint_at, take_inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.runtime.clock import Clock
@@ -169,7 +168,8 @@ class Run:
     @_explained
     def checkpoints(self) -> tuple[CheckpointInfo, ...]:
         """Oldest first, and the state file's own family last. Empty if there are none yet."""
-        found = listing.list_checkpoints(self._public(), self._reader(integrity.SIZES))
+        view = take_inventory(self._reader(integrity.SIZES), self._location)
+        found = listing.describe(view, self._public().pool, view.latest())
         one = None if found else self._list_as_checkpoint()
         return one.checkpoints if one else found
 
@@ -177,7 +177,8 @@ class Run:
     def listing(self) -> Listing:
         """The checkpoints, the stage on this machine, and whatever is wrong at a glance."""
         try:
-            return listing.list_run(self._public(), self._reader(integrity.SIZES), self._stage())
+            view = take_inventory(self._reader(integrity.SIZES), self._location)
+            return listing.list_run(view, self._public().pool, self._stage())
         except NoRunError:
             one = self._list_as_checkpoint()
             if one is None:
@@ -203,22 +204,16 @@ class Run:
 
         `deep` reads every tensor, and `finite` looks for NaN and infinity in the weights.
         """
-        reader = self._reader(integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS)
-        read = []
-        if deep or finite:
-            inventory = self._inventory()
-            read = inventory.checkpoints if step is None else [inventory.require(_name(step))]
-        with holding(self._public(), [one.prefix for one in read]):
-            return verify.verify(self._public(), reader, _choice(step), deep, finite, progress)
+        return verify.verify(self._public(), _choice(step), deep, finite, progress)
 
     @_explained
     def pin(self, step: Step) -> PinResult:
         """Keeps it from retention, also that of a job which is running now."""
-        return pins.pin(self._connection().store, self._reader(), self._inventory(), _name(step))
+        return pins.pin(self._connection().store, self._view(), _name(step))
 
     @_explained
     def unpin(self, step: Step) -> PinResult:
-        return pins.unpin(self._connection().store, self._inventory(), _name(step))
+        return pins.unpin(self._connection().store, self._view(), _name(step))
 
     @_explained
     def push(
@@ -249,10 +244,10 @@ class Run:
         if last_finite and step is not None:
             raise SettingError("Give either a step (--step) or --last-finite, not both.")
         if last_finite:
-            inventory = self._inventory()
-            scan = FiniteScan(self._public(), self._reader(), inventory, progress)
+            view = self._view()
+            scan = FiniteScan(self._public(), view, progress)
             found = scan.last_finite().prefix
-            step = None if found == inventory.latest_prefix else found
+            step = None if found == view.latest_prefix else found
         work = repair.Repair(self._public(), self._reader(), self._stage(), _choice(step))
         return self._guarded(work.plan(progress))
 
@@ -261,7 +256,7 @@ class Run:
         """What dead saves left, and nobody has touched for that long. It changes nothing."""
         seconds = parse_seconds(older_than, "older_than", zero=True)
         self._stage()
-        plan = gc.plan_gc(self._public(), self._inventory(), self._stage, seconds)
+        plan = gc.plan_gc(self._public(), self._view(), self._stage, seconds)
         return self._guarded(plan)
 
     @_explained
@@ -286,8 +281,8 @@ class Run:
         """Records scores for `Retention(keep_best)`, and returns all that the checkpoint has."""
         if not (isinstance(scores, Mapping) and scores):
             raise SettingError(f'scores must be a dict such as {{"loss": 1.5}}, not {scores!r}.')
-        found = self._inventory().require(_name(step))
-        if found.is_v1 or not found.has_all_files:
+        found = self._view().require(_name(step))
+        if not (found.index_file and found.has_all_files):
             raise CheckpointError(f"{found.prefix} lacks files or an index. Score a whole one.")
         return add_scores(self._connection().store, self._reader(), found, scores)
 
@@ -436,7 +431,7 @@ class Run:
             whole, checkpoints=own, stage=None, problems=problems, remedy=None
         )
 
-    def _inventory(self) -> Inventory:
+    def _view(self) -> RunView:
         return take_inventory(self._reader(), self._location).require_run()
 
     def _stage(self) -> Stage | None:

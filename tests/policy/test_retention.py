@@ -1,7 +1,15 @@
 import pytest
 
 from tfckpt_hooks import CheckpointError, Retention
-from tfckpt_hooks.policy.retention import SaverRetention, Verdict, apply_retention
+from tfckpt_hooks.policy.retention import Facts, RetentionPlan, SaverRetention, apply_retention
+
+
+def plan(retention, saved_at, pinned, last_preserved, timed=(), scores=None):
+    """A step that has a score and is not in `saved_at` is on its way out."""
+    listed, scores = {step for step, _ in saved_at}, scores or {}
+    leaving = scores.keys() - listed
+    facts = Facts(listed, leaving, leaving, set(pinned), set(timed), scores)
+    return apply_retention(retention, facts, saved_at, last_preserved)
 
 
 @pytest.mark.parametrize(
@@ -27,12 +35,12 @@ from tfckpt_hooks.policy.retention import SaverRetention, Verdict, apply_retenti
 )
 def test_steps_are_sorted_into_listed_preserved_and_retired(retention, times, pinned, verdict):
     saved_at = [(time, time) for time in times]
-    assert apply_retention(retention, saved_at, pinned, 0) == Verdict(*verdict)
+    assert plan(retention, saved_at, pinned, 0) == RetentionPlan(*verdict)
 
 
 def test_the_newest_step_stays_when_the_clock_went_backwards():
-    verdict = apply_retention(SaverRetention(1, 10), [(1, 500), (2, 400)], [], 600)
-    assert verdict == Verdict([2], [], [1], 600)
+    verdict = plan(SaverRetention(1, 10), [(1, 500), (2, 400)], [], 600)
+    assert verdict == RetentionPlan([2], [], [1], 600)
 
 
 NAN = float("nan")
@@ -60,21 +68,18 @@ BEST_TWO = Retention(keep_best=2, metric="loss")
 )
 def test_the_rules_add_to_the_last_one(rules, timed, scores, verdict):
     saved_at = [(step, 0) for step in range(1, 7)]
-    assert (
-        apply_retention(SaverRetention(1, rules=rules), saved_at, [], 0, timed, scores)[:3]
-        == verdict
-    )
+    assert plan(SaverRetention(1, rules=rules), saved_at, [], 0, timed, scores)[:3] == verdict
 
 
 def test_a_timed_save_stays_the_latest_beside_a_later_step_with_a_score():
     retention = SaverRetention(1, rules=BEST_TWO)
-    assert apply_retention(retention, [(1, 0), (2, 0)], [], 0, [2], {9: 1}).listed == [1, 2]
+    assert plan(retention, [(1, 0), (2, 0)], [], 0, [2], {9: 1}).listed == [1, 2]
 
 
 def test_a_step_that_is_being_deleted_does_not_stand_for_its_hundred():
     retention = SaverRetention(1, rules=Retention(100, 1, "loss"))
     scores = {110: 5, 120: 4, 130: 3}
-    assert apply_retention(retention, [(120, 0), (130, 0)], [], 0, [], scores).preserved == [120]
+    assert plan(retention, [(120, 0), (130, 0)], [], 0, [], scores).preserved == [120]
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,6 @@ class State(NamedTuple):
         """The prefixes of the latest and of all that it lists."""
         return set(map(prefix_of, (self.latest, *self.paths)))
 
-    @property
-    def timed(self) -> set[str]:
-        return {prefix for prefix, extra in self.extras if extra.timed}
-
     def without(self, prefixes: Container[str]) -> State:
         """With those taken off its list."""
         staying = [n for n, path in enumerate(self.paths) if prefix_of(path) not in prefixes]

@@ -62,11 +62,11 @@ def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:
     for staged in source.steps:
         wanted = {file.suffix: file for file in staged.files}
         files = reader.files_of(staged.save.prefix)
-        if not reader.holds(files.get(names.INDEX), staged.index_file):  # Or it is ours to mend.
+        if not reader.matches(files.get(names.INDEX), staged.index_file):  # Or it is ours to mend.
             others += [
                 info.name
                 for suffix, info in files.items()
-                if suffix not in wanted or not reader.holds(info, wanted[suffix])
+                if suffix not in wanted or not reader.matches(info, wanted[suffix])
             ]
     if others:
         raise CheckpointError(

@@ -94,7 +94,7 @@ class Destination(abc.ABC):
     def has(self, name: str) -> bool:
         return self._find(name) is not None or os.path.lexists(self._store.url(name))
 
-    def holds(self, file: NewFile) -> bool:
+    def has_same(self, file: NewFile) -> bool:
         """Tells whether that very file is there already. Raises if another has its name."""
         if not self.has(file.name):
             return False
@@ -114,7 +114,7 @@ class Destination(abc.ABC):
 
     def place(self, files: Sequence[NewFile]) -> None:
         """Gives the files their names, in order, if none of the names is taken."""
-        missing = [file for file in files if not self.holds(file)]
+        missing = [file for file in files if not self.has_same(file)]
         self._prepare(missing)
         for file in missing:
             if file.useless_without:
@@ -159,7 +159,7 @@ class _Folder(Destination):
             sync_path(self.work / file.name)
 
     def _add(self, file: NewFile) -> None:
-        if not self.holds(file):
+        if not self.has_same(file):
             os.rename(self.work / file.name, self._store.url(file.name))
             sync_path(self.work.parent)
 

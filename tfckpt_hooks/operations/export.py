@@ -150,7 +150,7 @@ class Export:
     def _make(self, destination: Destination, files: Sequence[_File]) -> None:
         """Writes, in the work folder, those that the destination does not hold yet."""
         connection, work = self._connection, destination.work
-        missing = [file for file in files if not destination.holds(file.describe())]
+        missing = [file for file in files if not destination.has_same(file.describe())]
         destination.keep_only([file.name for file in missing if file.stretches])
         size = sum(file.size for file in missing)
         require_room(work, size, (work / file.name for file in missing))

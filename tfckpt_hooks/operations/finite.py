@@ -16,8 +16,7 @@ from tfckpt_hooks.operations.results import OnProgress
 from tfckpt_hooks.operations.tensors import ranges_of, read_tensors
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint, family
-from tfckpt_hooks.run.inventory import Inventory
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.inventory import RunView
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.transfer.scan import Piece, Scanner
 
@@ -31,13 +30,12 @@ class FiniteScan:
     """
 
     _connection: Connection
-    _reader: RunReader
-    _inventory: Inventory
+    _view: RunView
     _progress: OnProgress
     _told: set[str] = dataclasses.field(default_factory=set)
 
     def nonfinite(self, checkpoint: Checkpoint) -> tuple[str, ...]:
-        _, tensors = read_tensors(self._reader, checkpoint)
+        _, tensors = read_tensors(self._view.reader, checkpoint)
         every = {tensor.name for tensor in tensors}
         trainable = self._trainable(checkpoint) & every
         weights = trainable or {name for name in every if not is_optimizer_state(name, every)}
@@ -47,8 +45,8 @@ class FiniteScan:
             for tensor in tensors
             if worst.get(tensor.name) == floats.INFINITE and (trainable or tensor.shape)
         }
-        older = family(self._inventory.checkpoints, checkpoint.basename)
-        oldest = next((one for one in older if one.has_all_files and not one.is_v1), checkpoint)
+        older = family(self._view.checkpoints, checkpoint.basename)
+        oldest = next((one for one in older if one.has_all_files), checkpoint)
         if infinite:
             at_first = worst if oldest == checkpoint else self._scan(oldest, infinite)
             exempt = {name for name in infinite if at_first.get(name)}
@@ -64,13 +62,13 @@ class FiniteScan:
 
     def last_finite(self) -> Checkpoint:
         """Up to the one that the state file names."""
-        inventory = self._inventory
-        named = [one.step for one in inventory.steps if one.prefix == inventory.latest_prefix]
-        for one in reversed([s for s in inventory.steps if not named or s.step <= named[0]]):
-            if self._reader.examine(one).whole and not self.nonfinite(one):
+        view = self._view
+        named = [one.step for one in view.steps if one.prefix == view.latest_prefix]
+        for one in reversed([s for s in view.steps if not named or s.step <= named[0]]):
+            if self._view.reader.examine(one).whole and not self.nonfinite(one):
                 return one
         raise CheckpointError(
-            f"{inventory.location} has no whole checkpoint with finite weights, so nothing was "
+            f"{view.location} has no whole checkpoint with finite weights, so nothing was "
             "changed. `tfckpt verify --finite` names the tensors."
         )
 
@@ -82,11 +80,11 @@ class FiniteScan:
         return set()
 
     def _scan(self, checkpoint: Checkpoint, wanted: set[str]) -> dict[str, int]:
-        index, tensors = read_tensors(self._reader, checkpoint)
+        index, tensors = read_tensors(self._view.reader, checkpoint)
         chosen = [t for t in tensors if t.name in wanted and t.dtype in floats.FLOATS]
-        ranges = ranges_of(self._reader, checkpoint, index, chosen)
+        ranges = ranges_of(self._view.reader, checkpoint, index, chosen)
         stretches = [
-            ranges[part.key]._replace(offset=position)
+            ranges[part.key]._replace(number=position)
             for position, tensor in enumerate(chosen)
             for part in tensor.parts
         ]
@@ -94,7 +92,7 @@ class FiniteScan:
 
         def judge(arrived: list[tuple[Piece, memoryview]]) -> None:
             for piece, data in arrived:
-                values[piece] = floats.worst_value(bytes(data), chosen[piece.stretch.offset].dtype)
+                values[piece] = floats.worst_value(bytes(data), chosen[piece.stretch.number].dtype)
 
         connection, size = self._connection, sum(stretch.size for stretch in stretches)
         activity = f"Reading {checkpoint.prefix}"
@@ -102,4 +100,4 @@ class FiniteScan:
             scanner = Scanner(connection.store, connection.pool, progress, judge)
             scanner.scan(stretches, "Run `tfckpt repair` first")
         by_value = sorted(values.items(), key=lambda item: item[1])
-        return {chosen[piece.stretch.offset].name: value for piece, value in by_value}
+        return {chosen[piece.stretch.number].name: value for piece, value in by_value}

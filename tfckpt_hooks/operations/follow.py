@@ -13,7 +13,7 @@ from tfckpt_hooks.operations.results import CheckpointInfo
 from tfckpt_hooks.policy.retention import UNSCORED
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.holds import holding
-from tfckpt_hooks.run.inventory import check_state, take_inventory
+from tfckpt_hooks.run.inventory import take_inventory
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, generation_of
@@ -100,16 +100,15 @@ class _News:
     def _committed(self) -> list[tuple[Checkpoint, CheckpointInfo]]:
         """Returns those that the state file lists, and the earlier ones of its family."""
         connection, reader = self._connection, self._reader
-        inventory = take_inventory(reader, connection.location)
-        state, latest = inventory.state, inventory.latest_prefix or ""
+        view = take_inventory(reader, connection.location)
+        state, latest = view.state, view.latest_prefix or ""
         if state is None:
             return []
-        listed = set(map(names.prefix_of, (state.latest, *state.paths)))
-        basename, step = names.split_prefix(latest)
-        described = listing.describe(connection, reader, inventory, check_state(reader, inventory))
+        listed, (basename, step) = state.listed, names.split_prefix(latest)
+        described = listing.describe(view, connection.pool, view.latest())
         found = [
             (one, checkpoint)
-            for one, checkpoint in zip(inventory.checkpoints, described)
+            for one, checkpoint in zip(view.checkpoints, described)
             if one.prefix in listed or (one.basename == basename and one.step < step)
         ]
         if not any(one.prefix == latest for one, _ in found):

@@ -18,7 +18,7 @@ from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import GcPlan, Leftover, OnProgress
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.run.holds import LAPSE_SECONDS
-from tfckpt_hooks.run.inventory import Inventory
+from tfckpt_hooks.run.inventory import RunView
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo
@@ -31,15 +31,15 @@ _LIVE_SECONDS = 86400
 
 def plan_gc(
     connection: Connection,
-    inventory: Inventory,
+    view: RunView,
     find_stage: Callable[[], Stage | None],
     older_than: float,
 ) -> GcPlan:
     store = connection.store
-    groups = {**_our_leftovers(connection), **_stock_leftovers(connection, inventory)}
+    groups = {**_our_leftovers(connection), **_stock_leftovers(connection, view)}
     stage = find_stage()  # After the listing, so that a save begun meanwhile is in it.
     needed = {f"{names.PARTS}{path.name}/" for path in stage.step_folders()} if stage else set()
-    committed = {one.step for one in inventory.steps if one.has_all_files}
+    committed = {one.step for one in view.steps if one.has_all_files}
     now = store.now()
 
     def judge(name: str, objects: list[ObjectInfo]) -> Leftover:
@@ -75,8 +75,8 @@ def _our_leftovers(connection: Connection) -> dict[str, list[ObjectInfo]]:
     return groups
 
 
-def _stock_leftovers(connection: Connection, inventory: Inventory) -> dict[str, list[ObjectInfo]]:
-    location, store, folders = connection.location, connection.store, inventory.stock_temp_folders
+def _stock_leftovers(connection: Connection, view: RunView) -> dict[str, list[ObjectInfo]]:
+    location, store, folders = connection.location, connection.store, view.stock_temp_folders
 
     def examine(folder: str) -> list[ObjectInfo] | None:
         path = None if location.bucket else Path(location.path, folder)

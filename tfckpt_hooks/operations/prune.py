@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Callable, Collection, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger
@@ -17,13 +17,12 @@ from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.units import parse_count
 from tfckpt_hooks.run import holds
-from tfckpt_hooks.run.deletion import find_deletable
+from tfckpt_hooks.run.deletion import delete_checkpoints, find_deletable
 from tfckpt_hooks.run.diagnosis import repair_command
-from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.inventory import RunView, take_inventory
+from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import describe_unknown_metric
-from tfckpt_hooks.run.writer import index_first
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import Body, ObjectInfo, generation_of
@@ -79,16 +78,16 @@ class Prune:
     def plan(self) -> PrunePlan:
         return despite_races(self._plan)[1]
 
-    def _plan(self, among: Collection[str] | None = None) -> tuple[Inventory, PrunePlan]:
+    def _plan(self, among: Collection[str] | None = None) -> tuple[RunView, PrunePlan]:
         connection, reader = self._connection, self._reader
-        inventory = take_inventory(reader, connection.location).require_run()
-        check = check_state(reader, inventory)
-        if check.problem or inventory.state is None:
+        view = take_inventory(reader, connection.location).require_run()
+        latest = view.latest()
+        if latest.problem or view.state is None:
             raise CheckpointError(
-                f"{check.problem or 'There is no state file.'} Nothing is pruned until the latest "
+                f"{latest.problem or 'There is no state file.'} Nothing is pruned until the latest "
                 f"checkpoint is known and whole: {repair_command(str(connection.location))}"
             )
-        found = listing.describe(connection, reader, inventory, check, self._retention)
+        found = listing.describe(view, connection.pool, latest, self._retention)
         metric, scores = self._retention.metric, {one.name: one.scores for one in found}
         if metric and not any(metric in own for own in scores.values()):
             none = "No checkpoint has a score yet. Record some with `tfckpt score`."
@@ -99,17 +98,17 @@ class Prune:
             )
         deletable = {
             one.prefix
-            for one in inventory.steps
-            if (one.has_all_files or one.prefix in inventory.retiring)
-            and not (one.is_v1 or any(info.held for info in one.files.values()))
+            for one in view.steps
+            if (one.has_all_files or one.prefix in view.retiring)
+            and not any(info.held for info in one.files.values())
             and (among is None or one.prefix in among)
         }
         doomed = tuple(one for one in found if one.name in deletable and not one.kept_for)
         names_doomed = {one.name for one in doomed}
         kept = tuple(one for one in found if one.name not in names_doomed)
         apply = functools.partial(self._apply, names_doomed)
-        size, obstacle = sum(one.size for one in doomed), self._find_obstacle(inventory)
-        return inventory, PrunePlan(
+        size, obstacle = sum(one.size for one in doomed), self._find_obstacle(view)
+        return view, PrunePlan(
             doomed=doomed,
             kept=kept,
             size=size,
@@ -120,7 +119,7 @@ class Prune:
             _apply=apply,
         )
 
-    def _find_obstacle(self, inventory: Inventory) -> str | None:
+    def _find_obstacle(self, view: RunView) -> str | None:
         live = JobGuard(self._connection, self._stage).describe_live_job()
         if live:
             return (
@@ -128,63 +127,51 @@ class Prune:
                 "prune once it has ended."
             )
         # A new state file would read as an order to give that commit up.
-        generation = generation_of(inventory.stored.info)
+        generation = generation_of(view.stored.info)
         if any(mark.state_generation == generation for mark in self._reader.marks()):
             return "A commit was cut short here. Start the job again, or `tfckpt push` its stage."
         return None
 
     def _apply(self, among: Collection[str], progress: OnProgress) -> PrunePlan:
-        inventory, plan = despite_races(lambda: self._unlist(among))
+        view, plan = despite_races(lambda: self._unlist(among))
         if not plan.doomed:
             return plan
         store, pool, clock = self._store, self._connection.pool, self._clock
-        found = self._find_deletable(inventory, [one.name for one in plan.doomed])
+        found = self._find_deletable(view, [one.name for one in plan.doomed])
         doomed = tuple(one for one in plan.doomed if one.name in found)
-        files = [info for objects in found.values() for info in objects]
+        sizes = [info.size for objects in found.values() for info in objects]
 
         def delete(info: ObjectInfo) -> None:
             store.delete(info.name, info.generation)
             deleting.advance()
 
-        with reporting(clock, progress, "Deleting", len(files), "object") as deleting:
-            for batch in index_first(files):
-                pool.run_all(functools.partial(delete, info) for info in batch)
-        gone = {one.name for one in plan.doomed}
-        despite_races(lambda: self._change_state(lambda state: _without_entries(state, gone)))
-        kept = (*plan.kept, *(one for one in plan.doomed if one.name not in found))
-        size = sum(info.size for info in files)
-        return dataclasses.replace(plan, doomed=doomed, kept=kept, size=size, applied=True)
+        def without_entries(_: object) -> bytes | None:
+            state, gone = self._reader.read_state().state, {one.name for one in plan.doomed}
+            return serialize_state(_without_entries(state, gone)) if state else None
 
-    def _unlist(self, among: Collection[str]) -> tuple[Inventory, PrunePlan]:
-        inventory, plan = self._plan(among)
+        with reporting(clock, progress, "Deleting", len(sizes), "object") as deleting:
+            delete_checkpoints(pool, found, delete)
+        update(store, names.STATE, without_entries)
+        kept = (*plan.kept, *(one for one in plan.doomed if one.name not in found))
+        return dataclasses.replace(plan, doomed=doomed, kept=kept, size=sum(sizes), applied=True)
+
+    def _unlist(self, among: Collection[str]) -> tuple[RunView, PrunePlan]:
+        view, plan = self._plan(among)
         if plan.obstacle:
             raise CheckpointError(f"{plan.obstacle} Nothing was changed.")
         doomed, now = {one.name for one in plan.doomed}, self._store.now()
-
-        def unlisted(state: State) -> State:
+        if doomed and view.state:
             spared = {one.name for one in plan.kept if one.kept_for}
-            earlier = _without_entries(state, doomed | spared).retiring
+            earlier = _without_entries(view.state, doomed | spared).retiring
             retiring = (*earlier, *((prefix, now) for prefix in sorted(doomed)))
-            return state.without(doomed)._replace(retiring=retiring)
+            data = serialize_state(view.state.without(doomed)._replace(retiring=retiring))
+            self._store.write(names.STATE, Body.of_bytes(data), generation_of(view.stored.info))
+        return view, plan
 
-        if doomed:
-            self._change_state(unlisted, inventory)
-        return inventory, plan
-
-    def _change_state(
-        self, change: Callable[[State], State], seen: Inventory | None = None
-    ) -> None:
-        stored = seen.stored if seen else self._reader.read_state()
-        if stored.state:
-            body = Body.of_bytes(serialize_state(change(stored.state)))
-            self._store.write(names.STATE, body, generation_of(stored.info))
-
-    def _find_deletable(
-        self, inventory: Inventory, prefixes: list[str]
-    ) -> dict[str, list[ObjectInfo]]:
+    def _find_deletable(self, view: RunView, prefixes: list[str]) -> dict[str, list[ObjectInfo]]:
         """An input pipeline's newest state stays, since stock TensorFlow resumes from that."""
-        newest = {one.basename: one for one in inventory.input_states}.values()
-        older = [one for one in inventory.input_states if one not in newest]
+        newest = {one.basename: one for one in view.input_states}.values()
+        older = [one for one in view.input_states if one not in newest]
         watch = holds.HoldWatch(self._reader, self._clock, _WATCH_SECONDS)
         watch.look()
         if watch.in_doubt.intersection(prefixes):

@@ -13,9 +13,10 @@ from tfckpt_hooks.operations.verify import describe_verdict, examine_all
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.publish.recovery import lost_run_id, run_id_of
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family
-from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, require_movable
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, require_movable
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.inventory import Inventory, StateCheck, check_state, take_inventory
+from tfckpt_hooks.run.inventory import RunView, take_inventory
+from tfckpt_hooks.run.latest import Latest
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter, take_over
@@ -24,7 +25,7 @@ from tfckpt_hooks.storage.connection import Connection
 
 
 class _Findings(NamedTuple):
-    inventory: Inventory
+    view: RunView
     diagnosis: Diagnosis  # Without a `newest`, the state file stays as it is.
     problem: str | None  # With the state file as it is.
 
@@ -75,41 +76,42 @@ class Repair:
         return [staged.save.step for staged in sealed if staged.run_id == run_id]
 
     def _examine(self, progress: OnProgress, stored: StoredState | None = None) -> _Findings:
-        reader, inventory = self._reader, take_inventory(self._reader, self._connection.location)
-        inventory = inventory._replace(stored=stored) if stored else inventory.require_run()
-        chosen = None if self._choice is None else inventory.require(self._choice)
-        retiring = inventory.retiring
-        kept = [one for one in inventory.checkpoints if one.prefix not in retiring]
-        latest = chosen.prefix if chosen else inventory.latest_prefix
+        reader, view = self._reader, take_inventory(self._reader, self._connection.location)
+        view = view._replace(stored=stored) if stored else view.require_run()
+        chosen = None if self._choice is None else view.require(self._choice)
+        retiring = view.retiring
+        kept = [one for one in view.checkpoints if one.prefix not in retiring]
+        named = chosen.prefix if chosen else view.latest_prefix
         examined = [chosen] if chosen else kept
-        findings = examine_all(self._connection, reader, examined, progress, latest=latest)
+        findings = examine_all(self._connection, reader, examined, progress, latest=named)
         damaged = [(one, verdict.problems[0]) for one, verdict in findings if verdict.problems]
-        whole = {one.prefix for one in inventory.checkpoints if one.has_all_files}
+        whole = {one.prefix for one in view.checkpoints if one.has_all_files}
         whole -= {one.prefix for one, verdict in findings if not verdict.may_load}
-        check = check_state(reader, inventory)
+        latest = view.latest()
         if chosen:
-            diagnosis = _go_to(reader, inventory, chosen)._replace(named=check.named)
+            diagnosis = _go_to(view, chosen)._replace(target=latest.target)
         else:
-            diagnosis = _stay(reader, inventory, check, whole, [why for _, why in damaged])
+            diagnosis = _stay(view, latest, whole, [why for _, why in damaged])
             leaving = {one.prefix for one in diagnosis.rolled_back}
-            unsound = [(one, why) for one, why in damaged if one.prefix not in leaving]
-            diagnosis = diagnosis._replace(unsound=unsound)
+            diagnosis = diagnosis._replace(
+                damaged=[d for d in damaged if d[0].prefix not in leaving]
+            )
         require_movable(diagnosis, reader.url(""))
-        dead = _find_dead_entries(reader, inventory, whole) if diagnosis.newest else None
-        return _Findings(inventory, diagnosis, check.problem or dead)
+        dead = _find_dead_entries(view, whole) if diagnosis.newest else None
+        return _Findings(view, diagnosis, latest.problem or dead)
 
     def _describe(
         self, findings: _Findings, staged: list[int], applied: bool = False
     ) -> RepairPlan:
-        (inventory, diagnosis, problem), pins = findings, self._reader.pins()
-        newest, state, named = diagnosis.newest, inventory.state, diagnosis.named
+        (view, diagnosis, problem), pins = findings, self._reader.pins()
+        newest, state, target = diagnosis.newest, view.state, diagnosis.target
 
         def moving(one: Checkpoint) -> str:
             pinned = " (pinned)" if one.prefix in pins else ""
-            return f"move {inventory.label(one)}{pinned} under {names.ASIDE}"
+            return f"move {view.label(one)}{pinned} under {names.ASIDE}"
 
         disowned = [] if self._choice is None else staged
-        actions = [f"{moving(one)}: {why}" for one, why in diagnosis.unsound]
+        actions = [f"{moving(one)}: {why}" for one, why in diagnosis.damaged]
         actions += [f"{moving(one)}: rolled back" for one in diagnosis.rolled_back]
         actions += [f"keep step {step}, which is staged, from being committed" for step in disowned]
         if newest and (actions or problem or applied or not diagnosis.state_names_newest):
@@ -117,10 +119,10 @@ class Repair:
         return RepairPlan(
             latest_step=newest.number if newest else None,
             latest_name=newest.prefix if newest else state.latest if state else None,
-            unchecked=named.verdict.unknown if named else None,
+            unchecked=target.verdict.unknown if target else None,
             problems=(problem,) if problem else (),
             damaged=tuple(
-                describe_verdict(inventory, one, Verdict([why])) for one, why in diagnosis.unsound
+                describe_verdict(view, one, Verdict([why])) for one, why in diagnosis.damaged
             ),
             rolled_back=tuple(one.step for one in diagnosis.rolled_back),
             disowned=tuple(disowned),
@@ -133,29 +135,29 @@ class Repair:
 
 def _find_obstacle(findings: _Findings, staged: list[int]) -> str | None:
     """What would move may be a staged step's parent, or on route "direct" its only shards."""
-    inventory, diagnosis, _ = findings
+    view, diagnosis, _ = findings
     newest = diagnosis.newest
-    moves_newer = any(not newest or one.step > newest.step for one, _ in diagnosis.unsound)
+    moves_newer = any(not newest or one.step > newest.step for one, _ in diagnosis.damaged)
     if not staged or not moves_newer or diagnosis.rolled_back:
         return None
-    way = f", or add --step {inventory.handle(newest)} to give up what is staged" if newest else ""
+    way = f", or add --step {view.handle(newest)} to give up what is staged" if newest else ""
     return (
         f"Still staged here: step {some_of(staged)}, which this repair could keep from being "
         f"committed. Run `tfckpt push` first{way}."
     )
 
 
-def _go_to(reader: RunReader, inventory: Inventory, chosen: Checkpoint) -> Diagnosis:
-    verdict, stored = reader.examine(chosen), inventory.stored
+def _go_to(view: RunView, chosen: Checkpoint) -> Diagnosis:
+    verdict = view.reader.examine(chosen)
     if not verdict.may_load:
         raise CheckpointError(
             f"{chosen.prefix} is not whole: {verdict.objection}. Choose one that verify passes."
         )
-    steps = family(inventory.checkpoints, chosen.basename)
-    if chosen not in steps or chosen.is_v1 or verdict.global_step not in (None, chosen.step):
-        return pointing_at(stored, steps, chosen)
+    steps = family(view.checkpoints, chosen.basename)
+    if chosen not in steps or verdict.global_step not in (None, chosen.step):
+        return view.pointing_at(chosen)
     steps = [one for one in steps if one.step != chosen.step or one == chosen]
-    diagnosis = diagnose(reader, stored, steps, chosen.basename, chosen.step, adopt=False)
+    diagnosis = diagnose(view.reader, view.stored, steps, chosen.basename, chosen.step, adopt=False)
     if diagnosis.newest != chosen:
         raise CheckpointError(
             f"Step {chosen.step} is being moved aside by an unfinished rollback. Run "
@@ -164,31 +166,27 @@ def _go_to(reader: RunReader, inventory: Inventory, chosen: Checkpoint) -> Diagn
     return diagnosis
 
 
-def _stay(
-    reader: RunReader, inventory: Inventory, check: StateCheck, whole: set[str], damage: list[str]
-) -> Diagnosis:
-    stored, named = inventory.stored, check.named
-    diagnosis = diagnose(reader, stored, inventory.steps, inventory.basename, adopt=False)
+def _stay(view: RunView, latest: Latest, whole: set[str], damage: list[str]) -> Diagnosis:
+    diagnosis, target = view.diagnose(view.basename, adopt=False), latest.target
     if diagnosis.newest:
         return diagnosis
-    if named and named.is_here and named.checkpoint and check.may_load:
-        steps = family(inventory.checkpoints, named.checkpoint.basename)
-        return pointing_at(stored, steps, named.checkpoint)
-    if not check.problem and (named or whole):
+    if target and target.is_here and target.checkpoint and latest.may_load:
+        return view.pointing_at(target.checkpoint)
+    if not latest.fault and (target or whole):
         return diagnosis
-    command = check.remedy(inventory, whole)
-    if command and "--step" not in command and inventory.checkpoints:
-        command += f" --step {inventory.handle(inventory.checkpoints[-1])}"
+    command = view.remedy(latest, whole)
+    if command and "--step" not in command and view.checkpoints:
+        command += f" --step {view.handle(view.checkpoints[-1])}"
     if command and whole:
-        raise CheckpointError(f"{check.problem} Choose what it should name, as in: {command}")
-    why = damage[-1] if damage else check.problem
+        raise CheckpointError(f"{latest.problem} Choose what it should name, as in: {command}")
+    why = damage[-1] if damage else latest.problem
     raise CheckpointError(
-        f"{inventory.location} has no whole checkpoint{f' ({why})' if why else ''}, so there is "
+        f"{view.location} has no whole checkpoint{f' ({why})' if why else ''}, so there is "
         "nothing to rebuild from. Put one back with `tfckpt push`, or start in an empty model_dir."
     )
 
 
-def _find_dead_entries(reader: RunReader, inventory: Inventory, whole: set[str]) -> str | None:
-    paths = inventory.state.paths if inventory.state else ()
-    dead = [p for p in paths if names.prefix_of(p) not in whole and not reader.other_folder(p)]
+def _find_dead_entries(view: RunView, whole: set[str]) -> str | None:
+    paths = view.state.paths if view.state else ()
+    dead = [p for p in paths if names.prefix_of(p) not in whole and not view.reader.other_folder(p)]
     return f"The state file lists what is gone or damaged: {some_of(dead)}." if dead else None

@@ -34,7 +34,7 @@ class Job(NamedTuple):
 
     beat: Heartbeat
     age: float  # Of its newest heartbeat.
-    holds_stage: bool | None  # None unless its stage is on this machine.
+    locks_stage: bool | None  # None unless its stage is on this machine.
 
     @property
     def process(self) -> tuple[str, int]:
@@ -42,7 +42,7 @@ class Job(NamedTuple):
 
     @property
     def state(self) -> str:
-        is_gone = self.holds_stage is False or self.age > records.OVERDUE_SECONDS
+        is_gone = self.locks_stage is False or self.age > records.OVERDUE_SECONDS
         return SILENT if self.beat.state == records.RUNNING and is_gone else self.beat.state
 
 

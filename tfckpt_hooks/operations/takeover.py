@@ -54,7 +54,7 @@ class JobGuard:
     def before_locking(self, stage: Stage) -> None:
         """Notes whether the stage's job is dead, which its lock no longer tells once we hold it."""
         job, self._stage = find_job(self._reader, self._connection.clock, stage), None
-        if job and job.holds_stage is False:
+        if job and job.locks_stage is False:
             self._found_dead = job.process
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class JobGuard:
         job = find_job(self._reader, self._connection.clock, self._stage)
         if job is None or job.process == self._found_dead or job.beat.state != records.RUNNING:
             return None
-        return job if job.holds_stage or job.state == records.RUNNING else None
+        return job if job.locks_stage or job.state == records.RUNNING else None
 
     def _as_stopped(self, heartbeat: ObjectInfo | None) -> bytes | None:
         """Ends the job's heartbeat for it, since it may no longer write to the run."""
@@ -86,4 +86,4 @@ class JobGuard:
 
 
 def _is_in_doubt(job: Job) -> bool:
-    return job.age > _LATE_SECONDS and not job.holds_stage
+    return job.age > _LATE_SECONDS and not job.locks_stage

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from typing import Sequence
 
@@ -10,11 +9,13 @@ from tfckpt_hooks.errors import NotFound
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import CheckpointVerdict, OnProgress, Verification
+from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.diagnosis import repair_command
+from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.inventory import Inventory, check_state, take_inventory
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.inventory import RunView, take_inventory
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
 
@@ -22,44 +23,35 @@ _SHARDS_AT_ONCE = 16
 
 
 def verify(
-    connection: Connection,
-    reader: RunReader,
-    choice: str | None,
-    deep: bool,
-    finite: bool,
-    progress: OnProgress,
+    connection: Connection, choice: str | None, deep: bool, finite: bool, progress: OnProgress
 ) -> Verification:
-    inventory = take_inventory(reader, connection.location).require_run()
-    retiring = inventory.retiring
-    chosen = [c for c in inventory.checkpoints if c.has_all_files or c.prefix not in retiring]
-    chosen = chosen if choice is None else [inventory.require(choice)]
-    findings = examine_all(connection, reader, chosen, progress, deep)
-    check = check_state(reader, inventory)
-    problems = [check.problem] if choice is None and check.problem else []
-    if not findings:
-        problems.append(f"{inventory.location} has no checkpoint of its own to check.")
-    is_mendable = findings and (problems or any(verdict.problems for _, verdict in findings))
-    whole = {checkpoint.prefix for checkpoint, verdict in findings if verdict.whole}
-    scan, verdicts = FiniteScan(connection, reader, inventory, progress), []
-    for checkpoint, verdict in findings:
-        nonfinite = scan.nonfinite(checkpoint) if finite and verdict.whole else ()
-        described = describe_verdict(inventory, checkpoint, verdict)
-        verdicts.append(dataclasses.replace(described, nonfinite=nonfinite))
-    remedy = check.remedy(inventory, whole) if is_mendable else None
-    diverged = {verdict.name for verdict in verdicts if verdict.nonfinite}
-    if inventory.latest_prefix in diverged and (choice is not None or whole - diverged):
-        remedy = f"{repair_command(str(inventory.location))} --last-finite"
-    return Verification(
-        tuple(verdicts),
-        check.elsewhere or inventory.latest_prefix if choice is None and check.named else None,
-        tuple(problems),
-        remedy,
-    )
+    reader = reader_of(connection, integrity.EVERY_TENSOR if deep else integrity.CHECKSUMS)
+    view = take_inventory(reader, connection.location).require_run()
+    chosen = view.remaining if choice is None else [view.require(choice)]
+    scan, verdicts = FiniteScan(connection, view, progress), []
+    with holding(connection, [one.prefix for one in chosen if deep or finite]):
+        for one, verdict in examine_all(connection, reader, chosen, progress, deep):
+            nonfinite = scan.nonfinite(one) if finite and verdict.whole else ()
+            verdicts.append(describe_verdict(view, one, verdict, nonfinite))
+        latest = view.latest()
+    problems = [latest.problem] if choice is None and latest.problem else []
+    if not verdicts:
+        problems.append(f"{view.location} has no checkpoint of its own to check.")
+    is_mendable = verdicts and (problems or any(one.problems for one in verdicts))
+    whole = {one.name for one in verdicts if one.whole}
+    remedy = view.remedy(latest, whole) if is_mendable else None
+    diverged = {one.name for one in verdicts if one.nonfinite}
+    if view.latest_prefix in diverged and (choice is not None or whole - diverged):
+        remedy = f"{repair_command(str(view.location))} --last-finite"
+    named = latest.elsewhere or view.latest_prefix if choice is None else None
+    return Verification(tuple(verdicts), named, tuple(problems), remedy)
 
 
-def describe_verdict(inventory: Inventory, one: Checkpoint, verdict: Verdict) -> CheckpointVerdict:
-    label, problems = inventory.label(one), tuple(verdict.problems)
-    return CheckpointVerdict(one.number, one.prefix, label, one.size, problems, verdict.unknown)
+def describe_verdict(
+    view: RunView, one: Checkpoint, verdict: Verdict, nonfinite: tuple[str, ...] = ()
+) -> CheckpointVerdict:
+    found = tuple(verdict.problems), verdict.unknown, nonfinite
+    return CheckpointVerdict(one.number, one.prefix, view.label(one), one.size, *found)
 
 
 def examine_all(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import Collection, Mapping, NamedTuple, Sequence
+from typing import AbstractSet, Iterable, Mapping, NamedTuple
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy import units
@@ -62,85 +62,67 @@ class SaverRetention(NamedTuple):
         return self.rules.metric if self.rules and self.rules.keep_best else None
 
 
-class Verdict(NamedTuple):
+class Facts(NamedTuple):
+    """What is known of one family's checkpoints, by step."""
+
+    listed: AbstractSet[int]  # Only these count towards `max_to_keep`.
+    unlisted: AbstractSet[int] = frozenset()  # The other whole ones. They can be round or best.
+    retiring: AbstractSet[int] = frozenset()  # Those of the unlisted that can only be best.
+    pinned: AbstractSet[int] = frozenset()
+    timed: AbstractSet[int] = frozenset()
+    scores: Mapping[int, float] = {}
+
+
+class RetentionPlan(NamedTuple):
     listed: list[int]  # Stay in the state file.
     preserved: list[int]  # Leave the state file and stay in the bucket, as the n-hourly steps do.
     retired: list[int]  # Leave the state file, to be deleted after the grace time.
     last_preserved: float
 
 
-def reasons_to_keep(
-    retention: SaverRetention,
-    steps: Sequence[int],
-    pinned: Collection[int] = (),
-    timed: Collection[int] = (),
-    scores: Mapping[int, float] | None = None,
-    leaving: Collection[int] = (),
-) -> dict[int, list[str]]:
-    """Returns the rules that keep each of `steps`, which are oldest first. A pin needs none.
+def reasons_to_keep(retention: SaverRetention, facts: Facts) -> dict[int, list[str]]:
+    """Returns the rules that keep each step. A pinned one needs none."""
+    rules, listed = retention.rules, sorted(facts.listed)
+    reasons: dict[int, list[str]] = {step: [] for step in sorted(facts.listed | facts.unlisted)}
 
-    Those `leaving` are about to be deleted, unless they are among the best.
-    """
-    rules = retention.rules
-    reasons: dict[int, list[str]] = {step: [] for step in steps}
-
-    def keep(reason: str, chosen: Sequence[int]) -> None:
+    def keep(reason: str, chosen: Iterable[int]) -> None:
         for step in chosen:
             reasons[step].append(reason)
 
-    regular = [step for step in steps if step not in pinned and step not in timed]
+    regular = [step for step in listed if step not in facts.pinned and step not in facts.timed]
     keep(RECENT, regular[-max(0, retention.max_to_keep) :])
-    keep(TIMED, [step for step in steps[-1:] if step in timed])
+    keep(TIMED, facts.timed & set(listed[-1:]))
     if rules and rules.keep_every_steps:
-        keep(ROUND, _round_steps(rules.keep_every_steps, [s for s in steps if s not in leaving]))
+        staying = sorted(reasons.keys() - facts.retiring, reverse=True)
+        firsts = {step // rules.keep_every_steps: step for step in staying}
+        keep(ROUND, [step for multiple, step in firsts.items() if multiple or step == 0])
     if rules and rules.keep_best:
-        known = scores or {}
-        keep(BEST, best_steps(rules, {step: known[step] for step in steps if step in known}))
-        unscored = [step for step in regular if step and step not in known]  # T5 skips step 0.
+        sign = 1 if rules.mode == "min" else -1
+        scored = [step for step in reasons if not math.isnan(facts.scores.get(step, math.nan))]
+        keep(BEST, sorted(scored, key=lambda step: sign * facts.scores[step])[: rules.keep_best])
+        unscored = [step for step in regular if step and step not in facts.scores]  # T5 skips 0.
         beyond = set([step for step in unscored if not reasons[step]][:-MOST_UNSCORED])
         keep(UNSCORED, [step for step in unscored if step not in beyond])
     return reasons
 
 
-def _round_steps(every: int, steps: Sequence[int]) -> list[int]:
-    """Returns the first step at or after each multiple of `every`, and step 0."""
-    firsts = {step // every: step for step in reversed(steps)}
-    return [step for multiple, step in firsts.items() if multiple or step == 0]
-
-
-def best_steps(rules: Retention, scores: Mapping[int, float]) -> list[int]:
-    sign = 1 if rules.mode == "min" else -1
-    ranked = sorted((sign * value, step) for step, value in scores.items() if not math.isnan(value))
-    return [step for _, step in ranked[: rules.keep_best]]
-
-
 def apply_retention(
     retention: SaverRetention,
-    saved_at: Sequence[tuple[int, float]],
-    pinned: Collection[int],
+    facts: Facts,
+    saved_at: Iterable[tuple[int, float]],
     last_preserved: float,
-    timed: Collection[int] = (),
-    scores: Mapping[int, float] | None = None,
-    unlisted: Collection[int] = (),
-) -> Verdict:
-    """Sorts the (step, time) pairs, oldest first, into what stays and what goes.
-
-    The `unlisted` steps were preserved earlier, and may be the round ones. Any with `scores`
-    compete for best too.
-    """
-    own = {step for step, _ in saved_at}
-    newest = max(own, default=0)
-    steps = sorted(step for step in own.union(scores or (), unlisted) if step <= newest)
-    uncounted = set(steps) - own
-    leaving = uncounted.difference(unlisted)
-    reasons = reasons_to_keep(retention, steps, uncounted.union(pinned), timed, scores, leaving)
+) -> RetentionPlan:
+    """Sorts the listed steps, given oldest first with their times, into what stays and goes."""
+    newest = max(facts.listed, default=0)
+    earlier = {step for step in facts.unlisted if step < newest}
+    reasons = reasons_to_keep(retention, facts._replace(unlisted=earlier))
     listed, preserved = [], []
     retired: list[int] = []
     for step, time in saved_at:
         overdue = time - last_preserved
-        if step in pinned or {RECENT, TIMED}.intersection(reasons[step]):
+        if step in facts.pinned or {RECENT, TIMED}.intersection(reasons[step]):
             listed.append(step)
-        elif overdue >= retention.keep_every and step not in timed:
+        elif overdue >= retention.keep_every and step not in facts.timed:
             preserved.append(step)
             # Stay on the grid, but skip missed turns: a week's pause must not preserve a burst.
             last_preserved = time - (overdue % retention.keep_every if retention.keep_every else 0)
@@ -148,4 +130,4 @@ def apply_retention(
             preserved.append(step)
         else:
             (listed if reasons[step] else retired).append(step)
-    return Verdict(listed, preserved, retired, last_preserved)
+    return RetentionPlan(listed, preserved, retired, last_preserved)

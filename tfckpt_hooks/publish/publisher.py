@@ -13,7 +13,7 @@ from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish import recovery
-from tfckpt_hooks.run.checkpoint import StoredState, basename_of
+from tfckpt_hooks.run.checkpoint import StoredState
 from tfckpt_hooks.run.cleanup import Cleaner
 from tfckpt_hooks.run.commit import Committer
 from tfckpt_hooks.run.diagnosis import (
@@ -318,7 +318,9 @@ class Publisher:
         return [f"{names.PARTS}{folder.name}/" for folder in self._stage.step_folders()]
 
     def _diagnose(self, stored: StoredState, basename: str | None) -> Diagnosis:
-        self.basename = basename or self._stage.basename() or basename_of(stored.state)
+        named = names.parse_prefix(stored.state.latest) if stored.state else None
+        usual = named.basename if named else names.DEFAULT_BASENAME
+        self.basename = basename or self._stage.basename() or usual
         found = self._reader.checkpoints(self.basename)
         return diagnose(self._reader, stored, found, self.basename)
 
@@ -327,7 +329,7 @@ class Publisher:
         stored = writer.load_state()
         self._cleaner.fence_parts(self._parts_in_use)
         diagnosis = self._diagnose(stored, basename)
-        if diagnosis.named and not diagnosis.named.verdict.may_load and diagnosis.newest:
+        if diagnosis.target and not diagnosis.target.verdict.may_load and diagnosis.newest:
             require_a_start(diagnosis, self._store.url(""), True)
         if diagnosis.rolled_back:
             writer.ownership.begin_new_run()

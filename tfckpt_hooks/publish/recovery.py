@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from pathlib import Path
 from typing import Callable, NamedTuple
@@ -30,7 +29,7 @@ class RecoveryPlan(NamedTuple):
     refused: dict[Path, str]  # Steps' folders, with what speaks against each.
     disagreement: str | None  # Why nothing in the stage, side files included, fits the run.
     in_bucket: Parent
-    spent: list[Path]  # Unsealed, and no later than the run's newest.
+    spent: list[Path]  # Unsealed, but only the remains of committed steps.
 
 
 def lost_run_id(reader: RunReader, stage: Stage | None) -> str:
@@ -56,19 +55,21 @@ def plan(
         if (folder / manifest.NONFINITE).exists():
             refused[folder] = "its weights are not finite"
             continue
-        staged = _read_sound_manifest(folder)
+        staged, why = _read_sound_manifest(folder)
         if staged is None:
             name = functools.partial(_prefix_for, diagnosis)
             staged = staged_checks.rebuild_manifest(folder, stage.run_id() or _LOST, name, reader)
             rebuilt += [staged] if staged else []
         if staged:
             sealed.append(staged)
-        elif (folder / MANIFEST).exists():
-            refused[folder] = _describe_bad_step(folder)
+        elif why:
+            refused[folder] = why
         else:
             unsealed.append(folder)
     placed = next((staged for staged in sealed if staged.as_parent == in_bucket), None)
-    spent = [f for f in unsealed if in_bucket.step is not None and step_in(f) <= in_bucket.step]
+    steps = (one.step for one in (in_bucket, stage.parent()) if one and one.step is not None)
+    committed = max(steps, default=-1)
+    spent = [folder for folder in unsealed if step_in(folder) <= committed]
     unsealed = [folder for folder in unsealed if folder not in spent]
     is_ours = placed or any(_committed_unsealed(stage, folder, in_bucket) for folder in spent)
     disagreement = None if is_ours else _disagreement(stage, in_bucket, diagnosis)
@@ -80,7 +81,7 @@ def plan(
         save, problem = staged.save, disagreement
         if save.step == in_bucket.step or save.prefix in known:
             index = stored[save.prefix].index_file if save.prefix in stored else None
-            if reader.holds(index, staged.index_file):
+            if reader.matches(index, staged.index_file):
                 done.append(staged)
                 continue
             problem = problem or f"the run has a checkpoint of step {save.step} already"
@@ -97,41 +98,35 @@ def plan(
     )
 
 
-def apply(judgement: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> None:
+def apply(planned: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> None:
     """Leaves no other steps in the stage than those that are waiting, placed or done."""
-    for folder in judgement.unsealed:
-        loss = describe_loss(stage, folder)
-        if loss:
-            tell("lost", loss, step=step_in(folder))
+    for folder in planned.unsealed:
+        tell("lost", describe_loss(folder), step=step_in(folder))
         stage.discard(folder)
-    for staged in judgement.rebuilt:
+    for staged in planned.rebuilt:
         stage.disk.sync(staged.save.folder / names.INDEX)
         stage.disk.replace_durably(
             staged.save.folder / MANIFEST, manifest.serialize_manifest(staged)
         )
-    for folder, problem in judgement.refused.items():
+    for folder, problem in planned.refused.items():
         step, where = step_in(folder), stage.set_aside(folder)
         message = describe_refusal(step, problem, where)
         tell("set_aside", message, step=step, path=str(where))
-    for staged in judgement.waiting:
+    for staged in planned.waiting:
         # Its job may have died before this sync, and a step must not vanish in mid-commit.
         stage.disk.sync(staged.save.folder)
-    if judgement.disagreement:
+    if planned.disagreement:
         for path in stage.side.iterdir():
             stage.set_aside(path)
         stage.disk.sync(stage.steps)
-    if not judgement.placed:
-        stage.set_parent(judgement.in_bucket)
-    for folder in judgement.spent:
+    if not planned.placed:
+        stage.set_parent(planned.in_bucket)
+    for folder in planned.spent:
         stage.discard(folder)
 
 
-def describe_loss(stage: Stage, unsealed: Path) -> str | None:
-    """None if the folder is only what remains of a committed step."""
-    parent, step = stage.parent(), step_in(unsealed)
-    if parent is None or parent.step is None or step > parent.step:
-        return f"step {step} was lost: its job ended before it was fully staged."
-    return None
+def describe_loss(unsealed: Path) -> str:
+    return f"step {step_in(unsealed)} was lost: its job ended before it was fully staged."
 
 
 def describe_refusal(step: int, problem: str, where: Path) -> str:
@@ -154,23 +149,18 @@ def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
     return {*state.paths[:-1], *(prefix for prefix, _ in state.retiring)}
 
 
-def _read_sound_manifest(folder: Path) -> StagedCheckpoint | None:
-    with contextlib.suppress(FormatError, FileNotFoundError):
-        staged = manifest.read_manifest(folder)
-        own = folder.name == f"{staged.save.step}-{staged.save.id}"
-        if own and not staged_checks.find_contradiction(staged):
-            return staged
-    return None
-
-
-def _describe_bad_step(folder: Path) -> str:
+def _read_sound_manifest(folder: Path) -> tuple[StagedCheckpoint | None, str | None]:
+    """Returns the manifest, or else what is wrong with it. A folder without one gives neither."""
     try:
-        return (
-            staged_checks.find_contradiction(manifest.read_manifest(folder))
-            or "its folder was renamed"
-        )
+        staged = manifest.read_manifest(folder)
+    except FileNotFoundError:
+        return None, None
     except FormatError as error:
-        return str(error)
+        return None, str(error)
+    problem = staged_checks.find_contradiction(staged)
+    if not problem and folder.name != f"{staged.save.step}-{staged.save.id}":
+        problem = "its folder was renamed"
+    return None if problem else staged, problem
 
 
 def _prefix_for(diagnosis: Diagnosis, step: int) -> str:
@@ -203,7 +193,7 @@ def _disagreement(stage: Stage, in_bucket: Parent, diagnosis: Diagnosis) -> str 
     if parent is None:  # Lost, so the run's id is all there is to go by.
         return None
     # A step that follows one which is damaged now is the best that the run has.
-    damaged = {step.step for step, _ in diagnosis.unsound}
+    damaged = {step.step for step, _ in diagnosis.damaged}
     if state and (in_bucket.step is None or step_of(state.latest) > in_bucket.step):
         damaged.add(step_of(state.latest))
     if parent.step in damaged:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import collections
 import re
-from typing import Iterable, NamedTuple
+from typing import Iterable, NamedTuple, Sequence
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.storage.store import ObjectInfo
 
-_V1 = "v1:"  # Stands before the name of a V1 file, in place of a suffix.
 _USUAL_PREFIX = re.compile(r".*\.ckpt(-[0-9]+)?")
 _MARK = re.compile(
     rf"{re.escape(names.PARTS)}([0-9]{{1,19}})-\w+/commit-([0-9]{{1,20}})-([0-9a-f]{{8}})"
@@ -24,7 +23,8 @@ class Checkpoint(NamedTuple):
     prefix: str
     basename: str
     step: int  # The number in its name, or NO_STEP.
-    files: dict[str, ObjectInfo]  # By suffix.
+    files: dict[str, ObjectInfo]  # By suffix. A V1 file has none, and is under its whole name.
+    is_v1: bool = False
 
     @property
     def number(self) -> int | None:
@@ -43,12 +43,8 @@ class Checkpoint(NamedTuple):
         return next((count for count, present in counts.items() if count == present), None)
 
     @property
-    def is_v1(self) -> bool:
-        return self.index_file is None and any(suffix.startswith(_V1) for suffix in self.files)
-
-    @property
     def has_data(self) -> bool:
-        return any(suffix.startswith(("data-", _V1)) for suffix in self.files)
+        return self.is_v1 or any(suffix.startswith("data-") for suffix in self.files)
 
     @property
     def has_all_files(self) -> bool:
@@ -62,6 +58,9 @@ class Checkpoint(NamedTuple):
     @property
     def updated(self) -> float:
         return max(info.updated for info in self.files.values())
+
+    def is_step_of(self, basename: str) -> bool:
+        return self.basename == basename and self.step != names.NO_STEP
 
 
 class StoredState(NamedTuple):
@@ -77,7 +76,7 @@ def group_files(objects: Iterable[ObjectInfo], named: str | None = None) -> list
     A V1 file has no suffix, so it counts only beside a `.meta`, with a usual name, or if `named`.
     """
     files: dict[str, dict[str, ObjectInfo]] = collections.defaultdict(dict)
-    others = []
+    others, v1 = [], set()
     for info in objects:
         name = names.parse_any_file_name(info.name)
         if name:
@@ -89,32 +88,31 @@ def group_files(objects: Iterable[ObjectInfo], named: str | None = None) -> list
         known = files.get(prefix, {})
         likely = names.META in known or prefix == named or _USUAL_PREFIX.fullmatch(prefix)
         if likely and names.INDEX not in known:
-            files[prefix][_V1 + info.name] = info
-    found = (Checkpoint(prefix, *names.split_prefix(prefix), own) for prefix, own in files.items())
+            files[prefix][info.name] = info
+            v1.add(prefix)
+    found = (Checkpoint(p, *names.split_prefix(p), own, p in v1) for p, own in files.items())
     return sorted(found, key=lambda checkpoint: (checkpoint.step, checkpoint.prefix))
 
 
 def family(checkpoints: Iterable[Checkpoint], basename: str) -> list[Checkpoint]:
-    """The numbered checkpoints of one Saver."""
-    return [one for one in checkpoints if one.basename == basename and one.step != names.NO_STEP]
+    """Returns one Saver's numbered checkpoints, less any in the V1 format, which we never move."""
+    return [one for one in checkpoints if one.is_step_of(basename) and not one.is_v1]
 
 
-def basename_of(state: State | None) -> str:
-    name = names.parse_prefix(state.latest) if state else None
-    return name.basename if name else names.DEFAULT_BASENAME
+def index_first(files: Sequence[ObjectInfo]) -> list[list[ObjectInfo]]:
+    """Splits files into two batches for removal, since an index makes a checkpoint look whole."""
+    ending = f".{names.INDEX}"
+    return [[i for i in files if i.name.endswith(ending) == is_index] for is_index in (True, False)]
 
 
 class Pins:
-    """A pin is named for a step, or for a checkpoint."""
+    """A run's pins, each of which is named for a step or for a checkpoint."""
 
     def __init__(self, pins: Iterable[str]) -> None:
-        self._pins = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
-
-    def any_of(self, pin_names: set[str]) -> bool:
-        return bool(self._pins & pin_names)
+        self.names = {pin.lstrip("0") or "0" if pin.isdigit() else pin for pin in pins}
 
     def __contains__(self, prefix: object) -> bool:
-        return prefix in self._pins or str(names.step_of(str(prefix))) in self._pins
+        return prefix in self.names or str(names.step_of(str(prefix))) in self.names
 
 
 class Mark(NamedTuple):

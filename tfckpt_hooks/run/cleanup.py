@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from typing import Callable, Collection, Iterable
 
@@ -11,14 +10,16 @@ from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import step_of
-from tfckpt_hooks.policy.retention import SaverRetention, best_steps
+from tfckpt_hooks.formats.state import State
+from tfckpt_hooks.policy.retention import BEST, SaverRetention, reasons_to_keep
 from tfckpt_hooks.run.checkpoint import parse_mark
-from tfckpt_hooks.run.deletion import find_deletable
+from tfckpt_hooks.run.deletion import delete_checkpoints, find_deletable
 from tfckpt_hooks.run.holds import HoldWatch
+from tfckpt_hooks.run.keeping import facts_of
 from tfckpt_hooks.run.ownership import delete_all, despite_races
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.scores import read_scores, values_of
-from tfckpt_hooks.run.writer import RunWriter, index_first
+from tfckpt_hooks.run.scores import read_scores
+from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, Store
@@ -75,14 +76,13 @@ class Cleaner:
         due = due[:_BATCH]
         try:
             if due:
-                self._retire(due)
+                self._retire(due, state)
         except StoreError as error:
             self._rest(due[0], error)
         return len(due) == _BATCH
 
     def collect(self, prefix: str, in_use: Callable[[], Collection[str]] = tuple) -> None:
         """Deletes what is under `prefix` but outside the folders that `in_use` then names."""
-        assert prefix in (names.PARTS, names.TEMP)
         try:
             self._collect(self._store, self._store.list(prefix), in_use)
         except StoreError as error:
@@ -127,36 +127,29 @@ class Cleaner:
         cutoff = self._store.now() - self._grace if has_grace else math.inf
         self._not_before = {p: known.get(p, now + since - cutoff) for p, since in retiring.items()}
 
-    def _retire(self, prefixes: list[str]) -> None:
-        best = self._best_of(prefixes)
-        rest = [prefix for prefix in prefixes if prefix not in best]
+    def _retire(self, prefixes: list[str], state: State) -> None:
+        rest = self._less_the_best(prefixes, state)
         found = find_deletable(self._reader, self._pool, self._holds, rest, self._input_states)
-        files = {prefix: index_first(objects) for prefix, objects in found.items()}
-        for prefix in set(prefixes).difference(files):
+        for prefix in set(prefixes).difference(found):
             self._not_before[prefix] = self._clock.monotonic() + _AFTER_FAILURE
-        if files:
+        if found:
             self._writer.ownership.confirm(self._store)
-        for batch in (0, 1):
-            doomed = [(prefix, info) for prefix in files for info in files[prefix][batch]]
-            errors = self._pool.run_all(functools.partial(self._delete, i) for _, i in doomed)
-            for (prefix, _), error in zip(doomed, errors):
-                if error and files.pop(prefix, None):
-                    self._rest(prefix, error)
-        for prefix, batches in files.items():
-            self.deleted = self.deleted | {prefix}
-            if any(batches):
-                message = f"step {step_of(prefix)} deleted, as no rule keeps it."
-                self._events.tell("retired", message, step=step_of(prefix))
+        failed = delete_checkpoints(self._pool, found, self._delete)
+        for prefix, error in failed.items():
+            self._rest(prefix, error)
+        self.deleted = self.deleted | (found.keys() - failed.keys())
+        for step in (step_of(prefix) for prefix in found if found[prefix] and prefix not in failed):
+            self._events.tell("retired", f"step {step} deleted, as no rule keeps it.", step=step)
 
-    def _best_of(self, prefixes: list[str]) -> set[str]:
-        """A score can come after its checkpoint has left the list."""
+    def _less_the_best(self, prefixes: list[str], state: State) -> list[str]:
+        """Leaves out those that were scored best after they had left the state file's list."""
         retention = self._retention()
-        if not (retention.rules and retention.metric):
-            return set()
+        if not retention.metric:
+            return prefixes
         whole = self._reader.whole(names.split_prefix(prefixes[0])[0])
         scores = read_scores(self._reader, self._pool, whole, retention.metric)
-        best = best_steps(retention.rules, values_of(retention.metric, scores))
-        return {prefix for prefix in prefixes if step_of(prefix) in best}
+        reasons = reasons_to_keep(retention, facts_of(state, whole, (), scores, retention.metric))
+        return [prefix for prefix in prefixes if BEST not in reasons.get(step_of(prefix), ())]
 
     def _input_states(self, step: int) -> list[str]:
         return [f"{basename}-{step}" for basename in self.companion_basenames]

@@ -11,17 +11,19 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
 from tfckpt_hooks.formats.state import State
-from tfckpt_hooks.policy.retention import SaverRetention
+from tfckpt_hooks.policy.retention import RetentionPlan, SaverRetention, apply_retention
 from tfckpt_hooks.run.checkpoint import mark_name
+from tfckpt_hooks.run.keeping import gather_facts, warn_if_scores_lag
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.retainer import Retainer
 from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, generation_of
 from tfckpt_hooks.transfer.upload import Transfer
 
 _NONFINITE_KEPT = 3
+_MAX_LISTED = 50_000  # Keeps the state file well inside its size limit.
+_CLOCK_PRECISION = 2.0
 
 
 class Committer:
@@ -31,9 +33,8 @@ class Committer:
         self._writer = writer
         self._reader = reader
         self._uploader = uploader
-        self._retainer = Retainer(reader, connection.pool, connection.clock)
         self._store, self._pool = connection.store, connection.pool
-        self._events = connection.events
+        self._clock, self._events = connection.clock, connection.events
 
     def commit(
         self, staged: StagedCheckpoint, retention: SaverRetention, deleted: Collection[str]
@@ -43,23 +44,18 @@ class Committer:
         if save.step in map(step_of, old.paths):
             raise CheckpointError(f"the run was at step {save.step} already")
         self.place_files(staged, marked=True)
-        earlier = tuple(entry for entry in old.retiring if entry[0] not in deleted)
-        sorting = self._retainer.sort_out(old, [save], retention, warn=True)
-        listed, verdict = sorting.listed, sorting.verdict
-        staying, doomed = set(verdict.listed), {s for s in verdict.retired if s > old.keep_through}
-        paths, timestamps = zip(*(item for item in listed if step_of(item[0]) in staying))
+        state, plan = self._plan(old, [save], retention, warn=True)
+        earlier = [entry for entry in old.retiring if entry[0] not in deleted]
+        leaving = {*plan.preserved, *plan.retired}
+        doomed = {step for step in plan.retired if step > old.keep_through}
+        retiring = [path for path in state.paths if step_of(path) in doomed]
+        state = state.without({path for path in state.paths if step_of(path) in leaving})
+        listed = state.listed
+        state = state._replace(extras=tuple(item for item in state.extras if item[0] in listed))
 
         def state_as_of_now() -> State:
             now = self._store.now()
-            retiring = [(path, now) for path, _ in listed if step_of(path) in doomed]
-            return old._replace(
-                latest=paths[-1],
-                paths=paths,
-                timestamps=timestamps,
-                last_preserved=verdict.last_preserved,
-                retiring=(*earlier, *retiring),
-                extras=tuple(item for item in sorting.extras if step_of(item[0]) in staying),
-            )
+            return state._replace(retiring=(*earlier, *((path, now) for path in retiring)))
 
         # The grace runs from when readers could see the change, and the write may take hours.
         self._writer.write_state(state_as_of_now(), landed=state_as_of_now)
@@ -71,7 +67,7 @@ class Committer:
         state = self._writer.state
         if not (state and passed and (retention.max_to_keep or any(s.is_timed for s in passed))):
             return set()
-        retired = self._retainer.sort_out(state, passed, retention).verdict.retired
+        retired = self._plan(state, passed, retention)[1].retired
         return {save.step for save in passed}.intersection(retired)
 
     def keep_aside(self, staged: StagedCheckpoint) -> str:
@@ -96,6 +92,23 @@ class Committer:
         """Unless they are `marked`, no job takes them for a commit that was cut short."""
         despite_races(lambda: self._place_files(staged, marked))
 
+    def _plan(
+        self, old: State, saves: Sequence[SaveAttempt], rules: SaverRetention, warn: bool = False
+    ) -> tuple[State, RetentionPlan]:
+        """Returns the state with `saves` listed, and what retention then makes of that list."""
+        skew = self._store.now() - self._clock.time()  # Stored times are on the bucket's clock.
+        added = [(s.prefix, s.time + (skew if abs(skew) > _CLOCK_PRECISION else 0)) for s in saves]
+        every = sorted([*zip(old.paths, old.timestamps), *added], key=lambda item: step_of(item[0]))
+        paths, times = zip(*every[-_MAX_LISTED:])
+        extras = (*old.extras, *((save.prefix, save.extra) for save in saves if save.extra))
+        state = old._replace(latest=paths[-1], paths=paths, timestamps=times, extras=extras)
+        facts = gather_facts(self._reader, self._pool, state, rules, warn)
+        since = added[0][1] if old.last_preserved is None else old.last_preserved
+        plan = apply_retention(rules, facts, zip(map(step_of, paths), times), since)
+        if warn:
+            warn_if_scores_lag(rules, facts, plan.listed)
+        return state._replace(last_preserved=plan.last_preserved), plan
+
     def _place_files(self, staged: StagedCheckpoint, marked: bool) -> None:
         """The caller knows that no committed checkpoint has these names."""
         store, reader, writer, save = self._store, self._reader, self._writer, staged.save
@@ -105,11 +118,11 @@ class Committer:
         # Files that an interrupted commit placed stay. Another checkpoint is set aside whole, but
         # for a worker's shard of ours that has no other copy.
         index = existing.get(names.INDEX)
-        is_another = index is not None and not reader.holds(index, staged.index_file)
+        is_another = index is not None and not reader.matches(index, staged.index_file)
         placed = {
             file.suffix: existing[file.suffix]
             for file in staged.files
-            if reader.holds(existing.get(file.suffix), file)
+            if reader.matches(existing.get(file.suffix), file)
             and (not is_another or (file.remote is not None and store.stat(file.remote) is None))
         }
         unplaced = [file for file in staged.files if file.suffix not in placed]

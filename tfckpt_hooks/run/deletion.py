@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
-from typing import Callable, Iterable, Sequence
+from typing import Callable, Iterable, Mapping, Sequence
 
+from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.run.checkpoint import index_first
 from tfckpt_hooks.run.holds import HoldWatch
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
@@ -36,3 +38,21 @@ def find_deletable(
         for prefix, objects in zip(prefixes, listings)
         if not (prefix in pins or prefix in in_use or any(info.held for info in objects))
     }
+
+
+def delete_checkpoints(
+    pool: ThreadPool,
+    objects: Mapping[str, Sequence[ObjectInfo]],
+    delete: Callable[[ObjectInfo], StoreError | None],
+) -> dict[str, StoreError]:
+    """Deletes the indexes, and then the rest of each checkpoint. Returns the errors by prefix."""
+    failed: dict[str, StoreError] = {}
+    for batch in (0, 1):
+        doomed = [
+            (p, i) for p in objects if p not in failed for i in index_first(objects[p])[batch]
+        ]
+        errors = pool.run_all(functools.partial(delete, info) for _, info in doomed)
+        for (prefix, _), error in zip(doomed, errors):
+            if error:
+                failed.setdefault(prefix, error)
+    return failed

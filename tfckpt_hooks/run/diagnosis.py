@@ -8,34 +8,37 @@ from __future__ import annotations
 
 import math
 import shlex
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
-from tfckpt_hooks.run.checkpoint import Checkpoint, Mark, StoredState
+from tfckpt_hooks.run.checkpoint import Checkpoint, Mark, StoredState, family
 from tfckpt_hooks.run.integrity import Verdict
-from tfckpt_hooks.run.reader import Named, RunReader
+from tfckpt_hooks.run.reader import RunReader, StateTarget
 from tfckpt_hooks.storage.store import generation_of
 
 
 class Diagnosis(NamedTuple):
+    """Where a run goes on from, and what has to change in it first."""
+
     stored: StoredState
     basename: str
     steps: list[Checkpoint]  # Of that basename.
-    named: Named | None
-    newest: Checkpoint | None  # The step to go on from, if it is one of those.
-    seed: Named | None  # Or else a checkpoint of another name or folder, as for fine-tuning.
-    verdict: Verdict | None  # On whichever it is.
-    unsound: list[tuple[Checkpoint, str]]  # To set aside, with what is wrong.
-    rolled_back: list[Checkpoint]  # Likewise.
-    passed_over: list[Checkpoint]  # Later steps that stay where they are.
-    unlisted: list[Checkpoint]  # Earlier steps whose commit lacks only the state file.
+    v1: Sequence[Checkpoint] = ()  # Those of that basename that are in the V1 format.
+    target: StateTarget | None = None  # What the state file names.
+    newest: Checkpoint | None = None  # The step to go on from, if it is one of `steps`.
+    seed: StateTarget | None = None  # Or else a checkpoint of another name or folder.
+    verdict: Verdict | None = None  # On whichever it is.
+    damaged: Sequence[tuple[Checkpoint, str]] = ()  # To set aside, with what is wrong.
+    rolled_back: Sequence[Checkpoint] = ()  # To set aside too.
+    passed_over: Sequence[Checkpoint] = ()  # Later steps that stay where they are.
+    unlisted: Sequence[Checkpoint] = ()  # Earlier steps whose commit lacks only the state file.
 
     @property
     def state_names_newest(self) -> bool:
-        state, here = self.stored.state, self.named is None or self.named.is_here
+        state, here = self.stored.state, self.target is None or self.target.is_here
         return bool(
             state and self.newest and here and prefix_of(state.latest) == self.newest.prefix
         )
@@ -53,13 +56,13 @@ class Diagnosis(NamedTuple):
         """The damaged ones that alone show there was a run. Without an index they show nothing."""
         if self.newest or self.stored.info:
             return set()
-        return {step.prefix for step, _ in self.unsound if step.index_file}
+        return {step.prefix for step, _ in self.damaged if step.index_file}
 
     def sound_state(self, now: float) -> State:
         """Names the newest whole checkpoint, and lists only those that have their files."""
         newest = self.newest
         assert newest is not None
-        leaving = {step.prefix for step, _ in self.unsound}
+        leaving = {step.prefix for step, _ in self.damaged}
         older = {
             s.prefix: s for s in self.steps if s.step < newest.step and s.prefix not in leaving
         }
@@ -68,10 +71,8 @@ class Diagnosis(NamedTuple):
             # Which of them were being kept for good is unknown now, so all are.
             old = State("", paths=tuple(older), keep_through=newest.step - 1 if older else -1)
         times = dict(zip(map(prefix_of, old.paths), old.timestamps))
-        wanted = {*map(prefix_of, (*old.paths, old.latest)), *(s.prefix for s in self.unlisted)}
-        listed = [
-            s for s in older.values() if s.prefix in wanted and s.has_all_files and not s.is_v1
-        ]
+        wanted = old.listed | {s.prefix for s in self.unlisted}
+        listed = [s for s in older.values() if s.prefix in wanted and s.has_all_files]
         listed.append(newest)
         retiring = [r for r in old.retiring if r[0] in older and r[0] not in wanted]
         if retiring and self.stored.info:
@@ -94,35 +95,36 @@ class Diagnosis(NamedTuple):
 def diagnose(
     reader: RunReader,
     stored: StoredState,
-    steps: list[Checkpoint],
+    checkpoints: list[Checkpoint],
     basename: str,
     roll_back_to: int | None = None,
     adopt: bool = True,
 ) -> Diagnosis:
-    state = stored.state or State("")
-    named = reader.locate(state.latest, steps) if stored.state and roll_back_to is None else None
-    seed = named if named and _is_seed(named, basename, steps) else None
+    """Finds the checkpoint to go on from. With `adopt`, that may be a commit that was cut short."""
+    state, steps = stored.state or State(""), family(checkpoints, basename)
+    target = reader.locate(state.latest, steps) if stored.state and roll_back_to is None else None
+    seed = target if target and _is_seed(target, basename, steps) else None
     reach: float = math.inf if roll_back_to is None else roll_back_to
     if seed:
         reach = -1
-    elif named and _is_in_family(named, basename):
-        reach = step_of(named.path)
+    elif target and _is_in_family(target, basename):
+        reach = step_of(target.path)
         roll_back_to = _edited_back_to(state, steps)
     discarding = {p for p in state.discarding if not seed and step_of(p) > step_of(state.latest)}
     if roll_back_to is not None:
         discarding.update(step.prefix for step in steps if step.step > roll_back_to)
-    rolled_back = [s for s in steps if s.prefix in discarding and not s.is_v1]
+    rolled_back = [s for s in steps if s.prefix in discarding]
     live = [s for s in reversed(steps) if s.prefix not in discarding]
     # Padding can give two of them one number.
     live.sort(key=lambda s: (-s.step, s.prefix != prefix_of(state.latest)))
-    known = {*map(prefix_of, (state.latest, *state.paths)), *(p for p, _ in state.retiring)}
+    known = state.listed | {prefix for prefix, _ in state.retiring}
     marks = reader.marks() if any(s.prefix not in known for s in live) else set()
     marked = {mark.step for mark in marks}
-    unsound: list[tuple[Checkpoint, str]] = []
+    damaged: list[tuple[Checkpoint, str]] = []
 
     def is_damaged(step: Checkpoint) -> bool:
         problems = reader.examine(step).problems
-        unsound.extend((step, problem) for problem in problems[:1])
+        damaged.extend((step, problem) for problem in problems[:1])
         return bool(problems)
 
     def is_ours(step: Checkpoint) -> bool:
@@ -140,69 +142,71 @@ def diagnose(
 
     def is_usable(step: Checkpoint) -> bool:
         verdict = reader.examine(step)
-        return verdict.may_load and not step.is_v1 and verdict.global_step in (None, step.step)
+        return verdict.may_load and verdict.global_step in (None, step.step)
 
     def is_trusted(step: Checkpoint) -> bool:
         return seed is not None and step.has_all_files and step.step not in marked
 
     later = [s for s in live if s.step > reach and (is_trusted(s) or not is_damaged(s))]
     newest = next(filter(was_cut_short, later), None)
-    if newest is None and seed is None and not (named and _is_beyond_us(named)):
+    if newest is None and seed is None and not (target and _is_beyond_us(target)):
         earlier = (s for s in live if s.step <= reach and not is_damaged(s))
         newest = next(filter(is_usable, earlier), None) or next(filter(is_usable, later), None)
-    if newest is None:
-        verdict = seed.verdict if seed else None
-        return Diagnosis(
-            stored, basename, steps, named, None, seed, verdict, unsound, rolled_back, later, []
-        )
-    judged = known | {step.prefix for step, _ in unsound}
-    behind = [
-        s for s in live if s.step < newest.step and s.step in marked and s.prefix not in judged
-    ]
-    unlisted = [step for step in behind if not is_damaged(step) and is_ours(step)]
-    later = [step for step in later if step.step > newest.step]
-    verdict = reader.examine(newest)
+    unlisted = []
+    if newest:
+        judged = known | {step.prefix for step, _ in damaged}
+        behind = [s for s in live if s.step < newest.step and s.step in marked]
+        unlisted = [
+            s for s in behind if s.prefix not in judged and not is_damaged(s) and is_ours(s)
+        ]
+        later, seed = [step for step in later if step.step > newest.step], None
     return Diagnosis(
-        stored, basename, steps, named, newest, None, verdict, unsound, rolled_back, later, unlisted
-    )
-
-
-def pointing_at(stored: StoredState, steps: list[Checkpoint], checkpoint: Checkpoint) -> Diagnosis:
-    """For a state file that is to name `checkpoint`, with nothing moved."""
-    return Diagnosis(
-        stored, checkpoint.basename, steps, None, checkpoint, None, None, [], [], [], []
+        stored=stored,
+        basename=basename,
+        steps=steps,
+        v1=[one for one in checkpoints if one.is_v1 and one.is_step_of(basename)],
+        target=target,
+        newest=newest,
+        seed=seed,
+        verdict=reader.examine(newest) if newest else seed.verdict if seed else None,
+        damaged=damaged,
+        rolled_back=rolled_back,
+        passed_over=later,
+        unlisted=unlisted,
     )
 
 
 def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -> None:
     """Raises where going on would take a guess at which weights the user wants."""
-    stored, state, named = diagnosis.stored, diagnosis.stored.state, diagnosis.named
+    stored, state, target = diagnosis.stored, diagnosis.stored.state, diagnosis.target
     newest = diagnosis.newest
-    if named and _is_beyond_us(named):
+    if target and _is_beyond_us(target):
         remedy = f"To go on from another checkpoint: {repair_command(folder, 'N')} --yes"
-        if not named.verdict.refused:
+        if not target.verdict.refused:
             remedy = "Train one step without this package, which saves it in today's format."
-        raise CheckpointError(f"Cannot go on from {named.path}: {named.verdict.unknown}. {remedy}")
+        raise CheckpointError(
+            f"Cannot go on from {target.path}: {target.verdict.unknown}. {remedy}"
+        )
     if (
-        named
+        target
         and newest
-        and not named.verdict.may_load
-        and not _is_in_family(named, diagnosis.basename)
+        and not target.verdict.may_load
+        and not _is_in_family(target, diagnosis.basename)
     ):
         raise CheckpointError(
-            f"The state file names {named.path}, which cannot be loaded: "
-            f"{named.verdict.objection}. To train from it, put its files there and start again. "
+            f"The state file names {target.path}, which cannot be loaded: "
+            f"{target.verdict.objection}. To train from it, put its files there and start again. "
             f"To go on from step {newest.step} instead: {repair_command(folder, newest.step)} --yes"
         )
-    listed = set(map(prefix_of, (state.latest, *state.paths))) if state else set()
+    listed = state.listed if state else ()
     # Any other files are what a job left that died in its first commit.
-    had = [s for s in diagnosis.steps if s.index_file or s.is_v1 or s.prefix in listed]
+    had = [*diagnosis.v1, *(s for s in diagnosis.steps if s.index_file or s.prefix in listed)]
     if newest or diagnosis.seed or has_staged_steps or not (stored.info or had):
         return
-    if diagnosis.unsound:
-        detail = diagnosis.unsound[0][1]
-    elif state and named:
-        detail = f"the state file names {state.latest}, and {named.verdict.objection}"
+    if diagnosis.damaged:
+        detail = diagnosis.damaged[0][1]
+    elif state and target:
+        detail = f"the state file names {state.latest}, and {target.verdict.objection}"
     elif had:
         kind = "is in the V1 format" if had[-1].is_v1 else "is unreadable, or holds another step"
         raise CheckpointError(
@@ -229,7 +233,7 @@ def require_no_guess(diagnosis: Diagnosis, folder: str) -> None:
 
 
 def require_movable(diagnosis: Diagnosis, folder: str) -> None:
-    leaving = [*diagnosis.rolled_back, *(step for step, _ in diagnosis.unsound)]
+    leaving = [*diagnosis.rolled_back, *(step for step, _ in diagnosis.damaged)]
     for info in (info for step in leaving for info in step.files.values() if info.held):
         raise CheckpointError(
             f"{folder}{info.name} must be set aside, but a hold or a retention policy protects it, "
@@ -242,24 +246,24 @@ def repair_command(folder: str, choice: int | str | None = None) -> str:
     return shlex.join(["tfckpt", "repair", folder.rstrip("/") or "/", *step])
 
 
-def _is_in_family(named: Named, basename: str) -> bool:
-    name = names.parse_prefix(named.path)
-    return named.is_here and name is not None and name.basename == basename
+def _is_in_family(target: StateTarget, basename: str) -> bool:
+    own, step = names.split_prefix(prefix_of(target.path))
+    return target.is_here and own == basename and step != names.NO_STEP
 
 
-def _is_beyond_us(named: Named) -> bool:
+def _is_beyond_us(target: StateTarget) -> bool:
     """A V1 checkpoint here would have its `.meta` in the way of the first save."""
-    is_v1 = named.checkpoint is not None and named.checkpoint.is_v1
-    return named.verdict.refused or (named.is_here and is_v1)
+    is_v1 = target.checkpoint is not None and target.checkpoint.is_v1
+    return target.verdict.refused or (target.is_here and is_v1)
 
 
-def _is_seed(named: Named, basename: str, steps: list[Checkpoint]) -> bool:
-    if not named.is_here and named.checkpoint is None and not any(s.index_file for s in steps):
+def _is_seed(target: StateTarget, basename: str, steps: list[Checkpoint]) -> bool:
+    if not target.is_here and target.checkpoint is None and not any(s.index_file for s in steps):
         return True  # The workers may see what we do not, and there is nothing else to choose.
-    if not named.verdict.may_load or _is_beyond_us(named):
+    if not target.verdict.may_load or _is_beyond_us(target):
         return False
-    misnamed = named.verdict.global_step not in (None, step_of(named.path))
-    return misnamed or not _is_in_family(named, basename)
+    misnamed = target.verdict.global_step not in (None, step_of(target.path))
+    return misnamed or not _is_in_family(target, basename)
 
 
 def _edited_back_to(state: State, steps: list[Checkpoint]) -> int | None:

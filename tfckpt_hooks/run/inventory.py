@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import os
 import re
-from typing import Collection, NamedTuple
+from typing import Container, NamedTuple
 
 from tfckpt_hooks.errors import NotFound, SettingError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.units import some_of
-from tfckpt_hooks.run.checkpoint import Checkpoint, Pins, StoredState, family, group_files
-from tfckpt_hooks.run.diagnosis import repair_command
-from tfckpt_hooks.run.ownership import despite_races
-from tfckpt_hooks.run.reader import Named, RunReader
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family, group_files
+from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, repair_command
+from tfckpt_hooks.run.latest import Latest, StateFault, find_latest
+from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.location import Location
 
 # What CheckpointInputPipelineHook saves: an iterator's place, under a state file of its own.
@@ -26,7 +26,10 @@ class NoRunError(SettingError):
     """The path is no folder of checkpoints. It may be the path of one checkpoint."""
 
 
-class Inventory(NamedTuple):
+class RunView(NamedTuple):
+    """A folder as one listing found it. Commands ask it, and choose only what to do."""
+
+    reader: RunReader
     location: Location
     stored: StoredState
     basename: str  # Of the checkpoints that a bare number means.
@@ -62,10 +65,34 @@ class Inventory(NamedTuple):
             if match[1] in prefixes or ".ckpt" in match[1] or step_of(match[1]) != names.NO_STEP
         ]
 
+    @property
+    def remaining(self) -> list[Checkpoint]:
+        """Every checkpoint, less the remains of those that a job has begun to delete."""
+        retiring = self.retiring
+        return [one for one in self.checkpoints if one.has_all_files or one.prefix not in retiring]
+
+    def latest(self) -> Latest:
+        return find_latest(self.reader, self.stored, self.checkpoints)
+
+    def diagnose(self, basename: str, adopt: bool = True) -> Diagnosis:
+        return diagnose(self.reader, self.stored, self.checkpoints, basename, adopt=adopt)
+
+    def pointing_at(self, one: Checkpoint) -> Diagnosis:
+        """Returns the diagnosis for a state file that is to name `one`, with nothing moved."""
+        steps = family(self.checkpoints, one.basename)
+        return Diagnosis(stored=self.stored, basename=one.basename, steps=steps, newest=one)
+
+    def remedy(self, latest: Latest, whole: Container[str]) -> str | None:
+        """Returns a repair command that will work, given the prefixes that are `whole`."""
+        usable = [one for one in self.checkpoints if one.prefix in whole]
+        has_fallback = family(usable, self.basename) and latest.fault != StateFault.REFUSED
+        if latest.may_load or has_fallback:
+            return repair_command(str(self.location))
+        return repair_command(str(self.location), self.handle(usable[-1])) if usable else None
+
     def handle(self, checkpoint: Checkpoint) -> str:
         """What to type for it after --step."""
-        usual = checkpoint.basename == self.basename and checkpoint.step != names.NO_STEP
-        return str(checkpoint.step) if usual else checkpoint.prefix
+        return str(checkpoint.step) if checkpoint.is_step_of(self.basename) else checkpoint.prefix
 
     def label(self, checkpoint: Checkpoint) -> str:
         handle = self.handle(checkpoint)
@@ -76,10 +103,12 @@ class Inventory(NamedTuple):
         taken = any(s.step == checkpoint.step and s != checkpoint for s in self.steps)
         return {checkpoint.prefix} if taken else {checkpoint.prefix, str(checkpoint.step)}
 
-    def is_pinned(self, checkpoint: Checkpoint, pins: Pins) -> bool:
-        return checkpoint.prefix in pins and pins.any_of(self.pin_names(checkpoint))
+    def pinned(self) -> set[str]:
+        pins = self.reader.pins()
+        likely = (one for one in self.checkpoints if one.prefix in pins)
+        return {one.prefix for one in likely if pins.names & self.pin_names(one)}
 
-    def require_run(self) -> Inventory:
+    def require_run(self) -> RunView:
         if (
             self.checkpoints
             or self.stored.info
@@ -121,33 +150,6 @@ class Inventory(NamedTuple):
         raise SettingError(f"{self.location} has no {wanted}. Its steps: {known}.")
 
 
-class StateCheck(NamedTuple):
-    named: Named | None
-    problem: str | None
-
-    @property
-    def elsewhere(self) -> str | None:
-        """The checkpoint in another folder that the run starts from, as in fine-tuning."""
-        return self.named.path if self.named and not self.named.is_here else None
-
-    @property
-    def may_load(self) -> bool:
-        return self.named.verdict.may_load if self.named else not self.problem
-
-    @property
-    def unknown(self) -> str | None:
-        return self.named.verdict.unknown if self.named else None
-
-    def remedy(self, inventory: Inventory, whole: Collection[str]) -> str | None:
-        """A command that will work, given the prefixes of the `whole` checkpoints."""
-        usable = [checkpoint for checkpoint in inventory.checkpoints if checkpoint.prefix in whole]
-        has_fallback = any(step.prefix in whole for step in inventory.steps)
-        folder, refused = str(inventory.location), self.named and self.named.verdict.refused
-        if self.may_load or (has_fallback and not refused):
-            return repair_command(folder)
-        return repair_command(folder, inventory.handle(usable[-1])) if usable else None
-
-
 def checkpoint_at(reader: RunReader, name: str) -> str | None:
     """Returns the prefix of the folder's checkpoint that has, or has a file of, that very name."""
     file = names.parse_any_file_name(name)
@@ -155,7 +157,7 @@ def checkpoint_at(reader: RunReader, name: str) -> str | None:
     return found.prefix if found and _is_checkpoint(reader, found) else None
 
 
-def take_inventory(reader: RunReader, location: Location) -> Inventory:
+def take_inventory(reader: RunReader, location: Location) -> RunView:
     if not location.bucket and os.path.isfile(location.path):
         raise NoRunError(f"{location} is a file. Give the folder that holds the checkpoints.")
     # Read before the listing, so that it cannot name a step that a running job added since.
@@ -174,51 +176,25 @@ def take_inventory(reader: RunReader, location: Location) -> Inventory:
     has_input_state = any(info.name.startswith(f"{names.STATE}_input") for info in objects)
     inputs = [s for s in found if s.basename != own and _INPUT_PIPELINE.fullmatch(s.basename)]
     found, inputs = (weights, inputs) if weights or has_input_state else (found, [])
-    basename = _choose_basename(stored, found)
+    basename = _choose_basename("" if step_of(named or "") == names.NO_STEP else own, found)
     found = [
-        s for s in found if s.has_data or s.index_file or s.prefix == named or family([s], basename)
+        s
+        for s in found
+        if s.has_data or s.index_file or s.prefix == named or s.is_step_of(basename)
     ]
-    found.sort(key=lambda s: (bool(family([s], basename)), s.basename, s.step))
+    found.sort(key=lambda s: (s.is_step_of(basename), s.basename, s.step))
     if found and named is not None and step_of(named) < found[-1].step:
         again = reader.read_state()
         if again.state and prefix_of(again.state.latest) == found[-1].prefix:
             stored = again
     folders = sorted({folder for page in pages for folder in page.folders})
     size = sum(info.size for info in objects)
-    return Inventory(location, stored, basename, found, folders, size, inputs)
+    return RunView(reader, location, stored, basename, found, folders, size, inputs)
 
 
 def input_state_file(basename: str) -> str:
     """Returns the name of the state file that an input pipeline's hook keeps."""
     return f"{names.STATE}_{basename.rpartition('.')[0]}"
-
-
-def check_state(reader: RunReader, inventory: Inventory) -> StateCheck:
-    stored, state = inventory.stored, inventory.state
-    if state is None:
-        # A checkpoint without a number is loaded by its name, and often comes without one.
-        harmless = stored.info is None and not inventory.steps
-        return StateCheck(
-            None, None if harmless else f"The state file cannot be used: {stored.problem}."
-        )
-    listed = iter([inventory.checkpoints])  # If a job has retired it since, it is looked up anew.
-    named = despite_races(lambda: reader.locate(state.latest, next(listed, ())))
-    problem = None
-    if stored.has_byte_order_mark:
-        problem = "The state file begins with a byte-order mark, which TensorFlow cannot read."
-    elif state.discarding:
-        problem = "The state file records a rollback that was not finished."
-    elif named.checkpoint is None and not named.verdict.may_load:
-        where = "here" if named.is_here else "there, nor here"
-        problem = f"The state file names {state.latest}, which is not {where}."
-    elif not named.verdict.may_load:
-        what = "cannot be loaded" if named.verdict.refused else "is not whole"
-        problem = f"The state file names {state.latest}, which {what}: {named.verdict.objection}."
-    elif named.is_here and reader.other_folder(state.latest):
-        problem = f"The state file names {state.latest}, in another folder. Was the run copied?"
-    elif named.is_here and "://" in state.latest:
-        problem = f"The state file names {state.latest}, and TensorFlow cannot follow a URL there."
-    return StateCheck(named, problem)
 
 
 def _is_checkpoint(reader: RunReader, step: Checkpoint) -> bool:
@@ -229,14 +205,10 @@ def _is_checkpoint(reader: RunReader, step: Checkpoint) -> bool:
     return not is_lone_index or reader.is_tensorflows(step)
 
 
-def _choose_basename(stored: StoredState, checkpoints: list[Checkpoint]) -> str:
-    """The state file's if it has steps here, else Estimator's, else the one written last."""
-    named = names.parse_prefix(stored.state.latest) if stored.state else None
-    steps = [step for step in checkpoints if step.step != names.NO_STEP]
-    present = {step.basename for step in steps}
-    if named and named.basename in present:
-        return named.basename
-    with_data = [step for step in steps if step.has_data]
-    if names.DEFAULT_BASENAME in present or not with_data:
-        return names.DEFAULT_BASENAME
-    return max(with_data, key=lambda step: step.updated).basename
+def _choose_basename(named: str, checkpoints: list[Checkpoint]) -> str:
+    """Returns the state file's if it has steps here, else Estimator's, else the last written."""
+    for basename in (named, names.DEFAULT_BASENAME):
+        if any(one.is_step_of(basename) for one in checkpoints):
+            return basename
+    steps = [one for one in checkpoints if one.number is not None and one.has_data]
+    return max(steps, key=lambda one: one.updated).basename if steps else names.DEFAULT_BASENAME

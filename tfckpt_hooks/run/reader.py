@@ -20,7 +20,6 @@ from tfckpt_hooks.run.checkpoint import (
     Mark,
     Pins,
     StoredState,
-    family,
     group_files,
     parse_mark,
 )
@@ -29,13 +28,14 @@ from tfckpt_hooks.run.owner import run_id_in
 from tfckpt_hooks.run.ownership import despite_races, read_checked, read_record
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
 _REMEMBERED_BYTES = 32 * 2**20  # Of records.
 _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
 
-class Named(NamedTuple):
+class StateTarget(NamedTuple):
     """What a state file names."""
 
     path: str  # As TensorFlow is to restore it.
@@ -115,7 +115,8 @@ class RunReader:
         return set(filter(None, (parse_mark(info.name) for info in self.objects(names.PARTS))))
 
     def checkpoints(self, basename: str) -> list[Checkpoint]:
-        return family(group_files(self.objects(f"{basename}-", False)), basename)
+        found = group_files(self.objects(f"{basename}-", False))
+        return [one for one in found if one.is_step_of(basename)]
 
     def whole(self, basename: str) -> list[Checkpoint]:
         """Returns the family's checkpoints that have all their files, listed or not."""
@@ -130,7 +131,7 @@ class RunReader:
         found = group_files(self.objects(f"{prefix}.", False))
         return next((checkpoint.files for checkpoint in found if checkpoint.prefix == prefix), {})
 
-    def holds(self, info: ObjectInfo | None, file: StagedFile) -> bool:
+    def matches(self, info: ObjectInfo | None, file: StagedFile) -> bool:
         return info is not None and (info.size, self.crc_of(info)) == (file.size, file.crc)
 
     def find_shard_damage(self, shard: ObjectInfo, contents: ShardContents) -> str | None:
@@ -169,13 +170,13 @@ class RunReader:
             same = "\0" not in folder and os.path.realpath(folder) == os.path.realpath(root)
         return None if same else folder
 
-    def locate(self, latest: str, known: Sequence[Checkpoint] = ()) -> Named:
+    def locate(self, latest: str, known: Sequence[Checkpoint] = ()) -> StateTarget:
         """Runs get copied, so a path to another folder means the files here of that name. But not
         if it leads to other weights, which TensorFlow would load."""
         prefix, folder = names.prefix_of(latest), self.other_folder(latest)
         own = next((one for one in known if one.prefix == prefix), None) or self.find(prefix)
         verdict = self.examine(own) if own else Verdict([f"{prefix} is not there"])
-        here = Named(self.url(prefix), True, own, verdict)
+        here = StateTarget(self.url(prefix), True, own, verdict)
         downloaded = own and folder and "://" in folder and "://" not in here.path
         if folder is None or downloaded:
             return here
@@ -184,8 +185,8 @@ class RunReader:
         loads_there = there.checkpoint and there.verdict.may_load
         return here if own and (same or not loads_there) else there
 
-    def _look_into(self, folder: str, prefix: str, path: str, must_know: bool) -> Named:
-        absent = Named(path, False, None, Verdict([f"{path} is not there"]))
+    def _look_into(self, folder: str, prefix: str, path: str, must_know: bool) -> StateTarget:
+        absent = StateTarget(path, False, None, Verdict([f"{path} is not there"]))
         unseen = absent._replace(verdict=Verdict([], f"{path} cannot be checked from here"))
         if not folder.startswith("/") and "://" not in folder:  # A drive of Windows.
             return absent
@@ -195,10 +196,14 @@ class RunReader:
             with contextlib.closing(self._open_folder(folder)) as store:
                 other = RunReader(store, depth=integrity.SIZES)
                 found = other.find(prefix)
-                return Named(path, False, found, other.examine(found)) if found else absent
+                return StateTarget(path, False, found, other.examine(found)) if found else absent
         except NotFound:
             return absent
         except (SettingError, StoreError) as error:  # Workers read with an identity of their own.
             if must_know and isinstance(error, RetriesExhausted):
                 raise
             return unseen
+
+
+def reader_of(connection: Connection, depth: int = integrity.CHECKSUMS) -> RunReader:
+    return RunReader(connection.store, connection.open_folder, depth)

@@ -83,11 +83,6 @@ def read_scores(
     return scores
 
 
-def values_of(metric: str | None, scores: Mapping[str, Scores]) -> dict[int, float]:
-    """By step."""
-    return {names.step_of(p): own[metric] for p, own in scores.items() if metric and metric in own}
-
-
 def describe_unknown_metric(metric: str, scores: Mapping[str, Scores]) -> str | None:
     """None if it exists, or nothing is scored yet."""
     known = sorted({name for own in scores.values() for name in own})

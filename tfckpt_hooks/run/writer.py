@@ -11,7 +11,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, split_prefix
 from tfckpt_hooks.formats.state import Extra, State, serialize_state
-from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
+from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, index_first
 from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.owner import Ownership
 from tfckpt_hooks.run.ownership import despite_races, new_id
@@ -129,14 +129,14 @@ class RunWriter:
         old = stored.state
         sound = old and (old.latest, old.paths, old.discarding) == (state.latest, state.paths, ())
         # An old job's late write may name what is about to be set aside. Ours makes it miss.
-        if sound and not (stored.has_byte_order_mark or rolled_back or diagnosis.unsound):
+        if sound and not (stored.has_byte_order_mark or rolled_back or diagnosis.damaged):
             self.state = state
         else:
             self.swap_state(state)
 
     def set_aside_damaged(self, diagnosis: Diagnosis, keep: Collection[str] = ()) -> None:
         """T5 would take any of their files for a checkpoint."""
-        for damaged, problem in diagnosis.unsound:
+        for damaged, problem in diagnosis.damaged:
             files = {} if damaged.prefix in keep else self._reader.files_of(damaged.prefix)
             if files:
                 where = self.set_aside(files.values(), f"damaged-{max(0, damaged.step)}")
@@ -186,9 +186,3 @@ class RunWriter:
     def _aside_folder(self, reason: str) -> str:
         stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime(self._store.now()))
         return f"{names.ASIDE}{stamp}-{reason}-{new_id(self._rng)[:6]}/"
-
-
-def index_first(files: Sequence[ObjectInfo]) -> list[list[ObjectInfo]]:
-    """Two batches for removal: TensorFlow takes a checkpoint with an index for a whole one."""
-    indexes = [info for info in files if info.name.endswith(f".{names.INDEX}")]
-    return [indexes, [info for info in files if info not in indexes]]

@@ -42,7 +42,7 @@ def find_missing_shard(reader: RunReader, staged: StagedCheckpoint) -> str | Non
     for file in staged.files:
         if file.remote is not None:
             places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
-            if not any(reader.holds(reader.stat(name), file) for name in places):
+            if not any(reader.matches(reader.stat(name), file) for name in places):
                 return f"its shard {reader.url(file.remote)} is gone"
     return None
 

@@ -27,7 +27,8 @@ class Stretch(NamedTuple):
     size: int
     crc: int
     path: Path = Path()
-    offset: int = 0
+    offset: int = 0  # Where in `path` its bytes go.
+    number: int = 0  # Tells the receiver of its pieces which tensor they are of.
     # Gives the (offset, length) runs for (at, length), where the bytes do not stay in one piece.
     scatter: Callable[[int, int], Iterable[tuple[int, int]]] | None = None
 

@@ -15,12 +15,11 @@ from tfckpt_hooks.operations.results import OnProgress, PushResult
 from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.operations.verify import examine_all
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.run.checkpoint import family
 from tfckpt_hooks.run.commit import Committer
-from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, pointing_at, repair_command
-from tfckpt_hooks.run.inventory import Inventory, check_state, input_state_file, take_inventory
+from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
+from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import delete_all, despite_races, update
-from tfckpt_hooks.run.reader import Named, RunReader
+from tfckpt_hooks.run.reader import RunReader, StateTarget
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
@@ -89,20 +88,20 @@ class FolderPush:
 
     def _plan(self) -> _Plan:
         reader, source = self._reader, self._source
-        inventory = take_inventory(reader, self._location)
-        diagnose_destination(reader, inventory, inventory.basename)
-        missing = self._find_missing(inventory)
-        check = check_state(reader, inventory)
-        latest = self._choose_latest(inventory, check.named)
+        view = take_inventory(reader, self._location)
+        diagnose_destination(view, view.basename)
+        missing = self._find_missing(view)
+        own = view.latest()
+        latest = self._choose_latest(view, own.target)
         kept = obstacle = None
-        if latest is None and check.named and check.may_load:
-            kept = check.named.path
+        if latest is None and own.target and own.may_load:
+            kept = own.target.path
         elif latest is None and source.latest is not None:
             obstacle = (
-                f"The files are copied, but the state file names {inventory.latest_prefix}, which "
+                f"The files are copied, but the state file names {view.latest_prefix}, which "
                 f"is not whole. To mend that: {repair_command(str(self._location))}"
             )
-        is_named = latest == inventory.latest_prefix and not (check.problem or check.elsewhere)
+        is_named = latest == view.latest_prefix and not (own.problem or own.elsewhere)
         old_config, config = reader.stat(OPERATIVE_CONFIG), source.operative_config
         sends_config = config is not None
         if config is not None and old_config:
@@ -117,36 +116,38 @@ class FolderPush:
     def _lacks(self, input_state: StagedCheckpoint, is_step_new: bool) -> bool:
         """Says whether to send an input's state. Another stays, if the step's weights do."""
         index = self._reader.stat(f"{input_state.save.prefix}.{names.INDEX}")
-        return not index or (is_step_new and not self._reader.holds(index, input_state.index_file))
+        return not index or (
+            is_step_new and not self._reader.matches(index, input_state.index_file)
+        )
 
-    def _choose_latest(self, inventory: Inventory, named: Named | None) -> str | None:
+    def _choose_latest(self, view: RunView, named: StateTarget | None) -> str | None:
         """A run that loads is only ever moved on, to a later step of the same Saver."""
         source, latest = self._source, self._source.latest
         if latest is None:
             return None
         own = names.prefix_of(named.path) if named and named.is_here else ""
         if named and named.verdict.may_load:
-            is_first = source.is_chosen and not inventory.checkpoints
+            is_first = source.is_chosen and not view.checkpoints
             if own == latest or _is_later(latest, own) or is_first:
                 return latest
             return own if _is_later(own, latest) else None
         if _is_later(own, latest):
             return None
         pushed = {staged.save.prefix for staged in source.steps}
-        others = [one for one in reversed(inventory.checkpoints) if one.prefix not in pushed]
+        others = [one for one in reversed(view.checkpoints) if one.prefix not in pushed]
         later = (one for one in others if _is_later(one.prefix, latest))
         return next((one.prefix for one in later if self._reader.examine(one).whole), latest)
 
-    def _find_missing(self, inventory: Inventory) -> list[StagedCheckpoint]:
+    def _find_missing(self, view: RunView) -> list[StagedCheckpoint]:
         reader, wanted = self._reader, {s.save.prefix: s for s in self._source.steps}
-        namesakes = [one for one in inventory.checkpoints if one.prefix in wanted]
+        namesakes = [one for one in view.checkpoints if one.prefix in wanted]
         for one, verdict in examine_all(self._connection, reader, namesakes, self._progress):
             if verdict.problems:
                 continue
             # An index holds every tensor's checksum, so whole ones with equal indexes are equal.
-            if not reader.holds(one.index_file, wanted.pop(one.prefix).index_file):
+            if not reader.matches(one.index_file, wanted.pop(one.prefix).index_file):
                 raise CheckpointError(
-                    f"{self._location} has a different {inventory.label(one)}, and a whole "
+                    f"{self._location} has a different {view.label(one)}, and a whole "
                     "checkpoint is never rewritten, so nothing was copied. Choose another folder."
                 )
         return list(wanted.values())
@@ -191,13 +192,11 @@ class FolderPush:
     def _bring_pins_and_scores(self) -> None:
         """Copies them, also for checkpoints that were there already. That takes nothing over."""
         source, reader, store = self._source, self._reader, self._store
-        inventory, pins = take_inventory(reader, self._location), reader.pins()
-        copied = {staged.save.prefix for staged in source.steps}
-        for one in (
-            one for one in inventory.checkpoints if one.prefix in copied and one.index_file
-        ):
-            if one.prefix in source.pinned and not inventory.is_pinned(one, pins):
-                self._put(names.PINS + inventory.handle(one), b"")
+        view = take_inventory(reader, self._location)
+        copied, pinned = {staged.save.prefix for staged in source.steps}, view.pinned()
+        for one in (one for one in view.checkpoints if one.prefix in copied and one.index_file):
+            if one.prefix in source.pinned and one.prefix not in pinned:
+                self._put(names.PINS + view.handle(one), b"")
             scores = source.read_scores(one.prefix)
             if scores:
                 add_scores(store, reader, one, scores)
@@ -207,26 +206,25 @@ class FolderPush:
         if plan.latest is None:
             return
         stored = writer.load_state()
-        found = take_inventory(self._reader, self._location).checkpoints
-        by_prefix = {checkpoint.prefix: checkpoint for checkpoint in found}
+        view = take_inventory(self._reader, self._location)._replace(stored=stored)
+        by_prefix = {checkpoint.prefix: checkpoint for checkpoint in view.checkpoints}
         latest = by_prefix.get(plan.latest)
         if latest is None:
             raise CheckpointError(f"{plan.latest} was deleted meanwhile. Try again.")
         pushed = filter(None, (by_prefix.get(staged.save.prefix) for staged in self._source.steps))
-        diagnosis = pointing_at(stored, family(found, latest.basename), latest)
+        diagnosis = view.pointing_at(latest)
         just_placed = {staged.save.prefix for staged in plan.missing}
         if not diagnosis.state_names_newest and latest.prefix not in just_placed:
             writer.fence(latest)
         writer.swap_state(diagnosis._replace(unlisted=list(pushed)).sound_state(self._store.now()))
 
 
-def diagnose_destination(reader: RunReader, inventory: Inventory, basename: str) -> Diagnosis:
+def diagnose_destination(view: RunView, basename: str) -> Diagnosis:
     """Refuses a run in mid-rollback: carrying one out needs a plan and --yes."""
-    steps = family(inventory.checkpoints, basename)
-    diagnosis = diagnose(reader, inventory.stored, steps, basename)
+    diagnosis = view.diagnose(basename)
     if diagnosis.rolled_back:
         raise CheckpointError(
-            f"The state file of {inventory.location} asks for a rollback that has not been "
+            f"The state file of {view.location} asks for a rollback that has not been "
             "carried out, so nothing was copied. Run `tfckpt repair` on it first."
         )
     return diagnosis

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import hashlib
 from pathlib import Path
-from typing import Callable, Iterator, NamedTuple, Sequence
+from typing import Callable, Container, Iterator, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, NotFound, SettingError
 from tfckpt_hooks.events import logger
@@ -20,7 +20,7 @@ from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.units import MIB, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.holds import holding
-from tfckpt_hooks.run.inventory import Inventory, input_state_file, take_inventory
+from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import Scores, scores_of
@@ -43,7 +43,7 @@ class Source(NamedTuple):
     is_chosen: bool  # With --step.
     operative_config: bytes | None
     input_states: Sequence[StagedCheckpoint] = ()  # The input pipelines', oldest first.
-    pinned: Sequence[str] = ()  # Prefixes.
+    pinned: Container[str] = ()  # Prefixes.
     read_scores: Callable[[str], Scores] = lambda prefix: {}
 
 
@@ -58,13 +58,13 @@ def read_source(
     )
     if not folder.exists():
         raise SettingError(f"{source} does not exist. Give a staging_dir or a checkpoint folder.")
-    inventory = take_inventory(reader, source).require_run()
-    chosen = _all_of(inventory) if choice is None else [inventory.require(choice)]
+    view = take_inventory(reader, source).require_run()
+    chosen = view.remaining if choice is None else [view.require(choice)]
     if not chosen:
         raise SettingError(f"{source} holds no checkpoints. Give the folder that does.")
-    latest = _latest_of(reader, inventory) if choice is None else chosen[0].prefix
+    latest = _latest_of(view) if choice is None else chosen[0].prefix
     return check_source(
-        connection, reader, Chosen(chosen, latest, choice is not None, inventory), on_progress
+        connection, reader, Chosen(chosen, latest, choice is not None, view), on_progress
     )
 
 
@@ -72,30 +72,30 @@ class Chosen(NamedTuple):
     checkpoints: list[Checkpoint]
     latest: str | None
     by_name: bool
-    inventory: Inventory
+    view: RunView
 
 
 def choose(reader: RunReader, location: Location, choice: str | None, every: bool) -> Chosen:
     """The latest checkpoint, unless there is a `choice` or `every` one is wanted."""
     if every and choice is not None:
         raise SettingError("Give either a step (--step) or all (--all), not both.")
-    inventory = take_inventory(reader, location).require_run()
+    view = take_inventory(reader, location).require_run()
     if choice is not None:
-        one = inventory.require(choice)
-        return Chosen([one], one.prefix, True, inventory)
-    found = inventory.checkpoints
-    latest = _latest_of(reader, inventory) or (found[0].prefix if len(found) == 1 else None)
-    is_a_guess = inventory.latest_prefix not in (None, latest)
+        one = view.require(choice)
+        return Chosen([one], one.prefix, True, view)
+    found = view.checkpoints
+    latest = _latest_of(view) or (found[0].prefix if len(found) == 1 else None)
+    is_a_guess = view.latest_prefix not in (None, latest)
     chosen = [one for one in found if one.prefix == latest and not is_a_guess]
     if every:
-        chosen = _all_of(inventory)
+        chosen = view.remaining
         for one in [one for one in chosen if not one.has_all_files and one.prefix != latest]:
             logger.warning("%s lacks files, and is left out.", one.prefix)
             chosen.remove(one)
     if not chosen:
-        known = some_of([inventory.handle(one) for one in reversed(found)]) or "none"
+        known = some_of([view.handle(one) for one in reversed(found)]) or "none"
         raise SettingError(f"{location} names no checkpoint that it has. Give --step: {known}.")
-    return Chosen(chosen, latest, False, inventory)
+    return Chosen(chosen, latest, False, view)
 
 
 @contextlib.contextmanager
@@ -107,17 +107,17 @@ def choosing_and_holding(
     def attempt() -> tuple[Chosen, contextlib.ExitStack]:
         chosen = choose(reader, connection.location, choice, every)
         prefixes = [one.prefix for one in chosen.checkpoints]
-        with contextlib.ExitStack() as held:
-            if held.enter_context(holding(connection, prefixes)):
+        with contextlib.ExitStack() as holds:
+            if holds.enter_context(holding(connection, prefixes)):
                 stem = prefixes[0] if len(prefixes) == 1 else ""
                 there = {info.name for info in reader.objects(stem, False)}
                 for index in filter(None, (one.index_file for one in chosen.checkpoints)):
                     if index.name not in there:
                         raise NotFound(f"{reader.url(index.name)} was deleted a moment ago")
-            return chosen, held.pop_all()
+            return chosen, holds.pop_all()
 
-    chosen, held = despite_races(attempt)
-    with held:
+    chosen, holds = despite_races(attempt)
+    with holds:
         yield chosen
 
 
@@ -126,15 +126,14 @@ def check_source(
 ) -> Source:
     """Verifies the chosen checkpoints, and gathers what goes along with them."""
     size, folder = sum(one.size for one in chosen.checkpoints), Path(reader.url(""))
-    inventory, pool, inputs = chosen.inventory, connection.pool, []
+    view, pool, inputs = chosen.view, connection.pool, []
     with reporting(connection.clock, on_progress, "Checking the source", size) as progress:
         verified = {c.prefix: _verified(reader, pool, c, progress) for c in chosen.checkpoints}
-        for one in _input_states_of(reader, chosen):
+        for one in _input_states_of(chosen):
             if reader.examine(one, read_step=False).whole:
                 inputs.append(_as_staged(_verified(reader, pool, one, progress), folder))
             else:
                 logger.warning("%s is not whole, so the copy lacks that input state.", one.prefix)
-    pins = reader.pins()
     scored = {names.checkpoint_of(info.name) for info in reader.objects(names.METRICS)}
     return Source(
         steps=[_as_staged(one, folder) for one in verified.values()],
@@ -142,7 +141,7 @@ def check_source(
         is_chosen=chosen.by_name,
         operative_config=read_config(reader),
         input_states=inputs,
-        pinned=[one.prefix for one in chosen.checkpoints if inventory.is_pinned(one, pins)],
+        pinned=view.pinned(),
         read_scores=lambda prefix: scores_of(reader, verified[prefix]) if prefix in scored else {},
     )
 
@@ -155,39 +154,32 @@ def read_config(reader: RunReader) -> bytes | None:
     return b"".join(reader.read_chunks(info, 0, info.size)) if info else None
 
 
-def _all_of(inventory: Inventory) -> list[Checkpoint]:
-    """Returns every checkpoint but for what remains of those that a job has begun to delete."""
-    retiring = inventory.retiring
-    return [one for one in inventory.checkpoints if one.has_all_files or one.prefix not in retiring]
-
-
-def _input_states_of(reader: RunReader, chosen: Chosen) -> list[Checkpoint]:
+def _input_states_of(chosen: Chosen) -> list[Checkpoint]:
     """Returns those of the chosen steps, and with the run's latest those that it resumes from."""
-    inventory, steps = chosen.inventory, {one.step for one in chosen.checkpoints}
+    view, steps = chosen.view, {one.step for one in chosen.checkpoints}
     named = set()
-    if chosen.latest == inventory.latest_prefix:
-        for basename in {one.basename for one in inventory.input_states}:
-            state = reader.read_state(input_state_file(basename)).state
+    if chosen.latest == view.latest_prefix:
+        for basename in {one.basename for one in view.input_states}:
+            state = view.reader.read_state(input_state_file(basename)).state
             named.add(names.prefix_of(state.latest) if state else None)
-    return [one for one in inventory.input_states if one.step in steps or one.prefix in named]
+    return [one for one in view.input_states if one.step in steps or one.prefix in named]
 
 
-def _latest_of(reader: RunReader, inventory: Inventory) -> str | None:
-    """What TensorFlow loads from it; or if that is nothing, its newest numbered step."""
-    state, latest = inventory.state, inventory.latest_prefix
-    is_here = state and not reader.other_folder(state.latest)
-    if is_here and any(one.prefix == latest for one in inventory.checkpoints):
-        return latest
-    named = reader.locate(state.latest, inventory.checkpoints) if state else None
-    if named and not named.is_here and named.verdict.may_load:
+def _latest_of(view: RunView) -> str | None:
+    """Returns what TensorFlow loads from the run, or if that is nothing, its newest step."""
+    is_here = view.state and not view.reader.other_folder(view.state.latest)
+    if is_here and any(one.prefix == view.latest_prefix for one in view.checkpoints):
+        return view.latest_prefix  # Unjudged, since listing its tensors must read no shard.
+    latest = view.latest()
+    if latest.elsewhere and latest.may_load:
         raise CheckpointError(
-            f"The state file of {inventory.location} names {named.path}, in another folder, so a "
+            f"The state file of {view.location} names {latest.elsewhere}, in another folder, so a "
             "copy would load other weights. Give that folder, or choose a checkpoint with --step."
         )
-    if named and named.is_here and named.checkpoint:
-        return named.checkpoint.prefix
-    steps = [step for step in inventory.steps if step.prefix not in inventory.retiring]
-    return steps[-1].prefix if steps else None
+    if latest.target and latest.target.is_here and latest.target.checkpoint:
+        return latest.target.checkpoint.prefix
+    retiring = view.retiring
+    return next((one.prefix for one in reversed(view.steps) if one.prefix not in retiring), None)
 
 
 def _verified(

@@ -40,9 +40,9 @@ def _push(
     connection: Connection, reader: RunReader, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
     """Plans first, since recovery sets aside what the run disagrees with, and DIR may be wrong."""
-    inventory = take_inventory(reader, connection.location)
-    basename = stage.basename() or inventory.basename
-    diagnosis = diagnose_destination(reader, inventory, basename)
+    view = take_inventory(reader, connection.location)
+    basename = stage.basename() or view.basename
+    diagnosis = diagnose_destination(view, basename)
     # A renamed stage cannot vouch for a run that has lost its id.
     is_its_own = stage.folder.name == stage_folder(stage.folder, connection.location).name
     run_id = recovery.run_id_of(reader, stage) if is_its_own else reader.run_id()
@@ -52,7 +52,7 @@ def _push(
     if plan.waiting or (plan.placed and not diagnosis.state_names_newest) or sends_side_files:
         return _recover(connection, reader, stage, plan, basename, guard, progress)
     # Only the stage needs tidying, and that is no reason to stop a job.
-    problems = list(filter(None, (recovery.describe_loss(stage, path) for path in plan.unsealed)))
+    problems = [recovery.describe_loss(folder) for folder in plan.unsealed]
     problems += [recovery.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
     for staged in plan.done:
         stage.discard(staged.save.folder)

@@ -19,8 +19,9 @@ from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.holds import holding
-from tfckpt_hooks.run.ownership import despite_races, update
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.latest import find_latest
+from tfckpt_hooks.run.ownership import update
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import Progress
@@ -65,11 +66,13 @@ class PatientReader:
         with self.connected(folder) as connection:
             reader = _reader(connection)
             for _ in range(_LOOKS):  # A job may commit or delete between two of these requests.
-                path, problem = despite_races(lambda: _find_latest(reader))
-                if problem is None:
-                    return path
+                stored = reader.read_state()
+                found = [] if stored.info else reader.checkpoints(names.DEFAULT_BASENAME)
+                latest = find_latest(reader, stored, [one for one in found if one.index_file])
+                if latest.may_load:
+                    return latest.target.path if latest.target else None
         raise CheckpointError(
-            f"The state file of {reader.url('')} {problem}. Pass a checkpoint_path, or run: "
+            f"{folder} has no checkpoint to read. {latest.problem} Pass a checkpoint_path, or run: "
             f"{repair_command(reader.url(''))}"
         )
 
@@ -77,10 +80,10 @@ class PatientReader:
     def reading(self, path: str) -> Iterator[None]:
         """Keeps that checkpoint from deletion, and notes its weights for `record_scores`."""
         folder, prefix = names.split_path(path)
-        with contextlib.ExitStack() as held:
+        with contextlib.ExitStack() as stack:
             try:
-                connection = held.enter_context(self.connected(folder))
-                held.enter_context(holding(connection, [prefix]))
+                connection = stack.enter_context(self.connected(folder))
+                stack.enter_context(holding(connection, [prefix]))
                 index = connection.store.stat(f"{prefix}.{names.INDEX}")
                 _index_crcs[connection.location, prefix] = index.crc if index else None
             except RetriesExhausted:
@@ -149,20 +152,7 @@ class PatientReader:
 
 
 def _reader(connection: Connection) -> RunReader:
-    return RunReader(connection.store, connection.open_folder, integrity.SIZES)
-
-
-def _find_latest(reader: RunReader) -> tuple[str | None, str | None]:
-    """Returns the latest checkpoint's path, or else what is wrong with the state file."""
-    stored = reader.read_state()
-    if stored.state:
-        named = reader.locate(stored.state.latest)
-        if named.verdict.may_load:
-            return named.path, None
-        return None, f"names {stored.state.latest}, and {named.verdict.objection}"
-    if stored.info or any(c.index_file for c in reader.checkpoints(names.DEFAULT_BASENAME)):
-        return None, f"cannot be used, as {stored.problem}"
-    return None, None
+    return reader_of(connection, integrity.SIZES)
 
 
 def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Path) -> bool:
