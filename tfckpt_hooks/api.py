@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import inspect
 import math
 import os
 import weakref
+from dataclasses import replace
 from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, TypeVar, Union, cast
 
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
@@ -16,6 +16,7 @@ from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.operations import (
     copy,
     doctor,
+    export,
     gc,
     listing,
     pins,
@@ -26,10 +27,10 @@ from tfckpt_hooks.operations import (
     tensors,
     verify,
 )
-from tfckpt_hooks.operations.export import Export
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
-from tfckpt_hooks.operations.push.source import choose, choosing_and_holding
+from tfckpt_hooks.operations.push.source import choose
+from tfckpt_hooks.operations.push.stage import push_stage
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
@@ -52,7 +53,7 @@ from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.units import parse_seconds
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.inventory import NoRunError, RunView, checkpoint_at, take_inventory
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage, parse_staging_dir
@@ -84,16 +85,12 @@ def open_run(
 
 
 @contextlib.contextmanager
-def _explaining_errors() -> Iterator[None]:
+def _explained() -> Iterator[None]:
+    """Raises the disk's errors as CheckpointError. It also serves as a decorator."""
     try:
         yield
     except OSError as error:
         raise CheckpointError(str(error)) from error
-
-
-def _explained(method: Method) -> Method:
-    """Has a method raise the disk's errors as CheckpointError."""
-    return _explaining_errors()(method)
 
 
 def _taking_a_checkpoints_path(method: Method) -> Method:
@@ -115,7 +112,7 @@ def _taking_a_checkpoints_path(method: Method) -> Method:
         with run._open(found[0]) as folder:
             return method(**{**given, "self": folder, "step": found[1]})
 
-    return _explained(cast(Method, call))
+    return cast(Method, _explained()(call))
 
 
 class Run:
@@ -165,7 +162,7 @@ class Run:
         for connection in self._opened.values():
             connection.close()
 
-    @_explained
+    @_explained()
     def checkpoints(self) -> tuple[CheckpointInfo, ...]:
         """Oldest first, and the state file's own family last. Empty if there are none yet."""
         view = take_inventory(self._reader(integrity.SIZES), self._location)
@@ -173,7 +170,7 @@ class Run:
         one = None if found else self._list_as_checkpoint()
         return one.checkpoints if one else found
 
-    @_explained
+    @_explained()
     def listing(self) -> Listing:
         """The checkpoints, the stage on this machine, and whatever is wrong at a glance."""
         try:
@@ -185,7 +182,7 @@ class Run:
                 raise
             return one
 
-    @_explained
+    @_explained()
     def stage(self) -> StageInfo | None:
         """What is staged on this machine. It asks no bucket, so it also answers in an outage."""
         stage = self._stage()
@@ -206,16 +203,16 @@ class Run:
         """
         return verify.verify(self._public(), _choice(step), deep, finite, progress)
 
-    @_explained
+    @_explained()
     def pin(self, step: Step) -> PinResult:
         """Keeps it from retention, also that of a job which is running now."""
         return pins.pin(self._connection().store, self._view(), _name(step))
 
-    @_explained
+    @_explained()
     def unpin(self, step: Step) -> PinResult:
         return pins.unpin(self._connection().store, self._view(), _name(step))
 
-    @_explained
+    @_explained()
     def push(
         self,
         source: str | os.PathLike[str],
@@ -226,13 +223,18 @@ class Run:
     ) -> PushResult:
         """Commits a dead job's stage, or a local folder of checkpoints."""
         origin = parse_location(source, "SOURCE")
-        guard = functools.partial(self._job_guard, stop_job)
-        if step is None and not origin.bucket and not os.path.isdir(origin.path):
-            with self._open(source) as other:
-                origin, step = other._as_checkpoint() or (origin, None)
-        return push.push(self._connection, self._location, origin, _choice(step), guard, progress)
+        if origin.bucket:
+            raise SettingError(f"SOURCE must be on this machine, not {origin}. DIR comes second.")
+        if step is None and not os.path.isdir(origin.path):
+            origin, step = self._open(source)._as_checkpoint() or (origin, None)
+        stage = push.find_pushed_stage(origin, self._location, _choice(step))
+        with self._open(origin) as other:
+            connection, guard = self._connection(), self._job_guard(stop_job)
+            if stage:
+                return push_stage(connection, stage, guard, progress)
+            return push.push_folder(other._public(), connection, _choice(step), guard, progress)
 
-    @_explained
+    @_explained()
     def plan_repair(
         self,
         step: Step | None = None,
@@ -245,21 +247,18 @@ class Run:
             raise SettingError("Give either a step (--step) or --last-finite, not both.")
         if last_finite:
             view = self._view()
-            scan = FiniteScan(self._public(), view, progress)
-            found = scan.last_finite().prefix
+            found = FiniteScan(self._public(), view, progress).last_finite().prefix
             step = None if found == view.latest_prefix else found
-        work = repair.Repair(self._public(), self._reader(), self._stage(), _choice(step))
+        work = repair.Repair(self._public(), self._stage(), _choice(step))
         return self._guarded(work.plan(progress))
 
-    @_explained
+    @_explained()
     def plan_gc(self, *, older_than: float | str = "24h") -> GcPlan:
         """What dead saves left, and nobody has touched for that long. It changes nothing."""
         seconds = parse_seconds(older_than, "older_than", zero=True)
-        self._stage()
-        plan = gc.plan_gc(self._public(), self._view(), self._stage, seconds)
-        return self._guarded(plan)
+        return self._guarded(gc.plan_gc(self._public(), self._view(), self._stage, seconds))
 
-    @_explained
+    @_explained()
     def plan_prune(
         self,
         *,
@@ -270,13 +269,13 @@ class Run:
         mode: str | None = None,
     ) -> PrunePlan:
         """What these rules would delete. Those not given are as the run's last job had them."""
-        reader, given = self._reader(), {"metric": metric, "mode": mode}
-        rules = prune.choose_rules(
-            reader, keep_last, keep_every_steps=keep_every_steps, keep_best=keep_best, **given
+        given = {"keep_every_steps": keep_every_steps, "keep_best": keep_best}
+        work = prune.Prune(
+            self._public(), self._stage(), keep_last, **given, metric=metric, mode=mode
         )
-        return self._guarded(prune.Prune(self._public(), reader, self._stage(), rules).plan())
+        return self._guarded(work.plan())
 
-    @_explained
+    @_explained()
     def score(self, step: Step, scores: Mapping[str, float]) -> Mapping[str, float]:
         """Records scores for `Retention(keep_best)`, and returns all that the checkpoint has."""
         if not (isinstance(scores, Mapping) and scores):
@@ -286,18 +285,18 @@ class Run:
             raise CheckpointError(f"{found.prefix} lacks files or an index. Score a whole one.")
         return add_scores(self._connection().store, self._reader(), found, scores)
 
-    @_explained
+    @_explained()
     def status(self, *, max_age: float | str | None = None) -> RunStatus:
         """How the run's job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
         seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
         return status.read_status(self._public(), self._reader(), self._stage(), seconds)
 
-    @_explained
+    @_explained()
     def request_save(self, *, wait: bool = False) -> int | None:
         """Has the running job save at its next step. With `wait`, returns the committed step."""
         return status.request_save(self._connection(), self._reader(), self._stage(), wait)
 
-    @_explained
+    @_explained()
     def doctor(self) -> tuple[Check, ...]:
         """Whether a job on this machine could save here. It writes and deletes up to 33 MiB."""
         self._require_open()
@@ -353,11 +352,8 @@ class Run:
         progress: OnProgress = None,
     ) -> ExportResult:
         """Writes the tensors that match those globs to a folder, or to a .safetensors file."""
-        place, reader = parse_location(out, "OUT"), self._reader(integrity.SIZES)
-        wanted, unwanted = map(tensors.parse_globs, (include, exclude))
-        select = functools.partial(tensors.select, include=wanted, exclude=unwanted, slots=slots)
-        with choosing_and_holding(self._public(), reader, _choice(step), all) as chosen:
-            return Export(self._public(), reader, select, progress).write(chosen, place)
+        place, selection = parse_location(out, "OUT"), tensors.Selection(include, exclude, slots)
+        return export.Export(self._public(), selection, progress).write(place, _choice(step), all)
 
     def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout`.
@@ -368,7 +364,7 @@ class Run:
         connection, reader = self._public(), self._reader(integrity.SIZES)
 
         def explained() -> Generator[CheckpointInfo, None, None]:
-            with _explaining_errors():
+            with _explained():
                 yield from follow(connection, reader, seconds)
 
         checkpoints = explained()
@@ -405,11 +401,12 @@ class Run:
         return self._connection(public=True)
 
     def _reader(self, depth: int = integrity.CHECKSUMS) -> RunReader:
-        return RunReader(self._public().store, self._public().open_folder, depth)
+        return reader_of(self._public(), depth)
 
     def _open(self, dir: str | os.PathLike[str] | Location) -> Run:
-        path = str(dir) if isinstance(dir, Location) else dir
-        return Run(path, self._deadline, None, self._user_project)
+        return Run(
+            str(dir) if isinstance(dir, Location) else dir, self._deadline, None, self._user_project
+        )
 
     def _as_checkpoint(self) -> tuple[Location, str] | None:
         """Returns the folder and the prefix, if `dir` is the path of a checkpoint or its file."""
@@ -427,9 +424,7 @@ class Run:
             whole = run.listing()
         own = tuple(one for one in whole.checkpoints if one.name == found[1])
         problems = tuple(f"{one.name} is not whole." for one in own if not one.whole)
-        return dataclasses.replace(
-            whole, checkpoints=own, stage=None, problems=problems, remedy=None
-        )
+        return replace(whole, checkpoints=own, stage=None, problems=problems, remedy=None)
 
     def _view(self) -> RunView:
         return take_inventory(self._reader(), self._location).require_run()
@@ -451,10 +446,10 @@ class Run:
 
         def apply(*arguments: Any) -> Any:
             self._connection()  # Planning did without credentials, so ask for them now.
-            with _explaining_errors():
+            with _explained():
                 return self._guarded(carry_out(*arguments))
 
-        return dataclasses.replace(plan, _apply=apply)
+        return replace(plan, _apply=apply)
 
 
 def _name(step: Step) -> str:

@@ -10,19 +10,30 @@ from typing import NoReturn, Sequence
 import click
 
 from tfckpt_hooks.cli import output
-from tfckpt_hooks.cli.commands import tending
-from tfckpt_hooks.cli.commands.changing import gc, pin, push, repair, unpin
+from tfckpt_hooks.cli.commands.doctor import doctor
 from tfckpt_hooks.cli.commands.emulator import emulator
-from tfckpt_hooks.cli.commands.getting import copy, export, pull, show
-from tfckpt_hooks.cli.commands.installation import gin_path, print_version
-from tfckpt_hooks.cli.commands.reading import doctor, ls, verify
+from tfckpt_hooks.cli.commands.gc_prune import gc, prune
+from tfckpt_hooks.cli.commands.gin_path import gin_path
+from tfckpt_hooks.cli.commands.ls import ls
+from tfckpt_hooks.cli.commands.pin_score import pin, score, unpin
+from tfckpt_hooks.cli.commands.push_pull_copy import copy, pull, push
+from tfckpt_hooks.cli.commands.show_export import export, show
+from tfckpt_hooks.cli.commands.status_save import save, status
+from tfckpt_hooks.cli.commands.verify_repair import repair, verify
 from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, SettingError
+from tfckpt_hooks.operations.doctor import installed_version
 
 SOUND, FAULT, WRONG_CALL = 0, 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 _COMMANDS = [ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path]
-_COMMANDS += [pull, copy, show, export, tending.status, tending.save, tending.score, tending.prune]
+_COMMANDS += [pull, copy, show, export, status, save, score, prune]
 _ERROR_KINDS = {FAULT: "fault", WRONG_CALL: "usage", INTERRUPTED: "interrupted"}
+
+
+def print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        output.print_lines([f"tfckpt {installed_version('tfckpt-hooks') or '(not installed)'}"])
+        context.exit()
 
 
 @click.group(
@@ -50,12 +61,12 @@ def main() -> NoReturn:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # It was closed before we started, as by `2>&-`.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
-    status = run(sys.argv[1:])
+    code = run(sys.argv[1:])
     try:
         sys.stdout.flush()
     except OSError:  # Or Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    sys.exit(status)
+    sys.exit(code)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -78,23 +89,21 @@ def _run_and_explain(arguments: list[str]) -> int:
         return done.exit_code
     except click.UsageError as error:
         command = error.ctx.command_path if error.ctx else "tfckpt"
-        status, message = WRONG_CALL, f"{_sentence(error.format_message())} See `{command} --help`."
+        code, message = WRONG_CALL, f"{_sentence(error.format_message())} See `{command} --help`."
     except SettingError as error:
-        status, message = WRONG_CALL, str(error)
+        code, message = WRONG_CALL, str(error)
     except RetriesExhausted as error:
-        status, message = FAULT, f"{error}. Try again, or wait longer with --deadline."
+        code, message = FAULT, f"{error}. Try again, or wait longer with --deadline."
     except BrokenPipeError:
         raise
     except (CheckpointError, OSError) as error:
-        status, message = FAULT, _sentence(str(error))
+        code, message = FAULT, _sentence(str(error))
     except KeyboardInterrupt:
-        status, message = INTERRUPTED, "Interrupted. It is safe to run the command again."
-    output.note(message if status == INTERRUPTED else f"error: {message}")
+        code, message = INTERRUPTED, "Interrupted. It is safe to run the command again."
+    output.note(message if code == INTERRUPTED else f"error: {message}")
     if as_json:
-        output.print_json(
-            {"ok": False, "error": {"kind": _ERROR_KINDS[status], "message": message}}
-        )
-    return status
+        output.print_json({"ok": False, "error": {"kind": _ERROR_KINDS[code], "message": message}})
+    return code
 
 
 def _invoke(arguments: list[str], as_json: bool) -> int:

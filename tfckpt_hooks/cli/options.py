@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
+import shlex
 from typing import Any, Callable, TypeVar
 
 import click
 
+from tfckpt_hooks.api import open_run
+from tfckpt_hooks.cli.output import Report
 from tfckpt_hooks.policy.units import parse_seconds
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+_WHERE = {"dir", "deadline", "user_project", "staging_dir"}
 
 yes = click.option("--yes", is_flag=True, help="Carry the plan out. Without it nothing changes.")
 stop_job = click.option(
@@ -34,15 +39,19 @@ def duration(
     )
 
 
-def run(deadline: str | None) -> Callable[[Command], Command]:
-    """The arguments of `open_run`, and `--json`, which `main` acts on."""
+def step_or_all(command: Command) -> Command:
+    every = click.option("--all", is_flag=True, help="Every checkpoint, in place of the latest.")
+    return step("This checkpoint, in place of the latest.")(every(command))
+
+
+def where(deadline: str | None) -> Callable[[Command], Command]:
+    """Adds the arguments of `open_run`, and `--json`, which `main` acts on."""
 
     def decorate(command: Command) -> Command:
+        payer = "Who pays, for a requester-pays bucket."
         for add in [
             duration("--deadline", deadline, "How long to retry a request."),
-            click.option(
-                "--user-project", metavar="PROJECT", help="Who pays, for a requester-pays bucket."
-            ),
+            click.option("--user-project", metavar="PROJECT", help=payer),
             click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object."),
             click.argument("dir"),
         ]:
@@ -50,3 +59,24 @@ def run(deadline: str | None) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def run(deadline: str) -> Callable[[Callable[..., Report]], Callable[..., Report]]:
+    """Adds the arguments of `where`, and calls the command with the open `Run` in their place."""
+
+    def decorate(command: Callable[..., Report]) -> Callable[..., Report]:
+        @functools.wraps(command)
+        def call(**flags: Any) -> Report:
+            with open_run(**{key: flags.pop(key) for key in _WHERE & flags.keys()}) as opened:
+                report = command(opened, **flags)
+            return report._replace(data={"dir": opened.dir, **report.data})
+
+        return where(deadline)(call)
+
+    return decorate
+
+
+def billing() -> str:
+    """Returns this call's --user-project, which a command that we advise needs too."""
+    project = click.get_current_context().params["user_project"]
+    return f" --user-project {shlex.quote(project)}" if project else ""

@@ -14,7 +14,7 @@ from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import Source, check_source, choosing_and_holding
 from tfckpt_hooks.operations.results import OnProgress, PushResult
 from tfckpt_hooks.operations.takeover import JobGuard
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import require_restorable
 from tfckpt_hooks.storage.locks import FileLock
@@ -40,18 +40,16 @@ def copy(
         are_folders and os.path.realpath(origin.path) == os.path.realpath(target.path)
     ):
         raise SettingError(f"{target} is the run itself. Give another destination.")
-    reader = RunReader(source.store, source.open_folder)
     transfer: Transfer = Pull(source, destination)
     if target.bucket and origin.bucket:
         transfer = ServerCopy(source, destination)
     elif target.bucket:
         transfer = Uploader(destination.store, destination.pool, destination.clock)
-    its_reader = RunReader(destination.store, destination.open_folder)
-    with choosing_and_holding(source, reader, choice, every) as chosen:
-        checked = check_source(source, reader, chosen, progress)
-        _require_nothing_in_the_way(its_reader, checked)
+    with choosing_and_holding(source, reader_of(source), choice, every) as chosen:
+        checked = check_source(source, chosen, progress)
+        _require_nothing_in_the_way(reader_of(destination), checked)
         with contextlib.nullcontext() if target.bucket else _alone_in(Path(target.path)):
-            return FolderPush(destination, its_reader, checked, transfer, guard, progress).run()
+            return FolderPush(destination, checked, transfer, guard, progress).run()
 
 
 def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import os
 from pathlib import Path
-from typing import Callable, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import crc, names, safetensors
@@ -15,12 +14,18 @@ from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.formats.tensors import Tensor
 from tfckpt_hooks.operations.destination import Destination, NewFile, Taken, open_destination
 from tfckpt_hooks.operations.progress import reporting
-from tfckpt_hooks.operations.push.source import OPERATIVE_CONFIG, Chosen, read_config
+from tfckpt_hooks.operations.push.source import (
+    OPERATIVE_CONFIG,
+    Chosen,
+    choosing_and_holding,
+    read_config,
+)
 from tfckpt_hooks.operations.results import ExportResult, OnProgress
-from tfckpt_hooks.operations.tensors import ranges_of, read_tensors
+from tfckpt_hooks.operations.tensors import Selection, ranges_of, read_tensors
 from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.checkpoint import Checkpoint
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.storage.store import read_file_range
@@ -58,46 +63,44 @@ class _File(NamedTuple):
         return NewFile(self.name, self.size, found)
 
 
-@dataclasses.dataclass(eq=False)
 class Export:
-    _connection: Connection
-    _reader: RunReader
-    _select: Callable[[list[Tensor], Sequence[str]], list[Tensor]]
-    _progress: OnProgress
+    def __init__(self, connection: Connection, selection: Selection, progress: OnProgress) -> None:
+        self._connection, self._reader = connection, reader_of(connection, integrity.SIZES)
+        self._selection = selection
+        self._progress = progress
 
-    def write(self, chosen: Chosen, out: Location) -> ExportResult:
-        if out.path.rstrip("/").lower().endswith(_SAFETENSORS):
-            files = [self._write_safetensors(chosen.checkpoints, out)]
-        else:
-            require_folder_name(out)
-            require_restorable(out)
-            if os.path.isfile(str(out)):
-                raise Taken(out)
-            files = self._write_checkpoints(chosen, out)
+    def write(self, out: Location, choice: str | None, every: bool) -> ExportResult:
+        is_one_file = out.path.rstrip("/").lower().endswith(_SAFETENSORS)
+        with choosing_and_holding(self._connection, self._reader, choice, every) as chosen:
+            files = (self._write_safetensors if is_one_file else self._write_folder)(chosen, out)
         tensors = sorted({tensor.name for file in files for tensor, _ in file.tensors})
         exported = tuple(checkpoint.prefix for checkpoint in chosen.checkpoints)
         return ExportResult(str(out), exported, tuple(tensors), sum(file.size for file in files))
 
-    def _write_safetensors(self, checkpoints: Sequence[Checkpoint], out: Location) -> _File:
-        if len(checkpoints) > 1:
+    def _write_safetensors(self, chosen: Chosen, out: Location) -> list[_File]:
+        checkpoint, *others = chosen.checkpoints
+        if others:
             raise SettingError("A .safetensors file holds one checkpoint. Choose it with --step.")
-        index, tensors = read_tensors(self._reader, checkpoints[0])
-        tensors = self._select(tensors, ())
-        refused = [
-            f"{t.name} {why}" for t in tensors for why in [safetensors.objection_to(t)] if why
-        ]
+        index, tensors = read_tensors(self._reader, checkpoint)
+        tensors = self._selection.of(tensors)
+        objections = zip(tensors, map(safetensors.objection_to, tensors))
+        refused = [f"{tensor.name} {why}" for tensor, why in objections if why]
         if refused:
             raise CheckpointError(
                 f"safetensors cannot hold every tensor: {some_of(refused)}. Use --exclude."
             )
         folder, _, name = str(out).rpartition("/")
-        file = self._plan(checkpoints[0], index, name, *safetensors.lay_out(tensors))
+        file = self._plan(checkpoint, index, name, *safetensors.lay_out(tensors))
         with open_destination(self._connection, f"{folder}/", name, self._progress) as destination:
             self._make(destination, [file])
             destination.place([file.describe(destination.work)])
-        return file
+        return [file]
 
-    def _write_checkpoints(self, chosen: Chosen, out: Location) -> list[_File]:
+    def _write_folder(self, chosen: Chosen, out: Location) -> list[_File]:
+        require_folder_name(out)
+        require_restorable(out)
+        if os.path.isfile(str(out)):
+            raise Taken(out)
         prefixes = [checkpoint.prefix for checkpoint in chosen.checkpoints]
         latest = chosen.latest or prefixes[-1]
         listed = State(latest, (*(prefix for prefix in prefixes if prefix != latest), latest))
@@ -123,7 +126,7 @@ class Export:
     def _plan_shard(self, checkpoint: Checkpoint) -> _File:
         index, tensors = read_tensors(self._reader, checkpoint)
         placed, at = [], 0
-        for tensor in self._select(tensors, [_OBJECT_GRAPH]):
+        for tensor in self._selection.of(tensors, [_OBJECT_GRAPH]):
             placed.append((tensor, at))
             at += tensor.size
         name = f"{checkpoint.prefix}.{names.data_suffix(0, 1)}"

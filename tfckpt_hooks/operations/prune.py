@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import Any, Collection, NamedTuple
+from typing import Any, Collection
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger
@@ -21,7 +21,7 @@ from tfckpt_hooks.run.deletion import delete_checkpoints, find_deletable
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.inventory import RunView, take_inventory
 from tfckpt_hooks.run.ownership import despite_races, update
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import describe_unknown_metric
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
@@ -30,13 +30,10 @@ from tfckpt_hooks.storage.store import Body, ObjectInfo, generation_of
 _WATCH_SECONDS = 3 * holds.RETRY_SECONDS
 
 
-class Rules(NamedTuple):
-    retention: SaverRetention
-    lacks_mode: bool  # Nobody has said which way its metric is better.
-
-
-def choose_rules(reader: RunReader, keep_last: int | None, **given: Any) -> Rules:
-    """Completes the given rules with those of the run's last job."""
+def _choose_rules(
+    reader: RunReader, keep_last: int | None, given: dict[str, Any]
+) -> tuple[SaverRetention, bool]:
+    """Completes the given rules with the last job's, and tells whether they lack a mode."""
     beat, given = reader.heartbeat(), {k: v for k, v in given.items() if v is not None}
     known = (beat and beat.retention) or SaverRetention()
     none = {"keep_every_steps": None, "keep_best": 0, "metric": None, "mode": "min"}
@@ -56,24 +53,21 @@ def choose_rules(reader: RunReader, keep_last: int | None, **given: Any) -> Rule
         raise SettingError("Say what to keep: --keep-last, --keep-every-steps or --keep-best.")
     last = (known.max_to_keep or 1) if keep_last is None else parse_count(keep_last, "keep_last")
     is_loss = str(rules.metric).rpartition("/")[2] == "loss"  # Estimator's, which it minimises.
-    return Rules(SaverRetention(last, rules=rules), is_new and not ("mode" in given or is_loss))
+    return SaverRetention(last, rules=rules), is_new and not ("mode" in given or is_loss)
 
 
-@dataclasses.dataclass(eq=False)
 class Prune:
     """As a job does, it first moves them from the state file's list to its ledger.
 
     So after a kill the state file lists only whole checkpoints, and a second run knows the rest.
     """
 
-    _connection: Connection
-    _reader: RunReader
-    _stage: Stage | None
-    _rules: Rules
-
-    def __post_init__(self) -> None:
-        self._store, self._clock = self._connection.store, self._connection.clock
-        self._retention = self._rules.retention
+    def __init__(
+        self, connection: Connection, stage: Stage | None, keep_last: int | None, **rules: Any
+    ) -> None:
+        self._connection, self._store, self._clock = connection, connection.store, connection.clock
+        self._reader, self._guard = reader_of(connection), JobGuard(connection, stage)
+        self._retention, self._lacks_mode = _choose_rules(self._reader, keep_last, rules)
 
     def plan(self) -> PrunePlan:
         return despite_races(self._plan)[1]
@@ -92,7 +86,7 @@ class Prune:
         if metric and not any(metric in own for own in scores.values()):
             none = "No checkpoint has a score yet. Record some with `tfckpt score`."
             raise SettingError(describe_unknown_metric(metric, scores) or none)
-        if self._rules.lacks_mode:
+        if self._lacks_mode:
             raise SettingError(
                 f"Say which way {metric!r} is better: --mode max for higher, or --mode min."
             )
@@ -105,22 +99,19 @@ class Prune:
         }
         doomed = tuple(one for one in found if one.name in deletable and not one.kept_for)
         names_doomed = {one.name for one in doomed}
-        kept = tuple(one for one in found if one.name not in names_doomed)
-        apply = functools.partial(self._apply, names_doomed)
-        size, obstacle = sum(one.size for one in doomed), self._find_obstacle(view)
         return view, PrunePlan(
             doomed=doomed,
-            kept=kept,
-            size=size,
-            obstacle=obstacle if doomed else None,
+            kept=tuple(one for one in found if one.name not in names_doomed),
+            size=sum(one.size for one in doomed),
+            obstacle=self._find_obstacle(view) if doomed else None,
             applied=False,
             keep_last=self._retention.max_to_keep,
             rules=self._retention.rules or Retention(),
-            _apply=apply,
+            _apply=functools.partial(self._apply, names_doomed),
         )
 
     def _find_obstacle(self, view: RunView) -> str | None:
-        live = JobGuard(self._connection, self._stage).describe_live_job()
+        live = self._guard.describe_live_job()
         if live:
             return (
                 f"{live} It keeps the list of its checkpoints, so give that job a Retention, or "

@@ -18,7 +18,7 @@ from tfckpt_hooks.run.integrity import Verdict
 from tfckpt_hooks.run.inventory import RunView, take_inventory
 from tfckpt_hooks.run.latest import Latest
 from tfckpt_hooks.run.ownership import despite_races
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
@@ -35,9 +35,11 @@ class Repair:
     """Without a `choice`, what the state file names stays the latest, if it loads."""
 
     _connection: Connection
-    _reader: RunReader
     _stage: Stage | None
     _choice: str | None
+
+    def __post_init__(self) -> None:
+        self._reader = reader_of(self._connection)
 
     def plan(self, progress: OnProgress) -> RepairPlan:
         plan, guard = self._plan(progress), JobGuard(self._connection, self._stage)

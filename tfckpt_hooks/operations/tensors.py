@@ -68,43 +68,40 @@ def ranges_of(
 
 def describe(reader: RunReader, checkpoint: Checkpoint) -> list[TensorInfo]:
     _, tensors = read_tensors(reader, checkpoint)
-    every = {tensor.name for tensor in tensors}
+    prefix, every = checkpoint.prefix, {tensor.name for tensor in tensors}
     return [
-        TensorInfo(
-            checkpoint.prefix, t.name, t.shape, t.dtype, t.size, is_optimizer_state(t.name, every)
-        )
+        TensorInfo(prefix, t.name, t.shape, t.dtype, t.size, is_optimizer_state(t.name, every))
         for t in tensors
     ]
 
 
-def parse_globs(value: Any) -> list[str]:
+class Selection:
+    """Which tensors an export takes."""
+
+    def __init__(self, include: Any, exclude: Any, slots: bool) -> None:
+        self._include, self._exclude, self._slots = _globs(include), _globs(exclude), slots
+
+    def of(self, tensors: list[Tensor], needed: Sequence[str] = ()) -> list[Tensor]:
+        """Selects from them. A pattern that matches nothing is likely a typo, and is refused."""
+        names = {tensor.name for tensor in tensors}
+
+        def matching(pattern: str) -> set[str]:
+            found = {n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern)}
+            if not found:
+                known = some_of(sorted(names))
+                raise SettingError(f"No tensor matches {pattern!r}. There are: {known}.")
+            return found
+
+        wanted = set().union(*map(matching, self._include)) if self._include else set(names)
+        wanted = wanted.union(names.intersection(needed)).difference(*map(matching, self._exclude))
+        wanted -= {name for name in wanted if not self._slots and is_optimizer_state(name, names)}
+        if not wanted:
+            raise SettingError("No tensor is left to export. `tfckpt show` lists them.")
+        return [tensor for tensor in tensors if tensor.name in wanted]
+
+
+def _globs(value: Any) -> list[str]:
     globs = list(value) if isinstance(value, (list, tuple, set)) else [value] if value else []
     if not all(isinstance(glob, str) for glob in globs):
         raise SettingError(f"include and exclude take a glob or a list of them, not {value!r}.")
     return globs
-
-
-def select(
-    tensors: list[Tensor],
-    needed: Sequence[str],
-    include: Sequence[str],
-    exclude: Sequence[str],
-    slots: bool,
-) -> list[Tensor]:
-    """A pattern that matches nothing is most likely a typo, and is refused."""
-    names = {tensor.name for tensor in tensors}
-
-    def matching(pattern: str) -> set[str]:
-        found = {n for n in names if n == pattern or fnmatch.fnmatchcase(n, pattern)}
-        if not found:
-            raise SettingError(
-                f"No tensor matches {pattern!r}. There are: {some_of(sorted(names))}."
-            )
-        return found
-
-    wanted = set().union(*map(matching, include)) if include else set(names)
-    wanted = wanted.union(names.intersection(needed)).difference(*map(matching, exclude))
-    wanted -= {name for name in wanted if not slots and is_optimizer_state(name, names)}
-    if not wanted:
-        raise SettingError("No tensor is left to export. `tfckpt show` lists them.")
-    return [tensor for tensor in tensors if tensor.name in wanted]

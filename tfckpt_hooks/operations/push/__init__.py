@@ -5,17 +5,14 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Callable
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.operations.listing import find_stage
 from tfckpt_hooks.operations.push.folder import FolderPush
-from tfckpt_hooks.operations.push.source import read_source
-from tfckpt_hooks.operations.push.stage import push_stage
+from tfckpt_hooks.operations.push.source import reading_folder
 from tfckpt_hooks.operations.results import OnProgress, PushResult
 from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.units import some_of
-from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import Stage, stage_folder
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk
@@ -25,30 +22,24 @@ from tfckpt_hooks.transfer.upload import Uploader
 _GENERATED_STAGE_NAME = re.compile(r".*-[0-9a-f]{16}")
 
 
-def push(
-    connect: Callable[[], Connection],
-    location: Location,
-    source: Location,
-    choice: str | None,
-    guard: Callable[[], JobGuard],
-    progress: OnProgress,
-) -> PushResult:
-    if source.bucket:
-        raise SettingError(f"SOURCE must be on this machine, not {source}. DIR comes second.")
+def find_pushed_stage(source: Location, location: Location, choice: str | None) -> Stage | None:
+    """Returns the stage that `source` means, or None for a folder of checkpoints."""
     require_restorable(location)
-    folder = Path(source.path)
-    stage = _find_stage_at(folder, location)
+    stage = _find_stage_at(Path(source.path), location)
     if stage and choice is not None:
         raise SettingError("All of a stage is committed together, so leave --step out.")
-    if not stage and (location.contains(folder) or _is_inside(location, source)):
+    is_inside = not location.bucket and source.contains(Path(location.path))
+    if not stage and (is_inside or location.contains(Path(source.path))):
         raise SettingError(f"SOURCE and DIR overlap. Give a DIR that is apart from {source}.")
-    connection = connect()
-    reader = RunReader(connection.store, connection.open_folder)
-    if stage:
-        return push_stage(connection, reader, stage, guard(), progress)
-    checked = read_source(connection, source, choice, progress)
-    uploader = Uploader(connection.store, connection.pool, connection.clock)
-    return FolderPush(connection, reader, checked, uploader, guard(), progress).run()
+    return stage
+
+
+def push_folder(
+    source: Connection, run: Connection, choice: str | None, guard: JobGuard, progress: OnProgress
+) -> PushResult:
+    with reading_folder(source, choice, progress) as checked:
+        uploader = Uploader(run.store, run.pool, run.clock)
+        return FolderPush(run, checked, uploader, guard, progress).run()
 
 
 def _find_stage_at(source: Path, location: Location) -> Stage | None:
@@ -87,7 +78,3 @@ def _is_stage(folder: Path) -> bool:
         return stage.steps.is_dir() and (stage.side.is_dir() or stage.lock_file.is_file())
     except PermissionError:  # Such as lost+found, on a disk of its own.
         return False
-
-
-def _is_inside(inner: Location, outer: Location) -> bool:
-    return not inner.bucket and outer.contains(Path(inner.path))

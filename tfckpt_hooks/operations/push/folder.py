@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
@@ -19,7 +20,7 @@ from tfckpt_hooks.run.commit import Committer
 from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import delete_all, despite_races, update
-from tfckpt_hooks.run.reader import RunReader, StateTarget
+from tfckpt_hooks.run.reader import StateTarget, reader_of
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
@@ -38,24 +39,19 @@ class _Plan(NamedTuple):
     kept: str | None  # What the state file goes on naming, in place of SOURCE's latest.
 
 
+@dataclasses.dataclass(eq=False)
 class FolderPush:
-    def __init__(
-        self,
-        connection: Connection,
-        reader: RunReader,
-        source: Source,
-        transfer: Transfer,
-        guard: JobGuard,
-        progress: OnProgress,
-    ) -> None:
-        self._connection = connection
-        self._location, self._store = connection.location, connection.store
-        self._pool, self._clock = connection.pool, connection.clock
-        self._reader = reader
-        self._source = source
-        self._transfer = transfer
-        self._guard = guard
-        self._progress = progress
+    """Brings a verified source's checkpoints into a run, by any kind of transfer."""
+
+    _connection: Connection
+    _source: Source
+    _transfer: Transfer
+    _guard: JobGuard
+    _progress: OnProgress
+
+    def __post_init__(self) -> None:
+        self._location, self._store = self._connection.location, self._connection.store
+        self._reader = reader_of(self._connection)
 
     def run(self) -> PushResult:
         plan, source = self._plan(), self._source
@@ -159,18 +155,16 @@ class FolderPush:
         self._store.write(OPERATIVE_CONFIG, Body.of_bytes(config), ABSENT)
 
     def _send(self, writer: RunWriter, missing: list[StagedCheckpoint]) -> None:
-        store, size = self._store, sum(staged.size for staged in missing)
-        transfer = self._transfer
+        store, size, transfer = self._store, sum(staged.size for staged in missing), self._transfer
         committer = Committer(writer, self._reader, transfer, self._connection)
-        with reporting(
-            self._clock, self._progress, transfer.activity, size, counted=transfer.total
-        ):
+        clock = self._connection.clock
+        with reporting(clock, self._progress, transfer.activity, size, counted=transfer.total):
             for staged in missing:
                 save = staged.save
                 committer.place_files(staged)
                 label = save.prefix if save.step == names.NO_STEP else f"step {save.step}"
                 logger.info("%s copied: %s.", label, format_size(staged.size))
-                delete_all(store, self._pool, store.list(save.parts))
+                delete_all(store, self._connection.pool, store.list(save.parts))
         store.remove_empty_folders(names.PARTS)
 
     def _name_input_states(self, plan: _Plan) -> None:

@@ -22,7 +22,7 @@ from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import despite_races
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import Scores, scores_of
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
@@ -47,25 +47,23 @@ class Source(NamedTuple):
     read_scores: Callable[[str], Scores] = lambda prefix: {}
 
 
-def read_source(
-    connection: Connection, source: Location, choice: str | None, on_progress: OnProgress
-) -> Source:
-    folder = Path(source.path)
+@contextlib.contextmanager
+def reading_folder(
+    source: Connection, choice: str | None, progress: OnProgress
+) -> Iterator[Source]:
+    """Verifies what `push` is to send: one step's folder from a stage, or a run's checkpoints."""
+    folder = Path(source.location.path)
     if (folder / MANIFEST).is_file() and (folder / names.INDEX).is_file():
-        return _read_loose_step(folder, choice)
-    reader = RunReader(
-        connection.open_folder(source.path, connection.retry), connection.open_folder
-    )
+        yield _read_loose_step(folder, choice)
+        return
     if not folder.exists():
-        raise SettingError(f"{source} does not exist. Give a staging_dir or a checkpoint folder.")
-    view = take_inventory(reader, source).require_run()
-    chosen = view.remaining if choice is None else [view.require(choice)]
-    if not chosen:
-        raise SettingError(f"{source} holds no checkpoints. Give the folder that does.")
-    latest = _latest_of(view) if choice is None else chosen[0].prefix
-    return check_source(
-        connection, reader, Chosen(chosen, latest, choice is not None, view), on_progress
-    )
+        raise SettingError(f"{folder} does not exist. Give a staging_dir or a checkpoint folder.")
+    view = take_inventory(reader_of(source), source.location).require_run()
+    found = view.remaining if choice is None else [view.require(choice)]
+    if not found:
+        raise SettingError(f"{folder} holds no checkpoints. Give the folder that does.")
+    latest = _latest_of(view) if choice is None else found[0].prefix
+    yield check_source(source, Chosen(found, latest, choice is not None, view), progress)
 
 
 class Chosen(NamedTuple):
@@ -121,12 +119,10 @@ def choosing_and_holding(
         yield chosen
 
 
-def check_source(
-    connection: Connection, reader: RunReader, chosen: Chosen, on_progress: OnProgress
-) -> Source:
+def check_source(connection: Connection, chosen: Chosen, on_progress: OnProgress) -> Source:
     """Verifies the chosen checkpoints, and gathers what goes along with them."""
+    reader, pool, inputs = chosen.view.reader, connection.pool, []
     size, folder = sum(one.size for one in chosen.checkpoints), Path(reader.url(""))
-    view, pool, inputs = chosen.view, connection.pool, []
     with reporting(connection.clock, on_progress, "Checking the source", size) as progress:
         verified = {c.prefix: _verified(reader, pool, c, progress) for c in chosen.checkpoints}
         for one in _input_states_of(chosen):
@@ -141,7 +137,7 @@ def check_source(
         is_chosen=chosen.by_name,
         operative_config=read_config(reader),
         input_states=inputs,
-        pinned=view.pinned(),
+        pinned=chosen.view.pinned(),
         read_scores=lambda prefix: scores_of(reader, verified[prefix]) if prefix in scored else {},
     )
 

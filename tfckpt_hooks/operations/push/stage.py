@@ -11,7 +11,7 @@ from tfckpt_hooks.publish import recovery
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.run.inventory import take_inventory
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.stage.stage import Stage, stage_folder, step_in
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.locks import FileLock
@@ -19,7 +19,7 @@ from tfckpt_hooks.transfer.upload import Uploader
 
 
 def push_stage(
-    connection: Connection, reader: RunReader, stage: Stage, guard: JobGuard, progress: OnProgress
+    connection: Connection, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
     lock = FileLock(stage.lock_file)
     with stage.explaining_errors():
@@ -31,15 +31,16 @@ def push_stage(
             )
         try:
             stage.create()  # A copy of it may lack the empty folders.
-            return _push(connection, reader, stage, guard, progress)
+            return _push(connection, stage, guard, progress)
         finally:
             lock.release()
 
 
 def _push(
-    connection: Connection, reader: RunReader, stage: Stage, guard: JobGuard, progress: OnProgress
+    connection: Connection, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
     """Plans first, since recovery sets aside what the run disagrees with, and DIR may be wrong."""
+    reader = reader_of(connection)
     view = take_inventory(reader, connection.location)
     basename = stage.basename() or view.basename
     diagnosis = diagnose_destination(view, basename)
@@ -50,8 +51,24 @@ def _push(
     has_side_files = not plan.disagreement and any(stage.side.iterdir())
     sends_side_files = has_side_files and (plan.placed or not stage.sealed_steps())
     if plan.waiting or (plan.placed and not diagnosis.state_names_newest) or sends_side_files:
-        return _recover(connection, reader, stage, plan, basename, guard, progress)
-    # Only the stage needs tidying, and that is no reason to stop a job.
+        uploader = Uploader(connection.store, connection.pool, connection.clock)
+        publisher = Publisher(connection, reader, uploader, stage, 0, connection.pool)
+        with guard.taking_over():
+            publisher.take_over()
+        size = sum(staged.size for staged in plan.waiting)
+        with reporting(connection.clock, progress, "Uploading", size, counted=uploader.total):
+            result = publisher.recover(basename)
+            side_files = SideFiles(connection, stage, publisher.confirm_ownership)
+            side_files.load()
+            side_files.send()
+        placed = {plan.placed.save.prefix}.difference(result.committed) if plan.placed else ()
+        latest = publisher.state.latest if publisher.state else None
+        return PushResult(tuple(result.committed), tuple(placed), latest, tuple(result.problems))
+    return _tidy(stage, plan, diagnosis.newest.prefix if diagnosis.newest else None)
+
+
+def _tidy(stage: Stage, plan: recovery.RecoveryPlan, latest: str | None) -> PushResult:
+    """Clears what is committed out of the stage, which is no reason to stop a job."""
     problems = [recovery.describe_loss(folder) for folder in plan.unsealed]
     problems += [recovery.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
     for staged in plan.done:
@@ -64,29 +81,4 @@ def _push(
             "Nothing was changed. Check DIR. To commit a whole checkpoint regardless, copy its "
             "folder out of the stage and push the copy."
         )
-    newest = diagnosis.newest
-    return PushResult((), present, newest.prefix if newest else None, tuple(problems))
-
-
-def _recover(
-    connection: Connection,
-    reader: RunReader,
-    stage: Stage,
-    plan: recovery.RecoveryPlan,
-    basename: str,
-    guard: JobGuard,
-    progress: OnProgress,
-) -> PushResult:
-    uploader = Uploader(connection.store, connection.pool, connection.clock)
-    publisher = Publisher(connection, reader, uploader, stage, 0, connection.pool)
-    with guard.taking_over():
-        publisher.take_over()
-    size = sum(staged.size for staged in plan.waiting)
-    with reporting(connection.clock, progress, "Uploading", size, counted=uploader.total):
-        result = publisher.recover(basename)
-        side_files = SideFiles(connection, stage, publisher.confirm_ownership)
-        side_files.load()
-        side_files.send()
-    present = {plan.placed.save.prefix}.difference(result.committed) if plan.placed else ()
-    latest = publisher.state.latest if publisher.state else None
-    return PushResult(tuple(result.committed), tuple(present), latest, tuple(result.problems))
+    return PushResult((), present, latest, tuple(problems))

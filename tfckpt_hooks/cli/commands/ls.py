@@ -1,18 +1,21 @@
-"""`tfckpt ls`, `verify` and `doctor`."""
+"""`tfckpt ls`."""
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 from typing import Any
 
 import click
 
 from tfckpt_hooks.api import open_run
-from tfckpt_hooks.cli import options, progress
+from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.output import Report, age, fields, note, score_data, score_text, table
 from tfckpt_hooks.errors import RetriesExhausted
-from tfckpt_hooks.operations.results import CheckpointInfo, Listing, StageInfo
+from tfckpt_hooks.operations.results import (
+    CheckpointInfo,
+    Listing,
+    StageInfo,
+)
 from tfckpt_hooks.policy.units import count, format_size, some_of
 
 _DEADLINE = 20.0
@@ -21,7 +24,7 @@ _LISTED = "step prefix=name format size saved updated shards whole latest pinned
 
 
 @click.command(short_help="List the checkpoints, and what is still staged here.")
-@options.run(deadline=None)
+@options.where(deadline=None)
 @options.staging_dir
 def ls(deadline: float | None, **where: Any) -> Report:
     """List the checkpoints in DIR, and what is still staged on this machine.
@@ -34,7 +37,7 @@ def ls(deadline: float | None, **where: Any) -> Report:
     deadline = deadline or (_DEADLINE_WITH_A_STAGE if has_news else _DEADLINE)
     with open_run(deadline=deadline, **where) as run:
         try:
-            return _report_listing(run.dir, run.listing(), _billing(where))
+            return _report_listing(run.dir, run.listing())
         except RetriesExhausted as error:
             if stage is None or not has_news:
                 raise
@@ -42,62 +45,10 @@ def ls(deadline: float | None, **where: Any) -> Report:
     note(f"error: {message}")
     failure = {"kind": "fault", "message": message}
     data = {"dir": run.dir, "stage": _stage_data(stage), "error": failure}
-    return Report(False, _stage_lines(run.dir, stage, _billing(where)), data)
+    return Report(False, _stage_lines(run.dir, stage), data)
 
 
-@click.command(short_help="Check the checkpoints against their indexes, and the state file.")
-@options.run(deadline="20s")
-@options.step("Check only this checkpoint, and not the state file.")
-@click.option("--deep", is_flag=True, help="Read every tensor, and name the bad one.")
-@click.option("--finite", is_flag=True, help="Also look for NaN and infinity in the weights.")
-def verify(step: str | None, deep: bool, finite: bool, **where: Any) -> Report:
-    """Check each shard's size and CRC32C against its index, and check the state file.
-
-    In a bucket this takes only metadata, the indexes and any string tensors.
-    """
-    with open_run(**where) as run:
-        result = run.verify(step, deep=deep, finite=finite, progress=progress.display())
-    found = result.checkpoints
-    lines = [f"{one.label}: {problem}" for one in found for problem in one.problems]
-    lines += [f"{one.label}: not checked, since {one.unknown}." for one in found if one.unknown]
-    lines += [f"{c.label}: not finite: {some_of(c.nonfinite)}." for c in found if c.nonfinite]
-    lines += result.problems
-    if found:
-        whole, size = sum(one.whole for one in found), format_size(sum(one.size for one in found))
-        lines.append(f"Whole: {whole:,} of {count(len(found), 'checkpoint')} ({size} checked).")
-    if finite and result.ok:
-        lines.append("No weight holds NaN, or an infinity that the oldest checkpoint lacks.")
-    if result.ok and result.latest:
-        lines.append(f"The state file names {result.latest}.")
-    if result.remedy:
-        lines.append(f"For a plan to mend it: {result.remedy}{_billing(where)}")
-    steps = [fields(one, "step prefix=name whole problems unknown nonfinite") for one in found]
-    data = {"dir": run.dir, "deep": deep, "steps": steps, "problems": result.problems}
-    return Report(result.ok, lines, data)
-
-
-@click.command(short_help="Check that a job on this machine could save to DIR.")
-@options.run(deadline="20s")
-@options.staging_dir
-def doctor(**where: Any) -> Report:
-    """Check installed versions, credentials, permissions, upload speed and staging room.
-
-    It writes up to 33 MiB under .tfckpt/tmp/ and deletes that again. A running job goes on.
-    """
-    with open_run(**where) as run:
-        checks = run.doctor()
-    width = max(len(check.name) for check in checks)
-    lines = [f"{check.status:<7}  {check.name:<{width}}  {check.detail}" for check in checks]
-    data = {"dir": run.dir, "checks": [dataclasses.asdict(check) for check in checks]}
-    return Report(all(check.status != "failed" for check in checks), lines, data)
-
-
-def _billing(where: dict[str, Any]) -> str:
-    """What a command that we advise needs too."""
-    return f" --user-project {shlex.quote(where['user_project'])}" if where["user_project"] else ""
-
-
-def _report_listing(dir: str, listing: Listing, billing: str) -> Report:
+def _report_listing(dir: str, listing: Listing) -> Report:
     found, stage = listing.checkpoints, listing.stage
     lines = [f"{dir} has no checkpoint of its own."]
     if found:
@@ -110,9 +61,9 @@ def _report_listing(dir: str, listing: Listing, billing: str) -> Report:
         lines.append(f"It starts from {listing.starts_from}.")
     if listing.unchecked:
         lines.append(f"Not checked: {listing.unchecked}.")
-    lines += [*(_stage_lines(dir, stage, billing) if stage else ()), *listing.problems]
+    lines += [*(_stage_lines(dir, stage) if stage else ()), *listing.problems]
     if listing.remedy:
-        lines.append(f"Unless a job is saving right now: {listing.remedy}{billing}")
+        lines.append(f"Unless a job is saving right now: {listing.remedy}{options.billing()}")
     data = {
         "dir": dir,
         "steps": [{**fields(one, _LISTED), "scores": score_data(one.scores)} for one in found],
@@ -127,14 +78,8 @@ def _row(one: CheckpointInfo) -> list[str]:
     marks = [*one.kept_for, *(["retiring"] if one.retiring and "best" not in one.kept_for else [])]
     scores = f"; {score_text(one.scores)}" if one.scores else ""
     handle = one.name if one.label == one.name else str(one.step)
-    shards = str(one.shards or "?")
-    return [
-        handle,
-        format_size(one.size),
-        age(one.age),
-        shards,
-        ", ".join([state, *marks]) + scores,
-    ]
+    summary = ", ".join([state, *marks]) + scores
+    return [handle, format_size(one.size), age(one.age), str(one.shards or "?"), summary]
 
 
 def _stage_data(stage: StageInfo) -> dict[str, Any]:
@@ -146,7 +91,7 @@ def _stage_data(stage: StageInfo) -> dict[str, Any]:
     }
 
 
-def _stage_lines(dir: str, stage: StageInfo, billing: str) -> list[str]:
+def _stage_lines(dir: str, stage: StageInfo) -> list[str]:
     lines = []
     for one in stage.checkpoints:
         size = "not fully written" if one.size is None else format_size(one.size)
@@ -160,5 +105,7 @@ def _stage_lines(dir: str, stage: StageInfo, billing: str) -> list[str]:
         lines.append(f"A job is running here, with its stage in {stage.folder}.")
     elif any(one.size is not None and not one.refusal for one in stage.checkpoints):
         command = shlex.join(["tfckpt", "push", stage.folder, dir])
-        lines.append(f"No job holds the stage. Restart the job, or run: {command}{billing}")
+        lines.append(
+            f"No job holds the stage. Restart the job, or run: {command}{options.billing()}"
+        )
     return lines

@@ -1,4 +1,4 @@
-"""What is installed: `tfckpt --version` and `tfckpt gin-path`."""
+"""`tfckpt gin-path`."""
 
 from __future__ import annotations
 
@@ -6,17 +6,10 @@ from pathlib import Path
 
 import click
 
-from tfckpt_hooks.cli.output import Report, print_lines
+from tfckpt_hooks.cli.output import Report
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.operations.doctor import installed_version
 
 _PACKAGE_FOLDER = Path(__file__).absolute().parents[2]
-
-
-def print_version(context: click.Context, _: click.Parameter, wanted: bool) -> None:
-    if wanted:
-        print_lines([f"tfckpt {installed_version('tfckpt-hooks') or '(not installed)'}"])
-        context.exit()
 
 
 @click.command("gin-path", short_help="Print the path of a packaged gin file.")
