@@ -46,6 +46,12 @@ class State(NamedTuple):
         """The prefixes of the latest and of all that it lists."""
         return set(map(prefix_of, (self.latest, *self.paths)))
 
+    def landed_at(self, time: float) -> State:
+        """Starts the newest retirees' grace at `time`, since a write may take hours to land."""
+        last = max((since for _, since in self.retiring), default=time)
+        dated = ((p, max(since, time) if since == last else since) for p, since in self.retiring)
+        return self._replace(retiring=tuple(dated))
+
     def without(self, prefixes: Container[str]) -> State:
         """With those taken off its list."""
         staying = [n for n, path in enumerate(self.paths) if prefix_of(path) not in prefixes]

@@ -248,7 +248,6 @@ class Publisher:
 
     def collect_parts(self) -> None:
         self._cleaner.collect(names.PARTS, self._parts_in_use)
-        self._cleaner.remove_empty_folders()
 
     @property
     def _writer(self) -> RunWriter:

@@ -24,6 +24,7 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, Store
 
+_PARTS_LEFT = "Leftover parts are not deleted yet: %s. Will try again."
 _AFTER_FAILURE = 60.0
 _WATCH_SECONDS = 110.0  # A reader's request that an outage left hanging takes a minute to fail.
 _BATCH = 32  # Steps between two looks at the pins.
@@ -85,12 +86,11 @@ class Cleaner:
         """Deletes what is under `prefix` but outside the folders that `in_use` then names."""
         try:
             self._collect(self._store, self._store.list(prefix), in_use)
+            if prefix == names.PARTS:
+                with contextlib.suppress(StoreError):
+                    self._store.remove_empty_folders(prefix)
         except StoreError as error:
-            logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
-
-    def remove_empty_folders(self) -> None:
-        with contextlib.suppress(StoreError):
-            self._store.remove_empty_folders(names.PARTS)
+            logger.warning(_PARTS_LEFT, error)
 
     def fence_parts(self, in_use: Callable[[], Collection[str]]) -> None:
         """Deletes other jobs' parts, so that no late request can give them a final name.
@@ -108,7 +108,7 @@ class Cleaner:
         except RetriesExhausted:
             raise
         except StoreError as error:
-            logger.warning("Leftover parts are not deleted yet: %s. Will try again.", error)
+            logger.warning(_PARTS_LEFT, error)
 
     def _collect(
         self, store: Store, objects: Iterable[ObjectInfo], in_use: Callable[[], Collection[str]]

@@ -45,20 +45,14 @@ class Committer:
             raise CheckpointError(f"the run was at step {save.step} already")
         self.place_files(staged, marked=True)
         state, plan = self._plan(old, [save], retention, warn=True)
-        earlier = [entry for entry in old.retiring if entry[0] not in deleted]
-        leaving = {*plan.preserved, *plan.retired}
+        ledger, now = [e for e in old.retiring if e[0] not in deleted], self._store.now()
         doomed = {step for step in plan.retired if step > old.keep_through}
-        retiring = [path for path in state.paths if step_of(path) in doomed]
+        ledger += [(path, now) for path in state.paths if step_of(path) in doomed]
+        leaving = {*plan.preserved, *plan.retired}
         state = state.without({path for path in state.paths if step_of(path) in leaving})
         listed = state.listed
-        state = state._replace(extras=tuple(item for item in state.extras if item[0] in listed))
-
-        def state_as_of_now() -> State:
-            now = self._store.now()
-            return state._replace(retiring=(*earlier, *((path, now) for path in retiring)))
-
-        # The grace runs from when readers could see the change, and the write may take hours.
-        self._writer.write_state(state_as_of_now(), landed=state_as_of_now)
+        extras = tuple(item for item in state.extras if item[0] in listed)
+        self._writer.write_state(state._replace(retiring=tuple(ledger), extras=extras))
 
     def doomed_on_arrival(
         self, passed: Sequence[SaveAttempt], retention: SaverRetention

@@ -75,13 +75,7 @@ class Diagnosis(NamedTuple):
         listed = [s for s in older.values() if s.prefix in wanted and s.has_all_files]
         listed.append(newest)
         retiring = [r for r in old.retiring if r[0] in older and r[0] not in wanted]
-        if retiring and self.stored.info:
-            # The latest entries were dated before their write, which may have taken hours to land.
-            last, landed = max(since for _, since in retiring), self.stored.info.updated
-            retiring = [
-                (p, max(since, landed) if since == last else since) for p, since in retiring
-            ]
-        return State(
+        state = State(
             latest=newest.prefix,
             paths=tuple(step.prefix for step in listed),
             timestamps=tuple(times.get(s.prefix, s.updated) for s in listed),
@@ -90,6 +84,7 @@ class Diagnosis(NamedTuple):
             keep_through=max(-1, min(old.keep_through, newest.step - 1)),
             extras=tuple(item for item in old.extras if item[0] in {s.prefix for s in listed}),
         )
+        return state.landed_at(self.stored.info.updated) if self.stored.info else state
 
 
 def diagnose(

@@ -50,19 +50,19 @@ class RunWriter:
     def load_state(self) -> StoredState:
         return self._remember(self._reader.read_state())
 
-    def write_state(self, state: State, landed: Callable[[], State] | None = None) -> None:
-        """`landed` gives what to remember in its place, once the write is through."""
+    def write_state(self, state: State) -> None:
+        """Writes the state file, also over a change to it that does not overtake this job."""
 
         def look_and_swap() -> None:
             self.require_not_overtaken(state.latest)
-            self.swap_state(state, landed)
+            self.swap_state(state)
 
         try:
-            self.swap_state(state, landed)  # Its condition notices a change as well as a look.
+            self.swap_state(state)  # Its condition notices a change as well as a look.
         except (PreconditionFailed, NotFound):
             despite_races(look_and_swap)
 
-    def swap_state(self, state: State, landed: Callable[[], State] | None = None) -> None:
+    def swap_state(self, state: State) -> None:
         """Raises PreconditionFailed if the state file has changed since it was last read."""
         known = self._state_file
         self.ownership.confirm()
@@ -72,7 +72,7 @@ class RunWriter:
         body = Body.of_bytes(serialize_state(state))
         info = self._store.write(names.STATE, body, generation_of(known.info))
         self._remember(StoredState(info, state, None))
-        self.state, self._pruned = landed().without(self._pruned) if landed else state, set()
+        self.state, self._pruned = state.landed_at(info.updated), set()
 
     def require_not_overtaken(self, prefix: str) -> None:
         """Raises if a writer that ignores ownership, such as stock TensorFlow, got to `prefix`."""
