@@ -116,7 +116,7 @@ def _taking_a_checkpoints_path(method: Method) -> Method:
 
 
 class Run:
-    """Made by `open_run`. Every method raises CheckpointError, and none prints.
+    """An open run. Every method raises CheckpointError, and none prints.
 
     A `step` is a checkpoint's number, name or CheckpointInfo. `progress` gets a ProgressUpdate five
     times a second, on another thread, and once more as each activity ends. What would stop a live
@@ -154,7 +154,7 @@ class Run:
         return str(self._location)
 
     def close(self) -> None:
-        """Cuts whatever is in flight."""
+        """Closes the run, and cuts whatever is in flight."""
         for follower in list(self._followers):
             with contextlib.suppress(ValueError):  # One on another thread ends with its wait.
                 follower.close()
@@ -164,7 +164,7 @@ class Run:
 
     @_explained()
     def checkpoints(self) -> tuple[CheckpointInfo, ...]:
-        """Oldest first, and the state file's own family last. Empty if there are none yet."""
+        """Returns the checkpoints, if any: oldest first, and the state file's own family last."""
         view = take_inventory(self._reader(integrity.SIZES), self._location)
         found = listing.describe(view, self._public().pool, view.latest())
         one = None if found else self._list_as_checkpoint()
@@ -172,7 +172,7 @@ class Run:
 
     @_explained()
     def listing(self) -> Listing:
-        """The checkpoints, the stage on this machine, and whatever is wrong at a glance."""
+        """Returns the checkpoints, the stage on this machine, and whatever is wrong at a glance."""
         try:
             view = take_inventory(self._reader(integrity.SIZES), self._location)
             return listing.list_run(view, self._public().pool, self._stage())
@@ -184,7 +184,7 @@ class Run:
 
     @_explained()
     def stage(self) -> StageInfo | None:
-        """What is staged on this machine. It asks no bucket, so it also answers in an outage."""
+        """Returns what is staged on this machine. It asks no bucket, so it answers in an outage."""
         stage = self._stage()
         return listing.describe_stage(stage, {}) if stage else None
 
@@ -205,11 +205,12 @@ class Run:
 
     @_explained()
     def pin(self, step: Step) -> PinResult:
-        """Keeps it from retention, also that of a job which is running now."""
+        """Keeps a checkpoint from retention, also that of a job which is running now."""
         return pins.pin(self._connection().store, self._view(), _name(step))
 
     @_explained()
     def unpin(self, step: Step) -> PinResult:
+        """Lets retention delete a checkpoint again."""
         return pins.unpin(self._connection().store, self._view(), _name(step))
 
     @_explained()
@@ -242,7 +243,7 @@ class Run:
         last_finite: bool = False,
         progress: OnProgress = None,
     ) -> RepairPlan:
-        """What it takes to mend the state file, or to roll back to `step`. It changes nothing."""
+        """Plans how to mend the state file, or to roll back to `step`. It changes nothing."""
         if last_finite and step is not None:
             raise SettingError("Give either a step (--step) or --last-finite, not both.")
         if last_finite:
@@ -254,7 +255,7 @@ class Run:
 
     @_explained()
     def plan_gc(self, *, older_than: float | str = "24h") -> GcPlan:
-        """What dead saves left, and nobody has touched for that long. It changes nothing."""
+        """Plans to delete what dead saves left, and nobody has touched for that long."""
         seconds = parse_seconds(older_than, "older_than", zero=True)
         return self._guarded(gc.plan_gc(self._public(), self._view(), self._stage, seconds))
 
@@ -268,7 +269,7 @@ class Run:
         metric: str | None = None,
         mode: str | None = None,
     ) -> PrunePlan:
-        """What these rules would delete. Those not given are as the run's last job had them."""
+        """Plans to delete what these rules do not keep. Those not given are the last job's."""
         given = {"keep_every_steps": keep_every_steps, "keep_best": keep_best}
         work = prune.Prune(
             self._public(), self._stage(), keep_last, **given, metric=metric, mode=mode
@@ -287,7 +288,7 @@ class Run:
 
     @_explained()
     def status(self, *, max_age: float | str | None = None) -> RunStatus:
-        """How the run's job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
+        """Tells how the job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
         seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
         return status.read_status(self._public(), self._reader(), self._stage(), seconds)
 
@@ -298,7 +299,7 @@ class Run:
 
     @_explained()
     def doctor(self) -> tuple[Check, ...]:
-        """Whether a job on this machine could save here. It writes and deletes up to 33 MiB."""
+        """Checks that a job on this machine could save here. It writes and deletes up to 33 MiB."""
         self._require_open()
         return doctor.doctor(self._location, self._connection, self._staging_dir)
 
@@ -326,7 +327,7 @@ class Run:
         stop_job: bool = False,
         progress: OnProgress = None,
     ) -> PushResult:
-        """Like `pull`, but to any run. Between buckets no byte passes through this machine."""
+        """Copies what `pull` would, to any run. Between buckets no byte passes through here."""
         parse_location(dest, "DEST")
         with self._open(dest) as other:
             source, guard = self._public(), other._job_guard(stop_job)
@@ -334,7 +335,7 @@ class Run:
 
     @_taking_a_checkpoints_path
     def tensors(self, step: Step | None = None, *, all: bool = False) -> tuple[TensorInfo, ...]:
-        """Of the latest checkpoint, or of `step`, or of `all`. It reads only the index."""
+        """Lists the tensors of the latest checkpoint, `step` or `all`, from the index alone."""
         reader = self._reader(integrity.SIZES)
         chosen = choose(reader, self._location, _choice(step), all).checkpoints
         return tuple(info for one in chosen for info in tensors.describe(reader, one))
@@ -442,6 +443,7 @@ class Run:
         return JobGuard(self._connection(), self._stage(), stop_job)
 
     def _guarded(self, plan: Plan) -> Plan:
+        """Has a plan's `apply` ask for credentials, and raise only CheckpointError."""
         carry_out: Callable[..., Any] = plan._apply
 
         def apply(*arguments: Any) -> Any:

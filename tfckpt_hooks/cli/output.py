@@ -1,4 +1,4 @@
-"""All that the command prints. Results go to stdout, the rest to stderr, and both are escaped."""
+"""Prints results to stdout and the rest to stderr, and escapes both."""
 
 from __future__ import annotations
 
@@ -36,13 +36,13 @@ def print_json(data: dict[str, Any]) -> None:
 
 
 def note(line: str) -> None:
-    """A line on stderr. Work goes on even if nobody reads that any more."""
+    """Prints a line on stderr. Work goes on even if nobody reads that any more."""
     with _stderr_lock, contextlib.suppress(OSError):
         _write(sys.stderr, [f"{_ERASE_LINE if bar_is_showing.is_set() else ''}{escape(line)}\n"])
 
 
 def table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Right-aligns every column but the last."""
+    """Lays rows out, with every column but the last right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows)]
     return ["  ".join([*map(str.rjust, row[:-1], widths), row[-1]]) for row in rows]
 
@@ -56,12 +56,12 @@ def score_text(scores: Mapping[str, float]) -> str:
 
 
 def score_data(scores: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN or infinity."""
+    """Returns scores for JSON, which has no NaN or infinity."""
     return {name: value if math.isfinite(value) else None for name, value in scores.items()}
 
 
 def fields(record: object, keys: str) -> dict[str, Any]:
-    """For JSON. "prefix=name" gives the field `name` the key "prefix"."""
+    """Returns a record's fields for JSON. "prefix=name" gives the field `name` the key "prefix"."""
     pairs = (key.partition("=") for key in keys.split())
     return {key: getattr(record, field or key) for key, _, field in pairs}
 

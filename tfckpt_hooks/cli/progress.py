@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal, a plain line now and then in a pipe."""
+"""Shows progress on stderr: a bar on a terminal, or a plain line now and then in a pipe."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The records that a stage keeps on disk."""
+"""Reads and writes the records that a stage keeps on disk."""
 
 from __future__ import annotations
 
@@ -172,7 +172,7 @@ def _belongs_to(save: SaveAttempt, file: StagedFile) -> bool:
 
 
 def may_accompany(save: SaveAttempt, file: StagedFile) -> bool:
-    """A commit overwrites it, so it must not be able to name any weights."""
+    """Tells whether a file may be a companion. A commit overwrites it, so it is no weights."""
     name = names.parse_file_name(file.suffix)
     of_this_step = name is not None and name.step == save.step and name.prefix != save.prefix
     is_state_file = re.fullmatch(rf"{names.STATE}_\w+", file.suffix) is not None

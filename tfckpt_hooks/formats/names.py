@@ -26,7 +26,7 @@ TEMP = OURS + "tmp/"
 NO_STEP = -1  # Of a checkpoint whose name ends in no number.
 _NUMBERED = re.compile(r"([^/]+)-([0-9]{1,19})")
 # macOS leaves a "._" twin of every file that it copies to another file system.
-_FILE = re.compile(r"(?!\._)([^/]*)\.(index|meta|data-[0-9]{5}-of-([0-9]{5}))")
+_FILE = re.compile(r"(?!\._)([^/]*)\.(index|meta|data-[0-9]{5}-of-[0-9]{5})")
 _V1_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\Z")
 _V1_PATTERN = re.compile(r"-\?{5}-of-[0-9]{5}\Z")
 
@@ -38,7 +38,6 @@ class FileName(NamedTuple):
     basename: str  # model.ckpt
     step: int
     suffix: str  # data-00000-of-00002
-    shard_count: int | None
 
 
 def data_suffix(shard: int, shard_count: int) -> str:
@@ -47,31 +46,23 @@ def data_suffix(shard: int, shard_count: int) -> str:
 
 def parse_any_file_name(name: str) -> FileName | None:
     match = _FILE.fullmatch(name)
-    if not match:
-        return None
-    prefix, suffix, shard_count = match.groups()
-    return FileName(prefix, *split_prefix(prefix), suffix, int(shard_count or 0) or None)
+    return FileName(match[1], *split_prefix(match[1]), match[2]) if match else None
 
 
 def parse_file_name(name: str) -> FileName | None:
-    """Only of a checkpoint with a number."""
+    """Parses the name of a numbered checkpoint's file."""
     parsed = parse_any_file_name(name)
     return parsed if parsed and parsed.step != NO_STEP else None
 
 
-def parse_prefix(path: str) -> FileName | None:
-    """Reads a path from a state file. Its folder is ignored, since runs get copied."""
-    return parse_file_name(f"{prefix_of(path)}.{INDEX}")
-
-
 def split_prefix(prefix: str) -> tuple[str, int]:
-    """The basename and the number."""
+    """Returns the basename and the number."""
     match = _NUMBERED.fullmatch(prefix)
     return (match[1], int(match[2])) if match else (prefix, NO_STEP)
 
 
 def split_path(path: str) -> tuple[str, str]:
-    """The folder, with its last separator, and the prefix. The path may be from Windows."""
+    """Returns the folder, with its last separator, and the prefix, also of a Windows path."""
     cut = max(path.rfind("/"), path.rfind("\\")) + 1
     return path[:cut], _V1_PATTERN.sub("", path[cut:])
 
@@ -81,7 +72,7 @@ def prefix_of(path: str) -> str:
 
 
 def step_of(path: str) -> int:
-    """The number that a state file's path ends in, or NO_STEP."""
+    """Returns the number that a state file's path ends in, or NO_STEP."""
     return split_prefix(prefix_of(path))[1]
 
 
@@ -91,5 +82,5 @@ def checkpoint_of(record: str) -> str:
 
 
 def v1_prefix(name: str) -> str:
-    """The V1 format has one file named like the checkpoint, or shards that add numbers to that."""
+    """Returns the prefix of a V1 file, which is its name less any shard's numbers."""
     return _V1_SHARD.sub("", name)

@@ -25,7 +25,7 @@ _PRESERVED = "last_preserved_timestamp"
 
 
 class Extra(NamedTuple):
-    """What is known of a save that was out of turn."""
+    """Marks a save that was out of turn: timed, requested, or at SIGTERM."""
 
     after: int  # The last regular save's step, from which the next is counted.
     timed: bool = False
@@ -53,7 +53,7 @@ class State(NamedTuple):
         return self._replace(retiring=tuple(dated))
 
     def without(self, prefixes: Container[str]) -> State:
-        """With those taken off its list."""
+        """Returns the state with those prefixes taken off its list."""
         staying = [n for n, path in enumerate(self.paths) if prefix_of(path) not in prefixes]
         return self._replace(
             paths=tuple(self.paths[n] for n in staying),
@@ -81,7 +81,7 @@ def check_state_size(size: int) -> None:
 
 
 def serialize_state(state: State) -> bytes:
-    """Pads to a power of two. TensorFlow caches the size for 5 s, and misreads on a change."""
+    """Returns the file, padded to a power of two, since TensorFlow caches its size for 5 s."""
     lines = [f"model_checkpoint_path: {_quote(state.latest)}"]
     lines += [f"all_model_checkpoint_paths: {_quote(path)}" for path in state.paths]
     lines += [f"all_model_checkpoint_timestamps: {time!r}" for time in state.timestamps]
@@ -128,7 +128,7 @@ def _parse(text: str) -> State:
 
 @functools.lru_cache(maxsize=None)
 def _message_class() -> Any:
-    """TensorFlow's CheckpointState, without TensorFlow."""
+    """Builds TensorFlow's CheckpointState message, without TensorFlow."""
     from google.protobuf import descriptor_pb2, message_factory
 
     kinds = descriptor_pb2.FieldDescriptorProto

@@ -53,7 +53,7 @@ def copy(
 
 
 def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:
-    """A push would set such files aside. What an interrupted copy placed is in nobody's way."""
+    """Refuses if other files have the names that the copy needs. A push would set them aside."""
     stored, others = reader.read_state(), []
     if (stored.info and not stored.state) or os.path.isdir(reader.url(names.STATE)):
         others.append(names.STATE)
@@ -75,7 +75,7 @@ def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:
 
 @contextlib.contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Or a second pull would take the folder over, and both would fail."""
+    """Locks the folder, or a second pull would take it over and both would fail."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = FileLock(folder)
     if not lock.try_acquire():

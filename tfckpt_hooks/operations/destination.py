@@ -63,7 +63,7 @@ def open_destination(
 
 
 class Destination(abc.ABC):
-    """Make the files in `work`, under their final names, and then `place` them."""
+    """Gives final names, in `place`, to the files that an export has made in `work`."""
 
     def __init__(self, store: Store, hidden: str, work: Path) -> None:
         self.work, self.journal = work, work / _JOURNAL
@@ -152,7 +152,7 @@ class Destination(abc.ABC):
 
 
 class _Folder(Destination):
-    """It writes past the store, which would leave its lock file beside the export."""
+    """Renames the files itself, since the store would leave its lock file beside the export."""
 
     def _prepare(self, files: Sequence[NewFile]) -> None:
         for file in files:
@@ -173,7 +173,7 @@ class _Folder(Destination):
 
 
 class _Upload(SaveAttempt):
-    """Has its parts under `prefix`, where no job in the same folder takes them for garbage."""
+    """An upload with its parts under `prefix`, where no job takes them for garbage."""
 
     @property
     def parts(self) -> str:
@@ -181,7 +181,7 @@ class _Upload(SaveAttempt):
 
 
 class _Bucket(Destination):
-    """Its work folder is among this machine's temporary files."""
+    """Uploads the files from a work folder among this machine's temporary files."""
 
     def __init__(
         self, store: Store, hidden: str, connection: Connection, progress: OnProgress

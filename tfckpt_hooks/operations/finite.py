@@ -23,7 +23,7 @@ from tfckpt_hooks.transfer.scan import Piece, Scanner
 
 @dataclasses.dataclass(eq=False)
 class FiniteScan:
-    """NaN always counts. Infinity is by design if the oldest checkpoint has it in that tensor too.
+    """Scans weights. Infinity is taken as by design if the oldest checkpoint has it there too.
 
     The weights are what `.meta` calls trainable. Without one they are all but the optimizer's
     state, and an infinite scalar is taken for a tracker.
@@ -61,7 +61,7 @@ class FiniteScan:
         return tuple(sorted(infinite | {n for n, value in worst.items() if value == floats.NAN}))
 
     def last_finite(self) -> Checkpoint:
-        """Up to the one that the state file names."""
+        """Returns the newest whole and finite checkpoint, up to the state file's latest."""
         view = self._view
         named = [one.step for one in view.steps if one.prefix == view.latest_prefix]
         for one in reversed([s for s in view.steps if not named or s.step <= named[0]]):

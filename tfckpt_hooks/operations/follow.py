@@ -67,7 +67,7 @@ class _News:
         self._seen: dict[str, ObjectInfo | None] = {}
 
     def look(self) -> list[tuple[Checkpoint, CheckpointInfo]]:
-        """Returns them oldest first."""
+        """Returns the new checkpoints, oldest first."""
         info, state, problem, _ = self._reader.read_state()
         if state is None and self._is_first_look:
             logger.warning(

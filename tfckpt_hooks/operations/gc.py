@@ -95,7 +95,7 @@ def _stock_leftovers(connection: Connection, view: RunView) -> dict[str, list[Ob
 def _delete(
     connection: Connection, garbage: dict[str, list[ObjectInfo]], on_progress: OnProgress
 ) -> int:
-    """Returns the bytes freed."""
+    """Deletes the garbage, and returns the bytes freed."""
     store, objects = connection.store, [info for group in garbage.values() for info in group]
 
     def delete(info: ObjectInfo) -> int:

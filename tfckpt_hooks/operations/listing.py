@@ -1,4 +1,4 @@
-"""What a run holds, and what is still staged for it on this machine."""
+"""Describes what a run holds, and what is still staged for it on this machine."""
 
 from __future__ import annotations
 

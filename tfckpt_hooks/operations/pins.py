@@ -1,4 +1,4 @@
-"""Pinning takes no ownership, so a running job goes on."""
+"""Pins and unpins checkpoints. That takes no ownership, so a running job goes on."""
 
 from __future__ import annotations
 

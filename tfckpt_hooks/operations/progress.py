@@ -23,7 +23,7 @@ def reporting(
     unit: str = "byte",
     counted: Progress | None = None,
 ) -> Iterator[Progress]:
-    """From a thread of its own, so that updates go on during a stall."""
+    """Reports progress from a thread of its own, so that updates go on during a stall."""
     if callback is not None and not callable(callback):
         raise SettingError(f"progress must be a function or None, not {callback!r}.")
     progress = counted or Progress(clock)

@@ -57,7 +57,7 @@ def _choose_rules(
 
 
 class Prune:
-    """As a job does, it first moves them from the state file's list to its ledger.
+    """Plans and prunes. As a job does, it first moves checkpoints from the list to the ledger.
 
     So after a kill the state file lists only whole checkpoints, and a second run knows the rest.
     """
@@ -160,7 +160,7 @@ class Prune:
         return view, plan
 
     def _find_deletable(self, view: RunView, prefixes: list[str]) -> dict[str, list[ObjectInfo]]:
-        """An input pipeline's newest state stays, since stock TensorFlow resumes from that."""
+        """Finds their objects, less the newest input states, from which stock resumes."""
         newest = {one.basename: one for one in view.input_states}.values()
         older = [one for one in view.input_states if one not in newest]
         watch = holds.HoldWatch(self._reader, self._clock, _WATCH_SECONDS)

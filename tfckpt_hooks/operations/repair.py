@@ -32,7 +32,7 @@ class _Findings(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Repair:
-    """Without a `choice`, what the state file names stays the latest, if it loads."""
+    """Plans and repairs. Without a `choice`, the state file's latest stays, if it loads."""
 
     _connection: Connection
     _stage: Stage | None
@@ -136,7 +136,7 @@ class Repair:
 
 
 def _find_obstacle(findings: _Findings, staged: list[int]) -> str | None:
-    """What would move may be a staged step's parent, or on route "direct" its only shards."""
+    """Objects if what would move may be a staged step's parent, or its only shards."""
     view, diagnosis, _ = findings
     newest = diagnosis.newest
     moves_newer = any(not newest or one.step > newest.step for one, _ in diagnosis.damaged)
@@ -150,6 +150,7 @@ def _find_obstacle(findings: _Findings, staged: list[int]) -> str | None:
 
 
 def _go_to(view: RunView, chosen: Checkpoint) -> Diagnosis:
+    """Plans a state file that names `chosen`, and the rollback of any later steps."""
     verdict = view.reader.examine(chosen)
     if not verdict.may_load:
         raise CheckpointError(
@@ -169,6 +170,7 @@ def _go_to(view: RunView, chosen: Checkpoint) -> Diagnosis:
 
 
 def _stay(view: RunView, latest: Latest, whole: set[str], damage: list[str]) -> Diagnosis:
+    """Plans a state file that names its own latest, or else the newest whole checkpoint."""
     diagnosis, target = view.diagnose(view.basename, adopt=False), latest.target
     if diagnosis.newest:
         return diagnosis

@@ -185,7 +185,7 @@ class RunStatus:
 
 @dataclass(frozen=True)
 class PushResult:
-    """Checkpoints are given by name."""
+    """What a push, pull or copy did. Checkpoints are given by name."""
 
     published: Tuple[str, ...]
     present: Tuple[str, ...]  # Found in the run already.

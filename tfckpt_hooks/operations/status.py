@@ -1,4 +1,4 @@
-"""How a run's job is doing, and asking it for a save. Both work from any machine."""
+"""Tells how a run's job is doing, and asks it for a save. Both work from any machine."""
 
 from __future__ import annotations
 
@@ -107,7 +107,7 @@ def read_status(
 def request_save(
     connection: Connection, reader: RunReader, stage: Stage | None, wait: bool
 ) -> int | None:
-    """With `wait`, returns the newest committed step once the job has met the request."""
+    """Asks the job to save. With `wait`, returns the newest committed step once it has."""
     store, clock = connection.store, connection.clock
     before = read_status(connection, reader, stage)
     if before.state != records.RUNNING:

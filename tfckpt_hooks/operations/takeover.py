@@ -59,7 +59,7 @@ class JobGuard:
 
     @contextlib.contextmanager
     def taking_over(self) -> Iterator[None]:
-        """Goes around a takeover. It refuses one that would stop a job without the user's leave."""
+        """Wraps a takeover, and refuses one that would stop a job without the user's leave."""
         live = self.describe_live_job(wait=not self._stop_job)
         if live and not self._stop_job:
             raise CheckpointError(

@@ -1,4 +1,4 @@
-"""The tensors in a checkpoint, from its index alone."""
+"""Lists, locates and selects a checkpoint's tensors, from its index."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def examine_all(
     deep: bool = False,
     latest: str | None = None,
 ) -> list[tuple[Checkpoint, Verdict]]:
-    """In the order given. One that is deleted while it is being checked is left out."""
+    """Judges checkpoints in parallel, and leaves out any that is deleted meanwhile."""
     clock, location = connection.clock, connection.location
     reads_all = deep or not location.bucket  # A folder keeps no checksums.
     # Apart from the connection's, since the checkpoints' tasks wait for these.

@@ -1,4 +1,4 @@
-"""Which steps to keep, and why. This decides, and deletes nothing."""
+"""Decides which steps to keep, and why. It deletes nothing."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class SaverRetention(NamedTuple):
 
     @property
     def metric(self) -> str | None:
-        """If it decides anything."""
+        """The score that `keep_best` goes by, or None if that rule is off."""
         return self.rules.metric if self.rules and self.rules.keep_best else None
 
 

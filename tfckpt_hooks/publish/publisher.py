@@ -1,4 +1,4 @@
-"""The whole protocol for one run and one stage. It starts no threads and keeps no time itself."""
+"""Carries out the commit protocol for one run and one stage. It starts no threads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterCo
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import Parent, StagedCheckpoint
-from tfckpt_hooks.formats.names import step_of
+from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.policy.units import format_seconds, format_size
@@ -42,6 +42,8 @@ class CheckpointLost(CheckpointError):
 
 
 class Recovery(NamedTuple):
+    """Where a recovery has left the run."""
+
     path: str | None = None  # Where training goes on from; None to start afresh.
     step: int | None = None  # None if `path` is not one of the run's own steps.
     committed: Sequence[str] = ()  # The prefixes that were finished on the way.
@@ -50,12 +52,14 @@ class Recovery(NamedTuple):
 
 
 class Outlook(NamedTuple):
+    """What a recovery would find, as seen before the takeover."""
+
     has_staged_steps: bool
     needs_mending: bool  # For TensorFlow to find the right checkpoint, or to empty the stage.
 
 
 class Publisher:
-    """Until `take_over` it only reads. Old checkpoints are deleted on the threads of `deleters`."""
+    """Recovers a run, and commits staged checkpoints to it. Until `take_over` it only reads."""
 
     _committer: Committer
     _cleaner: Cleaner
@@ -89,7 +93,7 @@ class Publisher:
 
     @property
     def run_id(self) -> str:
-        """Empty before the takeover."""
+        """The run's id, or "" before the takeover."""
         return self._taken_over.ownership.owner.run_id if self._taken_over else ""
 
     @property
@@ -133,7 +137,7 @@ class Publisher:
         return Outlook(has_steps, has_leftovers or diagnosis.misleads_tensorflow)
 
     def take_over(self) -> None:
-        """The first time. Later it only confirms, or two jobs would trade places."""
+        """Becomes the run's owner. A later call only confirms, or two jobs would trade places."""
         if self._taken_over:
             self.confirm_ownership()
             return
@@ -170,7 +174,7 @@ class Publisher:
         on_commit: Callable[[StagedCheckpoint], None] = lambda staged: None,
         clear_away: Callable[[Callable[[], None]], None] = lambda task: task(),
     ) -> None:
-        """Commits it, and hands the task of removing its files from the stage to `clear_away`."""
+        """Commits a checkpoint, and hands the removal of its staged files to `clear_away`."""
         save = staged.save
         if not staged.is_finite:
             self._keep_aside(staged)
@@ -196,12 +200,13 @@ class Publisher:
         clear_away(lambda: stage.release(staged) if is_newest else stage.discard(save.folder))
 
     def superfluous(self, queued: Sequence[StagedCheckpoint]) -> list[StagedCheckpoint]:
-        """Those that a later commit has passed, and that retention would delete at once."""
+        """Returns those that a later commit has passed, and that retention would delete at once."""
         passed = [s.save for s in queued if s.save.step < (self.committed_step or 0)]
         doomed = self._committer.doomed_on_arrival(passed, self.retention) - self._half_placed
         return [staged for staged in queued if staged.save.step in doomed]
 
     def skip(self, staged: StagedCheckpoint) -> None:
+        """Drops a superfluous checkpoint from the stage."""
         step = staged.save.step
         message = f"step {step} dropped: retention would delete it as soon as it was up."
         self._events.tell("dropped", message, step=step)
@@ -215,20 +220,20 @@ class Publisher:
         self._events.tell("lost", message, step=staged.save.step)
 
     def make_latest_regular(self) -> None:
-        """Training has ended on a save that was out of turn. Stock would keep that step."""
+        """Has the latest count as a regular save, since stock keeps the step that ends a run."""
         state = self.state
         if state and state.latest in dict(state.extras):
             extras = tuple(item for item in state.extras if item[0] != state.latest)
             self._writer.write_state(state._replace(extras=extras))
 
     def note_foreign_save(self) -> None:
-        """Another Saver of this job has rewritten the state file, as it would without us."""
+        """Follows a state file that another Saver of this job has rewritten."""
         state = self._writer.load_state().state
         if state:
             self.latest_path, self.latest_step = self._reader.path_of(state.latest), None
 
     def note_rewritten_files(self) -> None:
-        """Or what is staged next would seem to follow another checkpoint than the run's."""
+        """Tells the stage of the latest's new index, by which it knows its parent."""
         index = self.state and self._reader.stat(f"{self.state.latest}.{names.INDEX}")
         if index:
             self._stage.set_parent(Parent(self.run_id, self.committed_step, index.crc))
@@ -237,10 +242,11 @@ class Publisher:
         return self._writer.set_aside(files, reason)
 
     def retire_with_each_step(self, basenames: Collection[str]) -> None:
+        """Has the checkpoints of those Savers deleted along with their step."""
         self._cleaner.companion_basenames = basenames
 
     def retire_some(self) -> bool:
-        """Returns whether it is worth calling again at once."""
+        """Deletes a batch of retired checkpoints, and returns whether more are due."""
         return self._cleaner.retire_some()
 
     def retire(self, waive_grace: bool = False) -> None:
@@ -317,13 +323,14 @@ class Publisher:
         return [f"{names.PARTS}{folder.name}/" for folder in self._stage.step_folders()]
 
     def _diagnose(self, stored: StoredState, basename: str | None) -> Diagnosis:
-        named = names.parse_prefix(stored.state.latest) if stored.state else None
-        usual = named.basename if named else names.DEFAULT_BASENAME
+        named, step = names.split_prefix(prefix_of(stored.state.latest) if stored.state else "")
+        usual = names.DEFAULT_BASENAME if step == names.NO_STEP else named
         self.basename = basename or self._stage.basename() or usual
         found = self._reader.checkpoints(self.basename)
         return diagnose(self._reader, stored, found, self.basename)
 
     def _mend(self, basename: str | None) -> tuple[Diagnosis, list[StagedCheckpoint]]:
+        """Fences off older jobs, mends the state file, and returns what is left to commit."""
         writer, stage = self._writer, self._stage
         stored = writer.load_state()
         self._cleaner.fence_parts(self._parts_in_use)

@@ -33,7 +33,7 @@ class RecoveryPlan(NamedTuple):
 
 
 def lost_run_id(reader: RunReader, stage: Stage | None) -> str:
-    """For a run without an owner record: the stage's id, unless the folder was wiped."""
+    """Returns the stage's run id for a run without an owner record, unless that was wiped."""
     if stage is None or stage.run_id() in ("", _LOST):
         return ""
     steps = reader.objects(f"{stage.basename() or names.DEFAULT_BASENAME}-")
@@ -48,7 +48,7 @@ def run_id_of(reader: RunReader, stage: Stage) -> str:
 def plan(
     reader: RunReader, stage: Stage, diagnosis: Diagnosis, run_id: str, read: bool = True
 ) -> RecoveryPlan:
-    """Changes nothing, so it needs no ownership. Unless `read`, it trusts the files' bytes."""
+    """Sorts the stage's folders, and changes nothing. Unless `read`, it trusts the files' bytes."""
     in_bucket = _parent_in_bucket(diagnosis, run_id)
     sealed, rebuilt, unsealed, refused = [], [], [], {}
     for folder in stage.step_folders():
@@ -99,7 +99,7 @@ def plan(
 
 
 def apply(planned: RecoveryPlan, stage: Stage, tell: Callable[..., None]) -> None:
-    """Leaves no other steps in the stage than those that are waiting, placed or done."""
+    """Clears the stage of all steps but those that are waiting, placed or done."""
     for folder in planned.unsealed:
         tell("lost", describe_loss(folder), step=step_in(folder))
         stage.discard(folder)
@@ -134,7 +134,7 @@ def describe_refusal(step: int, problem: str, where: Path) -> str:
 
 
 def _committed_unsealed(stage: Stage, folder: Path, in_bucket: Parent) -> bool:
-    """Whether the run's newest came from this folder, whose commit was faster than its sync."""
+    """Tells whether the run's newest came from this folder, by a commit that beat its sync."""
     index = folder / manifest.EARLY_INDEX
     return index.is_file() and in_bucket == Parent(
         stage.run_id(), step_in(folder), Body.of_file(index, 0, index.stat().st_size).crc
@@ -142,7 +142,7 @@ def _committed_unsealed(stage: Stage, folder: Path, in_bucket: Parent) -> bool:
 
 
 def _steps_of_the_run(diagnosis: Diagnosis) -> set[str]:
-    """The earlier prefixes that the state file will list or retire, once it is mended."""
+    """Returns the earlier prefixes that the state file will list or retire, once it is mended."""
     if diagnosis.newest is None:
         return set()
     state = diagnosis.sound_state(0)
@@ -164,7 +164,7 @@ def _read_sound_manifest(folder: Path) -> tuple[StagedCheckpoint | None, str | N
 
 
 def _prefix_for(diagnosis: Diagnosis, step: int) -> str:
-    """Padded with zeros, if the run's other names are."""
+    """Names a step, padded with zeros if the run's other names are."""
     numbers = (stored.prefix.rpartition("-")[2] for stored in diagnosis.steps)
     digits = max((len(number) for number in numbers if number.startswith("0")), default=1)
     return f"{diagnosis.basename}-{step:0{digits}d}"
@@ -181,6 +181,7 @@ def _parent_in_bucket(diagnosis: Diagnosis, run_id: str) -> Parent:
 
 
 def _disagreement(stage: Stage, in_bucket: Parent, diagnosis: Diagnosis) -> str | None:
+    """Says why the stage does not fit the run, or returns None if it does."""
     parent, state = stage.parent(), diagnosis.stored.state
     if parent == in_bucket or (in_bucket.step is None and parent == (in_bucket.run_id, None, None)):
         return None

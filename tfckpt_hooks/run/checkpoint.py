@@ -1,4 +1,4 @@
-"""What a run's folder holds, as far as the names tell."""
+"""Groups a folder's files into checkpoints, and reads pins and marks, all by their names alone."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def shard_count(self) -> int | None:
-        """Of a full set of data files, or None if there is no such set."""
+        """How many data files a full set has, or None if there is no full set."""
         counts = collections.Counter(
             int(suffix[-5:]) for suffix in self.files if suffix.startswith("data-")
         )
@@ -48,7 +48,7 @@ class Checkpoint(NamedTuple):
 
     @property
     def has_all_files(self) -> bool:
-        """Judged by names alone; `examine` judges the bytes."""
+        """Whether it has an index and every shard. `examine` judges their bytes."""
         return self.is_v1 or (self.index_file is not None and self.shard_count is not None)
 
     @property
@@ -71,7 +71,7 @@ class StoredState(NamedTuple):
 
 
 def group_files(objects: Iterable[ObjectInfo], named: str | None = None) -> list[Checkpoint]:
-    """By number, then by name. Objects that are no checkpoint's files are passed over.
+    """Returns the checkpoints among the objects, by number and then by name.
 
     A V1 file has no suffix, so it counts only beside a `.meta`, with a usual name, or if `named`.
     """
@@ -116,8 +116,10 @@ class Pins:
 
 
 class Mark(NamedTuple):
-    """An empty object among a commit's parts, which tells it from files that someone else put
-    there. It counts for nothing once the index or the state file has changed."""
+    """An empty object among a commit's parts, which tells its files from someone else's.
+
+    It counts for nothing once the index or the state file has changed.
+    """
 
     step: int
     state_generation: int

@@ -31,7 +31,7 @@ _BATCH = 32  # Steps between two looks at the pins.
 
 
 class Cleaner:
-    """May run beside a commit, but not beside a recovery. Its requests give up soon."""
+    """Cleans up beside a commit, but never beside a recovery. Its requests give up soon."""
 
     def __init__(
         self,
@@ -58,6 +58,7 @@ class Cleaner:
         self.deleted, self._not_before = set(), {}
 
     def retire(self, waive_grace: bool = False) -> None:
+        """Deletes every retired checkpoint that is due."""
         began, state = self._clock.monotonic(), self._writer.state
         if waive_grace and state:
             self._not_before = {prefix: began for prefix, _ in state.retiring}

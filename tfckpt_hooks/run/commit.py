@@ -39,13 +39,17 @@ class Committer:
     def commit(
         self, staged: StagedCheckpoint, retention: SaverRetention, deleted: Collection[str]
     ) -> None:
-        """A step older than the latest is only listed. Those `deleted` leave the ledger."""
+        """Commits a step, and retires those that no rule keeps. Those `deleted` leave the ledger.
+
+        A step older than the latest is only listed.
+        """
         save, old = staged.save, self._writer.state or State("")
         if save.step in map(step_of, old.paths):
             raise CheckpointError(f"the run was at step {save.step} already")
         self.place_files(staged, marked=True)
         state, plan = self._plan(old, [save], retention, warn=True)
-        ledger, now = [e for e in old.retiring if e[0] not in deleted], self._store.now()
+        ledger = [entry for entry in old.retiring if entry[0] not in deleted]
+        now = max([self._store.now(), *(since for _, since in ledger)])  # See `landed_at`.
         doomed = {step for step in plan.retired if step > old.keep_through}
         ledger += [(path, now) for path in state.paths if step_of(path) in doomed]
         leaving = {*plan.preserved, *plan.retired}
@@ -57,7 +61,7 @@ class Committer:
     def doomed_on_arrival(
         self, passed: Sequence[SaveAttempt], retention: SaverRetention
     ) -> set[int]:
-        """Of saves that a later commit has passed, the steps that would be deleted at once."""
+        """Returns the steps of those `passed` saves that retention would delete at once."""
         state = self._writer.state
         if not (state and passed and (retention.max_to_keep or any(s.is_timed for s in passed))):
             return set()
@@ -65,7 +69,7 @@ class Committer:
         return {save.step for save in passed}.intersection(retired)
 
     def keep_aside(self, staged: StagedCheckpoint) -> str:
-        """Puts it where no job looks, and TensorFlow can load it. Returns its path."""
+        """Stores a checkpoint where TensorFlow can load it and no job looks. Returns its path."""
         save, store = staged.save, self._store
         sources, stem = self._uploader.finish(save, staged.files), save.aside + save.prefix
         for file in sorted(staged.files, key=lambda file: file.suffix == names.INDEX):
@@ -75,7 +79,7 @@ class Committer:
         return store.url(stem)
 
     def _delete_earlier_nonfinite(self) -> None:
-        """A job that is restarted by a supervisor may diverge again and again."""
+        """Keeps only the newest few, since a supervised job may diverge again and again."""
         files = sorted(self._store.list(names.NONFINITE), key=lambda info: -info.updated)
         folders = list(dict.fromkeys(names.split_path(info.name)[0] for info in files))
         for info in files:
@@ -83,7 +87,7 @@ class Committer:
                 self._store.delete(info.name, info.generation)
 
     def place_files(self, staged: StagedCheckpoint, marked: bool = False) -> None:
-        """Unless they are `marked`, no job takes them for a commit that was cut short."""
+        """Gives the files their final names. Only if `marked` would a restart finish the commit."""
         despite_races(lambda: self._place_files(staged, marked))
 
     def _plan(
@@ -104,7 +108,7 @@ class Committer:
         return state._replace(last_preserved=plan.last_preserved), plan
 
     def _place_files(self, staged: StagedCheckpoint, marked: bool) -> None:
-        """The caller knows that no committed checkpoint has these names."""
+        """Makes one attempt. The caller knows that no committed checkpoint has these names."""
         store, reader, writer, save = self._store, self._reader, self._writer, staged.save
         # A job that takes over deletes our parts, so do not send them again.
         writer.ownership.confirm()

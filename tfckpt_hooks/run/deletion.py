@@ -1,4 +1,4 @@
-"""What goes when a checkpoint is deleted, by a job or by `prune`, and what still prevents that."""
+"""Finds and deletes a checkpoint's objects, for a job and for `prune`."""
 
 from __future__ import annotations
 

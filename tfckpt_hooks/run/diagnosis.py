@@ -45,7 +45,7 @@ class Diagnosis(NamedTuple):
 
     @property
     def misleads_tensorflow(self) -> bool:
-        """Whether it would find other weights than `newest`, or none."""
+        """Tells whether TensorFlow would find other weights than `newest`, or none."""
         state, newest = self.stored.state, self.newest
         is_plain = state and newest and state.latest == newest.prefix and self.state_names_newest
         return bool(
@@ -53,13 +53,13 @@ class Diagnosis(NamedTuple):
         )
 
     def last_signs_of_run(self) -> set[str]:
-        """The damaged ones that alone show there was a run. Without an index they show nothing."""
+        """Returns the damaged checkpoints that alone show that there was a run."""
         if self.newest or self.stored.info:
             return set()
         return {step.prefix for step, _ in self.damaged if step.index_file}
 
     def sound_state(self, now: float) -> State:
-        """Names the newest whole checkpoint, and lists only those that have their files."""
+        """Returns a state that names `newest`, and lists only checkpoints with all their files."""
         newest = self.newest
         assert newest is not None
         leaving = {step.prefix for step, _ in self.damaged}
@@ -129,7 +129,7 @@ def diagnose(
         return any((mark.step, mark.index_crc) == (step.step, crc) for mark in marks)
 
     def was_cut_short(step: Checkpoint) -> bool:
-        """A state file that was written since is an order."""
+        """Tells whether our commit of it is unfinished. A state file written since overrules it."""
         generation = generation_of(stored.info)
         return (
             is_ours(step) and Mark(step.step, generation, reader.examine(step).index_crc) in marks
@@ -218,7 +218,7 @@ def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -
 
 
 def require_no_guess(diagnosis: Diagnosis, folder: str) -> None:
-    """For a folder without a state file where no job of ours has run. Stock would start afresh."""
+    """Refuses a checkpoint without a state file where no job of ours has run."""
     if diagnosis.newest:
         raise CheckpointError(
             f"{folder} holds {diagnosis.newest.prefix} and no state file, so TensorFlow would "
@@ -228,6 +228,7 @@ def require_no_guess(diagnosis: Diagnosis, folder: str) -> None:
 
 
 def require_movable(diagnosis: Diagnosis, folder: str) -> None:
+    """Refuses if the bucket protects a file that would have to be set aside."""
     leaving = [*diagnosis.rolled_back, *(step for step, _ in diagnosis.damaged)]
     for info in (info for step in leaving for info in step.files.values() if info.held):
         raise CheckpointError(
@@ -247,12 +248,13 @@ def _is_in_family(target: StateTarget, basename: str) -> bool:
 
 
 def _is_beyond_us(target: StateTarget) -> bool:
-    """A V1 checkpoint here would have its `.meta` in the way of the first save."""
+    """Tells whether we cannot go on from it. A V1 `.meta` here is in the first save's way."""
     is_v1 = target.checkpoint is not None and target.checkpoint.is_v1
     return target.verdict.refused or (target.is_here and is_v1)
 
 
 def _is_seed(target: StateTarget, basename: str, steps: list[Checkpoint]) -> bool:
+    """Tells whether the run starts from a checkpoint that is not one of its own steps."""
     if not target.is_here and target.checkpoint is None and not any(s.index_file for s in steps):
         return True  # The workers may see what we do not, and there is nothing else to choose.
     if not target.verdict.may_load or _is_beyond_us(target):
@@ -262,7 +264,7 @@ def _is_seed(target: StateTarget, basename: str, steps: list[Checkpoint]) -> boo
 
 
 def _edited_back_to(state: State, steps: list[Checkpoint]) -> int | None:
-    """The usual rollback by hand changes the first line, and leaves the list as it was.
+    """Returns the step of a rollback by hand, which changes the first line and not the list.
 
     A Saver that began counting again also lists later steps, but before its latest.
     """

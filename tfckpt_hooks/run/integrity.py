@@ -1,4 +1,4 @@
-"""Whether a stored checkpoint is whole, proven damaged, or beyond our judging."""
+"""Judges whether a stored checkpoint is whole, proven damaged, or beyond our understanding."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ _INTEGER_SIZES = {3: 4, 9: 8}  # By dtype.
 
 
 class Verdict(NamedTuple):
+    """What a checkpoint's bytes have shown."""
+
     problems: list[str]  # One line for each file that is proven bad.
     unknown: str | None = None  # Why it could not be judged.
     refused: bool = False  # Unknown, and TensorFlow cannot load it either.

@@ -1,4 +1,4 @@
-"""Every checkpoint in a folder, and whether TensorFlow would find one to load there."""
+"""Lists every checkpoint in a folder, as a read-only view that commands ask their questions."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ class RunView(NamedTuple):
 
     @property
     def retiring(self) -> set[str]:
-        """Steps that a job is deleting, so it is no fault if they lack files."""
+        """The prefixes that a job is deleting, so it is no fault if they lack files."""
         state = self.state
         return {p for p, _ in state.retiring} - {prefix_of(state.latest)} if state else set()
 
@@ -91,15 +91,16 @@ class RunView(NamedTuple):
         return repair_command(str(self.location), self.handle(usable[-1])) if usable else None
 
     def handle(self, checkpoint: Checkpoint) -> str:
-        """What to type for it after --step."""
+        """Returns what to type for it after --step."""
         return str(checkpoint.step) if checkpoint.is_step_of(self.basename) else checkpoint.prefix
 
     def label(self, checkpoint: Checkpoint) -> str:
+        """Returns what messages call it."""
         handle = self.handle(checkpoint)
         return handle if handle == checkpoint.prefix else f"step {handle}"
 
     def pin_names(self, checkpoint: Checkpoint) -> set[str]:
-        """A bare number belongs to the main family, if that has it."""
+        """Returns the names that would pin it. A bare number is first the main family's."""
         taken = any(s.step == checkpoint.step and s != checkpoint for s in self.steps)
         return {checkpoint.prefix} if taken else {checkpoint.prefix, str(checkpoint.step)}
 
@@ -129,7 +130,7 @@ class RunView(NamedTuple):
         raise NoRunError(f"{location} {problem}. {remedy}")
 
     def require(self, choice: str) -> Checkpoint:
-        """By its number, its name, or the name of one of its files."""
+        """Finds a checkpoint by its number, its name, or the name of one of its files."""
         number = int(choice) if re.fullmatch("[0-9]{1,19}", choice) else None
         file = names.parse_any_file_name(prefix_of(choice))
         for found in (
@@ -198,7 +199,7 @@ def input_state_file(basename: str) -> str:
 
 
 def _is_checkpoint(reader: RunReader, step: Checkpoint) -> bool:
-    """Other programs also write files that end in .index, .meta or .ckpt."""
+    """Tells TensorFlow's files from other programs' that end in .index, .meta or .ckpt."""
     if step.is_v1:
         return (".ckpt" in step.prefix and names.META in step.files) or reader.is_tensorflows(step)
     is_lone_index = step.index_file and not step.has_data and ".ckpt" not in step.prefix

@@ -36,7 +36,7 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z][A-Za-z0-9+.-]*://|[A-Za-z]:[\\/]|\\\\")
 
 
 class StateTarget(NamedTuple):
-    """What a state file names."""
+    """The checkpoint that a state file names, as it was found."""
 
     path: str  # As TensorFlow is to restore it.
     is_here: bool
@@ -45,9 +45,9 @@ class StateTarget(NamedTuple):
 
 
 class RunReader:
-    """Remembers its verdicts on unchanged files, since in a folder each takes reading them all.
+    """Reads a run, and remembers its verdicts on files that have not changed.
 
-    Without `open_folder` it looks nowhere else.
+    Without `open_folder` it looks in no other folder.
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class RunReader:
         return data
 
     def heartbeat(self) -> records.Heartbeat | None:
-        """Its time is the store's, since the job's clock may be off."""
+        """Reads the heartbeat, with the store's time in place of the job's, which may be off."""
 
         def read() -> records.Heartbeat | None:
             info = self.stat(names.STATUS)
@@ -105,7 +105,7 @@ class RunReader:
         return read_until_agreed(lambda seen: parse_index(seen.note(self._store.read_all(info))))
 
     def run_id(self) -> str:
-        """Empty if there is none."""
+        """Returns the run's id, or "" if no record tells it."""
         return despite_races(lambda: run_id_in(self._store, self.stat(names.OWNER)))
 
     def pins(self) -> Pins:
@@ -127,11 +127,12 @@ class RunReader:
         return next((checkpoint for checkpoint in found if checkpoint.prefix == prefix), None)
 
     def files_of(self, prefix: str) -> dict[str, ObjectInfo]:
-        """By suffix; in the V1 format, only the `.meta`."""
+        """Returns a checkpoint's files by suffix. Of one in the V1 format that is only `.meta`."""
         found = group_files(self.objects(f"{prefix}.", False))
         return next((checkpoint.files for checkpoint in found if checkpoint.prefix == prefix), {})
 
     def matches(self, info: ObjectInfo | None, file: StagedFile) -> bool:
+        """Tells whether the object has that file's size and CRC."""
         return info is not None and (info.size, self.crc_of(info)) == (file.size, file.crc)
 
     def find_shard_damage(self, shard: ObjectInfo, contents: ShardContents) -> str | None:
@@ -149,7 +150,7 @@ class RunReader:
         pool: ThreadPool | None = None,
         bytes_read: Progress | None = None,
     ) -> Verdict:
-        """The `pool` takes a shard for each thread."""
+        """Judges a checkpoint's bytes, to this reader's depth."""
         known, verdict = self._verdicts.get(checkpoint.prefix, (None, None))
         if verdict is None or known != checkpoint:
             verdict = integrity.examine(
@@ -162,7 +163,7 @@ class RunReader:
         return latest if _ABSOLUTE.match(latest) else self.url(latest)
 
     def other_folder(self, latest: str) -> str | None:
-        """None if the path leads into this one."""
+        """Returns the folder that a state file's path leads to, or None if it is this one."""
         folder, root = names.split_path(self.path_of(latest))[0], self.url("")
         if "://" in root or "://" in folder:
             same = re.sub(r"/(\./)+", "/", folder).rstrip("/") == root.rstrip("/")
@@ -171,8 +172,11 @@ class RunReader:
         return None if same else folder
 
     def locate(self, latest: str, known: Sequence[Checkpoint] = ()) -> StateTarget:
-        """Runs get copied, so a path to another folder means the files here of that name. But not
-        if it leads to other weights, which TensorFlow would load."""
+        """Finds and judges the checkpoint at a state file's path.
+
+        Runs get copied, so a path to another folder means the files here of that name. But not if
+        it leads to other weights, which TensorFlow would load.
+        """
         prefix, folder = names.prefix_of(latest), self.other_folder(latest)
         own = next((one for one in known if one.prefix == prefix), None) or self.find(prefix)
         verdict = self.examine(own) if own else Verdict([f"{prefix} is not there"])

@@ -1,4 +1,4 @@
-"""A checkpoint's scores. Anyone may record them, so it takes no ownership.
+"""Records and reads checkpoints' scores. Anyone may record them, so it takes no ownership.
 
 A record's name has the CRC of the index, so that it never counts for other weights of that step.
 """
@@ -84,7 +84,7 @@ def read_scores(
 
 
 def describe_unknown_metric(metric: str, scores: Mapping[str, Scores]) -> str | None:
-    """None if it exists, or nothing is scored yet."""
+    """Returns a complaint if there are scores, and none of them is named `metric`."""
     known = sorted({name for own in scores.values() for name in own})
     if metric in known or not known:
         return None
@@ -96,7 +96,7 @@ def _read_anew(reader: RunReader, name: str) -> bytes:
 
 
 def _parse_if_known(data: bytes) -> Scores:
-    """A newer evaluator's record must not stop training. Without a score, a checkpoint is kept."""
+    """Takes a newer release's record for no scores, since it must not stop training."""
     try:
         return records.parse_scores(data)
     except CheckpointError as error:

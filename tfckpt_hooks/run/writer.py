@@ -1,4 +1,4 @@
-"""The changes that an owner makes to a run's final names, each in its safe order."""
+"""Makes an owner's changes to a run's final names, each in its safe order."""
 
 from __future__ import annotations
 
@@ -23,14 +23,15 @@ from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, generation_of
 def take_over(
     reader: RunReader, connection: Connection, lost_id: Callable[[], str] = str
 ) -> RunWriter:
-    """Stops any older job. If the owner record is missing, `lost_id` may know the run's id."""
+    """Becomes the owner, which stops any older job. `lost_id` stands in for a lost run id."""
     return RunWriter(Ownership(connection.store, connection.rng, lost_id), reader, connection)
 
 
 class RunWriter:
-    """`state` is what the state file says, or after recovery what it ought to say.
+    """Changes a run as its owner.
 
-    It is the basis of every commit, so a state file that is garbled in mid-run loses nothing.
+    `state` is what the state file says, or after recovery what it ought to say. It is the basis of
+    every commit, so a state file that is garbled in mid-run loses nothing.
     """
 
     def __init__(self, ownership: Ownership, reader: RunReader, connection: Connection) -> None:
@@ -44,7 +45,7 @@ class RunWriter:
 
     @property
     def state_generation(self) -> int:
-        """As the state file was last read or written."""
+        """The state file's generation, as it was last read or written."""
         return generation_of(self._state_file.info)
 
     def load_state(self) -> StoredState:
@@ -63,7 +64,7 @@ class RunWriter:
             despite_races(look_and_swap)
 
     def swap_state(self, state: State) -> None:
-        """Raises PreconditionFailed if the state file has changed since it was last read."""
+        """Writes the state file, or raises PreconditionFailed if it has changed meanwhile."""
         known = self._state_file
         self.ownership.confirm()
         if known.info and known.state is None:
@@ -135,7 +136,7 @@ class RunWriter:
             self.swap_state(state)
 
     def set_aside_damaged(self, diagnosis: Diagnosis, keep: Collection[str] = ()) -> None:
-        """T5 would take any of their files for a checkpoint."""
+        """Moves damaged checkpoints away, since T5 takes any of their files for a checkpoint."""
         for damaged, problem in diagnosis.damaged:
             files = {} if damaged.prefix in keep else self._reader.files_of(damaged.prefix)
             if files:
@@ -151,7 +152,7 @@ class RunWriter:
         self._pool.run_all(functools.partial(self.renew, info) for info in files)
 
     def renew(self, info: ObjectInfo) -> None:
-        """An object that may not be replaced may not be deleted either, so it needs no fence."""
+        """Gives an object a new generation, unless the bucket protects it from deletion anyway."""
         try:
             if not info.held:
                 self._store.copy(info.name, info, info.generation)
@@ -178,7 +179,7 @@ class RunWriter:
             self._store.delete(info.name, info.generation)
 
     def _overtakes(self, named: str, prefix: str) -> bool:
-        """A checkpoint of another name does not: with stock too, the last save is the latest."""
+        """Tells whether another writer's `named` is at or past our `prefix`, in the same family."""
         (basename, step), (our_basename, our_step) = split_prefix(named), split_prefix(prefix)
         is_ours = self.state is not None and named == self.state.latest
         return basename == our_basename and step >= our_step and not is_ours

@@ -1,4 +1,4 @@
-"""Whether a staged step is what its manifest says, and making a manifest from its files alone."""
+"""Checks a staged step against its manifest, and makes a manifest from its files alone."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def find_missing_shard(reader: RunReader, staged: StagedCheckpoint) -> str | Non
 
 
 def find_contradiction(staged: StagedCheckpoint) -> str | None:
-    """Between the manifest and the step's own index. It reads no tensor."""
+    """Says where the manifest disagrees with the step's own index. It reads no tensor."""
     try:
         index = _read_index(staged.save.path_of(names.INDEX))
     except UnknownFormat:
@@ -73,7 +73,7 @@ def find_contradiction(staged: StagedCheckpoint) -> str | None:
 def rebuild_manifest(
     folder: Path, run_id: str, prefix_for: Callable[[int], str], reader: RunReader
 ) -> StagedCheckpoint | None:
-    """None unless the folder has an index, and every shard that the index asks for."""
+    """Makes a manifest, if the folder has an index and every shard in that can be found."""
     try:
         index = _read_index(folder / names.INDEX)
         size = part_size(sum(e.size for e in index.entries.values()), RateLimit().max_concurrency)

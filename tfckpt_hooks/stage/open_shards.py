@@ -1,4 +1,4 @@
-"""The newest staged checkpoint's shards, kept open so that a restore need not download them."""
+"""Lets a restore read the newest staged checkpoint's shards in place of downloading them."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tfckpt_hooks.storage.store import ObjectInfo
 
 
 class StagedShards:
-    """Their commit deletes them before the restore begins, but an open file stays readable."""
+    """Keeps shards open, and so readable after their commit has deleted them."""
 
     def __init__(self) -> None:
         self._files: dict[tuple[int, int | None], int] = {}  # By size and CRC.

@@ -58,7 +58,7 @@ class Stage:
         return self._lock.is_held()
 
     def lock(self, clock: Clock, limit: float) -> None:
-        """Keeps two jobs on one machine out of each other's stage."""
+        """Takes the stage's lock, which keeps two jobs on one machine out of each other's way."""
 
         def describe() -> str:
             return f"Process {self._lock.holder} holds the stage {self.folder}. Stop it"
@@ -85,13 +85,13 @@ class Stage:
             ) from error
 
     def step_folders(self) -> list[Path]:
-        """Oldest first, sealed or not."""
+        """Returns the steps' folders, oldest first, sealed or not."""
         found = self.steps.iterdir() if self.steps.is_dir() else ()
         ours = [path for path in found if re.fullmatch("[0-9]+-[0-9a-f]+", path.name)]
         return sorted(ours, key=lambda path: (step_in(path), path.name))
 
     def sealed_steps(self) -> list[StagedCheckpoint]:
-        """Those whose manifests can be read, without a look at their bytes."""
+        """Returns the steps whose manifests can be read, without a look at their bytes."""
         steps = []
         for folder in self.step_folders():
             with contextlib.suppress(FormatError, FileNotFoundError):
@@ -102,7 +102,7 @@ class Stage:
         return next((step.save.prefix.rpartition("-")[0] for step in self.sealed_steps()), None)
 
     def run_id(self) -> str:
-        """Empty if no record tells."""
+        """Returns the id of the stage's run, or "" if no record tells it."""
         parent = self.parent()
         return parent.run_id if parent else next((s.run_id for s in self.sealed_steps()), "")
 
@@ -120,7 +120,7 @@ class Stage:
             return None
 
     def set_heartbeat(self, beat: records.Heartbeat) -> None:
-        """Not synced, as that would wait for a checkpoint's writes."""
+        """Writes the heartbeat without a sync, which would wait for a checkpoint's writes."""
         temporary = self.heartbeat_file.with_suffix(".tmp")
         self.disk.write(temporary, [records.serialize_heartbeat(beat)])
         self.disk.rename(temporary, self.heartbeat_file)
@@ -145,7 +145,7 @@ class Stage:
         self.disk.remove(folder)
 
     def space(self) -> tuple[int, int]:
-        """Bytes free on its disk, and bytes in all."""
+        """Returns the bytes that are free on its disk, and the bytes in all."""
         return self.disk.space(self.folder)
 
     def aside_bytes(self) -> int:
@@ -167,7 +167,7 @@ def step_in(step_folder: Path) -> int:
 
 
 def parse_staging_dir(value: str | os.PathLike[str] | None) -> Path:
-    """The default is not /tmp or a cache, which reboots and cleaners empty."""
+    """Checks the setting. Its default is not /tmp or a cache, which reboots and cleaners empty."""
     if value is None:
         state_home = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
         value = os.path.join(state_home, "tfckpt-hooks")

@@ -1,4 +1,4 @@
-"""A model_dir that was typed with two slashes at its end.
+"""Tidies up after a model_dir that was typed with two slashes at its end.
 
 TensorFlow cannot find even its own saves there, so the run is kept without them. But in a bucket
 TensorFlow and T5 have by then written a few objects under the name as typed, and on meeting one of

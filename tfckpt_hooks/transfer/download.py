@@ -31,7 +31,7 @@ class Downloader:
         self._scanner = functools.partial(Scanner, store, pool, progress, _write)
 
     def fetch(self, stretches: Sequence[Stretch], journal: Path) -> None:
-        """Downloads, checks and syncs them. The caller owns the files, and removes `journal`."""
+        """Downloads, checks and syncs ranges. The caller owns the files, and removes `journal`."""
         paths = {stretch.path for stretch in stretches}
         for path in (journal, *paths):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ def _line(piece: Piece, checksum: int) -> bytes:
 
 
 def require_room(folder: Path, size: int, begun: Iterable[Path]) -> None:
-    """The `begun` files are from an earlier run, and take some of that room already."""
+    """Refuses unless `size` bytes fit, counting what the `begun` files take already."""
     needed = size - sum(path.stat().st_blocks * 512 for path in begun if path.is_file())
     free, _ = Disk().space(folder)
     if needed > free:

@@ -1,4 +1,4 @@
-"""Transfers whose files are in another run: downloaded into a folder, or copied on the server."""
+"""Brings files from another run: downloaded into a folder, or copied on the server."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
 
 class Stretch(NamedTuple):
-    """Bytes that have one checksum: a file, or a tensor."""
+    """A range of a stored object that has one checksum: a file, or a tensor."""
 
     label: str
     source: ObjectInfo
@@ -38,7 +38,7 @@ class Stretch(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """As much of a stretch as one request brings."""
+    """As much of a range as one request brings."""
 
     stretch: Stretch
     at: int
@@ -53,7 +53,7 @@ class Piece(NamedTuple):
         return self.start + self.length
 
     def runs(self) -> Iterator[tuple[int, int]]:
-        """Yields where its bytes belong in the stretch's `path`, as (offset, length)."""
+        """Yields where its bytes belong in the range's `path`, as (offset, length)."""
         scatter, whole = self.stretch.scatter, (self.at, self.length)
         for offset, count in scatter(*whole) if scatter else [whole]:
             yield self.stretch.offset + offset, count
@@ -61,7 +61,7 @@ class Piece(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Scanner:
-    """`deliver` gets the pieces of each request, and again those of a tensor that failed its CRC.
+    """Hands `deliver` the pieces of each request, and again those of a range that fails its CRC.
 
     `nearby(source, start, end)` may have the bytes on this machine. `recall(piece)` gives the CRC
     of a piece that an earlier run has delivered, and `note` hears those of the ones delivered now.

@@ -151,5 +151,5 @@ class Oracle:
 
 
 def _step(path):
-    name = names.parse_prefix(path)
+    name = names.parse_file_name(f"{names.prefix_of(path)}.index")
     return name.step if name else -1

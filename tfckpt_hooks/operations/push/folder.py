@@ -117,7 +117,7 @@ class FolderPush:
         )
 
     def _choose_latest(self, view: RunView, named: StateTarget | None) -> str | None:
-        """A run that loads is only ever moved on, to a later step of the same Saver."""
+        """Returns the new latest. One that loads only ever moves on, within its family."""
         source, latest = self._source, self._source.latest
         if latest is None:
             return None
@@ -184,7 +184,7 @@ class FolderPush:
         update(self._store, name, lambda old: data)
 
     def _bring_pins_and_scores(self) -> None:
-        """Copies them, also for checkpoints that were there already. That takes nothing over."""
+        """Copies pins and scores, also of checkpoints that were there, without a takeover."""
         source, reader, store = self._source, self._reader, self._store
         view = take_inventory(reader, self._location)
         copied, pinned = {staged.save.prefix for staged in source.steps}, view.pinned()
@@ -214,7 +214,7 @@ class FolderPush:
 
 
 def diagnose_destination(view: RunView, basename: str) -> Diagnosis:
-    """Refuses a run in mid-rollback: carrying one out needs a plan and --yes."""
+    """Diagnoses the run, and refuses one in mid-rollback, which needs a plan and --yes."""
     diagnosis = view.diagnose(basename)
     if diagnosis.rolled_back:
         raise CheckpointError(
@@ -225,6 +225,6 @@ def diagnose_destination(view: RunView, basename: str) -> Diagnosis:
 
 
 def _is_later(one: str, other: str) -> bool:
-    """Only among the numbered checkpoints of one Saver."""
+    """Tells whether `one` is a later step of the same Saver as `other`."""
     (basename, step), (its_basename, its_step) = names.split_prefix(one), names.split_prefix(other)
     return basename == its_basename and step > its_step != names.NO_STEP

@@ -1,4 +1,4 @@
-"""Checks a local checkpoint folder, and presents its steps as if they were staged."""
+"""Chooses and verifies the checkpoints to copy, and presents them as if they were staged."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class Chosen(NamedTuple):
 
 
 def choose(reader: RunReader, location: Location, choice: str | None, every: bool) -> Chosen:
-    """The latest checkpoint, unless there is a `choice` or `every` one is wanted."""
+    """Chooses the latest checkpoint, unless there is a `choice` or `every` one is wanted."""
     if every and choice is not None:
         raise SettingError("Give either a step (--step) or all (--all), not both.")
     view = take_inventory(reader, location).require_run()
@@ -151,7 +151,7 @@ def read_config(reader: RunReader) -> bytes | None:
 
 
 def _input_states_of(chosen: Chosen) -> list[Checkpoint]:
-    """Returns those of the chosen steps, and with the run's latest those that it resumes from."""
+    """Returns the chosen steps' input states, and with the latest those that it resumes from."""
     view, steps = chosen.view, {one.step for one in chosen.checkpoints}
     named = set()
     if chosen.latest == view.latest_prefix:
@@ -181,7 +181,7 @@ def _latest_of(view: RunView) -> str | None:
 def _verified(
     reader: RunReader, pool: ThreadPool, listed: Checkpoint, bytes_read: Progress
 ) -> Checkpoint:
-    """With each file's CRC filled in, and without shards that the index does not know."""
+    """Verifies a checkpoint, and returns it with its CRCs and only the shards of its index."""
 
     def with_crc(info: ObjectInfo) -> ObjectInfo:
         info = info._replace(crc=reader.crc_of(info))

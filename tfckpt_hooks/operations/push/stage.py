@@ -39,7 +39,7 @@ def push_stage(
 def _push(
     connection: Connection, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
-    """Plans first, since recovery sets aside what the run disagrees with, and DIR may be wrong."""
+    """Recovers only if its plan commits something, since DIR may be the wrong run."""
     reader = reader_of(connection)
     view = take_inventory(reader, connection.location)
     basename = stage.basename() or view.basename

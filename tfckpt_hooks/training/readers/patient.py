@@ -1,4 +1,4 @@
-"""What a reader asks of a bucket, through our client instead of TensorFlow's.
+"""Answers a reader's questions about a bucket, through our client instead of TensorFlow's.
 
 TensorFlow takes a state file that it cannot read for none, and answers from fresh weights.
 """
@@ -42,7 +42,7 @@ _index_crcs: dict[tuple[Location, str], int | None] = {}
 
 
 class PatientReader:
-    """Each call connects anew, so nothing is left open between them."""
+    """Waits out outages for a reader. Each call connects anew, and leaves nothing open."""
 
     def __init__(self, settings: Settings, job_in: Callable[[Location], TrainingJob | None]):
         self._job_in = job_in
@@ -59,7 +59,7 @@ class PatientReader:
             yield connection
 
     def latest(self, folder: str) -> str | None:
-        """None only if the run has no checkpoint."""
+        """Returns the latest checkpoint's path, or None only if the run has no checkpoint."""
         job = self._job_in(parse_location(folder))
         if job:
             return job.latest()[0]
@@ -93,7 +93,7 @@ class PatientReader:
             yield
 
     def has(self, path: str) -> bool:
-        """Whether `path` is a checkpoint with all its files."""
+        """Tells whether `path` is a checkpoint with all its files."""
         folder, prefix = names.split_path(path)
         if not prefix or folder.rstrip("/") == "gs:":
             return False
@@ -102,12 +102,12 @@ class PatientReader:
             return bool(checkpoint and checkpoint.has_all_files)
 
     def whole(self, folder: str) -> list[str]:
-        """The names of the checkpoints that have all their files."""
+        """Returns the names of the checkpoints that have all their files."""
         with self.connected(folder) as connection:
             return [one.prefix for one in _reader(connection).whole(names.DEFAULT_BASENAME)]
 
     def follow(self, folder: str) -> Iterator[str]:
-        """As `tf.train.checkpoints_iterator`, but it skips none that awaits its score."""
+        """Yields as `tf.train.checkpoints_iterator` does, but skips none that awaits its score."""
         with self.connected(folder) as connection:
             checkpoints = follow(connection, _reader(connection), math.inf, skipping=True)
             with contextlib.closing(checkpoints):
@@ -120,7 +120,7 @@ class PatientReader:
 
     @contextlib.contextmanager
     def local_copy(self, path: str, is_checkpoint: bool) -> Iterator[str]:
-        """Or `path` itself, if it is local or missing, or there is no room for a copy."""
+        """Yields a downloaded copy, or `path` if that is local, missing, or too large to copy."""
         (folder, name), parent = names.split_path(path), self._settings.staging_dir
         scratch = None
         if path.startswith("gs://"):
@@ -136,7 +136,7 @@ class PatientReader:
             yield os.path.join(scratch.name, name) if is_here else path
 
     def record_scores(self, folder: str, prefix: str, scores: Mapping[str, float]) -> None:
-        """The evaluation is worth more than its record, so a failure only warns."""
+        """Records the scores of the weights that were read. A failure only warns."""
         try:
             with self.connected(folder) as connection:
                 reader = _reader(connection)
