@@ -67,3 +67,12 @@ def test_a_slip_in_staging_dir_costs_no_parts(tfckpt, folder, tmp_path, given, s
     path = tmp_path / "stagse" if given == "a typo" else stage.folder
     result = tfckpt("gc", folder, "--older-than", 0, "--yes", "--staging-dir", path)
     assert (result.status, folder.read(".tfckpt/parts/2-ab/shard")) == (status, b"the only copy")
+
+
+def test_keeps_the_mark_of_a_commit_that_a_restart_would_finish(tfckpt, folder):
+    folder.add_steps(1)  # The first commit lacks only the state file, whose generation is 0.
+    current, outdated = (f".tfckpt/parts/1-ab/commit-{n}-0000abcd" for n in (0, 7))
+    for name in (current, outdated):
+        folder.write(name, b"")
+    tfckpt("gc", folder, "--older-than", 0, "--yes")
+    assert {current, outdated}.intersection(folder.names()) == {current}

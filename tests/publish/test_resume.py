@@ -127,6 +127,17 @@ def test_a_first_commit_that_never_finished_does_not_block_a_fresh_start(world):
     assert world.oracle.steps() == []
 
 
+def test_a_run_that_has_lost_its_state_file_and_every_index_does_not_start_afresh(world):
+    world.train(10).save(20)
+    world.spoil_state(None)
+    for step in (10, 20):
+        world.damage(step, "index", "delete")
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="no whole checkpoint"):
+            world.start(host=world.new_host())
+    assert (world.oracle.steps(), set_aside(world)) == ([10, 20], {})
+
+
 def test_a_stock_runs_unlisted_steps_and_temp_folders_stay(world):
     world.write_as_stock(5, 10, 20)
     world.bucket.put(names.STATE, stock_state(10, 20))

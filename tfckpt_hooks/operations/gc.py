@@ -17,11 +17,12 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import GcPlan, Leftover, OnProgress
 from tfckpt_hooks.policy.units import format_seconds
+from tfckpt_hooks.run.checkpoint import parse_mark
 from tfckpt_hooks.run.holds import LAPSE_SECONDS
 from tfckpt_hooks.run.inventory import RunView
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo
+from tfckpt_hooks.storage.store import ObjectInfo, generation_of
 
 # What a Saver puts in its temporary folder. The empty name is a bucket's marker for the folder.
 _STOCK_TEMP_FILE = re.compile(r"(part(-[0-9]+(-of-[0-9]+)?)?\.(data-|index)[^/]*)?")
@@ -36,7 +37,7 @@ def plan_gc(
     older_than: float,
 ) -> GcPlan:
     store = connection.store
-    groups = {**_our_leftovers(connection), **_stock_leftovers(connection, view)}
+    groups = {**_our_leftovers(connection, view), **_stock_leftovers(connection, view)}
     stage = find_stage()  # After the listing, so that a save begun meanwhile is in it.
     needed = {f"{names.PARTS}{path.name}/" for path in stage.step_folders()} if stage else set()
     committed = {one.step for one in view.steps if one.has_all_files}
@@ -66,12 +67,15 @@ def plan_gc(
     return plan
 
 
-def _our_leftovers(connection: Connection) -> dict[str, list[ObjectInfo]]:
+def _our_leftovers(connection: Connection, view: RunView) -> dict[str, list[ObjectInfo]]:
+    """Groups our objects by save, less any mark by which a restart would finish a commit."""
     store, groups = connection.store, collections.defaultdict(list)
     for root in (names.PARTS, names.TEMP, names.HOLDS):
         for info in store.list(root):
             first, slash, _ = info.name[len(root) :].partition("/")
-            groups[root + first + slash].append(info)
+            mark = parse_mark(info.name)
+            if not (mark and mark.state_generation == generation_of(view.stored.info)):
+                groups[root + first + slash].append(info)
     return groups
 
 

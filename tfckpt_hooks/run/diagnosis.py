@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import shlex
-from typing import NamedTuple, Sequence
+from typing import Container, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
@@ -34,6 +34,7 @@ class Diagnosis(NamedTuple):
     damaged: Sequence[tuple[Checkpoint, str]] = ()  # To set aside, with what is wrong.
     rolled_back: Sequence[Checkpoint] = ()  # To set aside too.
     passed_over: Sequence[Checkpoint] = ()  # Later steps that stay where they are.
+    marked: Container[int] = ()  # The steps at which a commit of ours has begun.
     unlisted: Sequence[Checkpoint] = ()  # Earlier steps whose commit lacks only the state file.
 
     @property
@@ -52,11 +53,15 @@ class Diagnosis(NamedTuple):
             newest and (not is_plain or self.stored.has_byte_order_mark or self.rolled_back)
         )
 
+    def shows_a_run(self, step: Checkpoint) -> bool:
+        """Tells whether those files are more than what a job left that died in its commit."""
+        return bool(step.index_file) or (step.has_data and step.step not in self.marked)
+
     def last_signs_of_run(self) -> set[str]:
         """Returns the damaged checkpoints that alone show that there was a run."""
         if self.newest or self.stored.info:
             return set()
-        return {step.prefix for step, _ in self.damaged if step.index_file}
+        return {step.prefix for step, _ in self.damaged if self.shows_a_run(step)}
 
     def sound_state(self, now: float) -> State:
         """Returns a state that names `newest`, and lists only checkpoints with all their files."""
@@ -167,6 +172,7 @@ def diagnose(
         damaged=damaged,
         rolled_back=rolled_back,
         passed_over=later,
+        marked=marked,
         unlisted=unlisted,
     )
 
@@ -194,8 +200,8 @@ def require_a_start(diagnosis: Diagnosis, folder: str, has_staged_steps: bool) -
             f"To go on from step {newest.step} instead: {repair_command(folder, newest.step)} --yes"
         )
     listed = state.listed if state else ()
-    # Any other files are what a job left that died in its first commit.
-    had = [*diagnosis.v1, *(s for s in diagnosis.steps if s.index_file or s.prefix in listed)]
+    signs = (s for s in diagnosis.steps if diagnosis.shows_a_run(s) or s.prefix in listed)
+    had = [*diagnosis.v1, *signs]
     if newest or diagnosis.seed or has_staged_steps or not (stored.info or had):
         return
     if diagnosis.damaged:
