@@ -76,3 +76,14 @@ def test_keeps_the_mark_of_a_commit_that_a_restart_would_finish(tfckpt, folder):
         folder.write(name, b"")
     tfckpt("gc", folder, "--older-than", 0, "--yes")
     assert {current, outdated}.intersection(folder.names()) == {current}
+
+
+def test_the_only_copy_of_the_newest_step_goes_only_when_asked_for(tfckpt, folder):
+    passed, newest = (f".tfckpt/parts/{step}-ab/shard0-x/bundle.data" for step in (3, 9))
+    for name in (passed, newest):
+        folder.add_run(5).write(name, b"data")
+        os.utime(folder.path / name, (0, 0))
+    assert "--older-than 0" in tfckpt("gc", folder, "--yes").out
+    assert {passed, newest}.intersection(folder.names()) == {newest}
+    tfckpt("gc", folder, "--older-than", 0, "--yes")
+    assert newest not in folder.names()

@@ -48,12 +48,15 @@ def plan_gc(
         age, reason = max(0.0, now - max(times)), None
         # What workers write on route "direct" is in no stage, and a live job cannot be seen.
         from_workers = filter(None, (_WORKERS_FILE.fullmatch(info.name) for info in objects))
+        uncommitted = {int(match[1]) for match in from_workers} - committed
         if name in needed:
             reason = "the stage on this machine needs it"
         elif age < older_than or (name.startswith(names.HOLDS) and age < LAPSE_SECONDS):
             reason = f"it was touched {format_seconds(round(age))} ago"
-        elif age < _LIVE_SECONDS and any(int(match[1]) not in committed for match in from_workers):
+        elif age < _LIVE_SECONDS and uncommitted:
             reason = "for a day it may be the only copy of what a job is saving"
+        elif older_than and max(uncommitted, default=-1) > max(committed, default=-1):
+            reason = "another machine's stage may need it. Push that, or give --older-than 0"
         return Leftover(name, sum(info.size for info in objects), max(times), reason, age)
 
     def apply(progress: OnProgress) -> GcPlan:
