@@ -19,6 +19,8 @@ from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.gcs import GcsStore
 from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.transfer.scan import Scanner
+from tfckpt_hooks.transfer.upload import Uploader
 
 
 def scored(tfckpt, place):
@@ -106,6 +108,21 @@ def test_a_reader_holds_what_it_reads(tfckpt, bucket, folder, monkeypatch, comma
     result = tfckpt(command[0], bucket, *(command[1:] or [folder]), "--step", 1)
     assert (result.status, deleted) == (0, [()])
     assert [name for name in bucket.names() if name.startswith(names.HOLDS)] == []
+
+
+@pytest.mark.parametrize("method", ["push", "repair"])
+def test_a_push_and_a_search_for_finite_weights_hold_too(source, folder, monkeypatch, method):
+    source.add_run(1).write(names.OWNER, OWNER)
+    stock, holds = Scanner.scan if method == "repair" else Uploader.finish, []
+
+    def noting(*arguments):
+        holds.extend(name for name in source.names() if name.startswith(names.HOLDS))
+        return stock(*arguments)
+
+    monkeypatch.setattr(Scanner if method == "repair" else Uploader, stock.__name__, noting)
+    with open_run(source.url) as run, open_run(folder.url) as other:
+        run.plan_repair(last_finite=True) if method == "repair" else other.push(source.url)
+    assert [names.checkpoint_of(name) for name in holds] == ["model.ckpt-1"]
 
 
 def test_without_write_access_a_reader_goes_on(tfckpt, bucket, folder):

@@ -16,6 +16,7 @@ from tfckpt_hooks.operations.results import OnProgress
 from tfckpt_hooks.operations.tensors import ranges_of, read_tensors
 from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint, family
+from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.inventory import RunView
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.transfer.scan import Piece, Scanner
@@ -98,6 +99,7 @@ class FiniteScan:
         activity = f"Reading {checkpoint.prefix}"
         with reporting(connection.clock, self._progress, activity, size) as progress:
             scanner = Scanner(connection.store, connection.pool, progress, judge)
-            scanner.scan(stretches, "Run `tfckpt repair` first")
+            with holding(connection, [checkpoint.prefix]):
+                scanner.scan(stretches, "Run `tfckpt repair` first")
         by_value = sorted(values.items(), key=lambda item: item[1])
         return {chosen[piece.stretch.number].name: value for piece, value in by_value}

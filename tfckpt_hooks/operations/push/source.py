@@ -63,7 +63,8 @@ def reading_folder(
     if not found:
         raise SettingError(f"{folder} holds no checkpoints. Give the folder that does.")
     latest = _latest_of(view) if choice is None else found[0].prefix
-    yield check_source(source, Chosen(found, latest, choice is not None, view), progress)
+    with holding(source, [one.prefix for one in found]):
+        yield check_source(source, Chosen(found, latest, choice is not None, view), progress)
 
 
 class Chosen(NamedTuple):
