@@ -11,7 +11,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
 import tempfile
 from pathlib import Path
 from typing import Collection, Iterator, NamedTuple, Sequence
@@ -26,9 +25,9 @@ from tfckpt_hooks.storage.disk import Disk, sync_path
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import ABSENT, CHUNK_BYTES, Body, ObjectInfo, Store
+from tfckpt_hooks.transfer.download import JOURNAL, remove_abandoned
 from tfckpt_hooks.transfer.upload import Uploader
 
-_JOURNAL = ".journal"
 _MARKS = ".placing/"
 
 
@@ -66,7 +65,7 @@ class Destination(abc.ABC):
     """Gives final names, in `place`, to the files that an export has made in `work`."""
 
     def __init__(self, store: Store, hidden: str, work: Path) -> None:
-        self.work, self.journal = work, work / _JOURNAL
+        self.work, self.journal = work, work / JOURNAL
         self._store = store
         self._hidden = hidden  # The folder at the destination for what is not finished.
 
@@ -109,7 +108,7 @@ class Destination(abc.ABC):
         """Removes an earlier export's work, but for the files with those names."""
         earlier = set(os.listdir(self.work))
         kept = earlier.intersection(names)
-        for name in earlier - kept - ({_JOURNAL} if kept else set()):
+        for name in earlier - kept - ({JOURNAL} if kept else set()):
             Disk().remove(self.work / name)
 
     def place(self, files: Sequence[NewFile]) -> None:
@@ -224,10 +223,7 @@ class _Bucket(Destination):
         self._store.remove_empty_folders(self._hidden[:-1])
         super()._clear()
         # Nobody looks here, so what exports to other places gave up on goes too.
-        for journal in self.work.parent.glob(f"*/{_JOURNAL}"):
-            with contextlib.suppress(FileNotFoundError):
-                if not FileLock(journal.parent).is_held():
-                    shutil.rmtree(journal.parent)
+        remove_abandoned(self.work.parent.iterdir())
 
 
 def _temporary_folder() -> Path:

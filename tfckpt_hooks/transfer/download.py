@@ -6,9 +6,11 @@ neither a kill nor a power cut makes it start over or trust what was not written
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import os
+import shutil
 from pathlib import Path
 from typing import Iterable, Sequence
 
@@ -18,11 +20,13 @@ from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.disk import Disk, sync_path
+from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import ReadableStore
 from tfckpt_hooks.transfer.scan import Piece, Scanner, Stretch
 
 __all__ = ["Downloader", "Stretch", "require_room"]
 
+JOURNAL = ".journal"
 _JOURNAL_LINE = 64
 
 
@@ -82,3 +86,11 @@ def require_room(folder: Path, size: int, begun: Iterable[Path]) -> None:
             f"This needs {format_size(needed)}, and the disk of {folder} has {format_size(free)} "
             "free. Free some space, or choose another folder."
         )
+
+
+def remove_abandoned(folders: Iterable[Path]) -> None:
+    """Removes dead processes' downloads. A living one locks its folder before it has a journal."""
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            if (folder / JOURNAL).exists() and not FileLock(folder).is_held():
+                shutil.rmtree(folder)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping
@@ -28,9 +27,10 @@ from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection, connect
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location
+from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import Body
 from tfckpt_hooks.training.settings import Settings
-from tfckpt_hooks.transfer.download import Downloader, Stretch
+from tfckpt_hooks.transfer.download import JOURNAL, Downloader, Stretch, remove_abandoned
 
 if TYPE_CHECKING:
     from tfckpt_hooks.training.job import TrainingJob
@@ -122,18 +122,16 @@ class PatientReader:
     def local_copy(self, path: str, is_checkpoint: bool) -> Iterator[str]:
         """Yields a downloaded copy, or `path` if that is local, missing, or too large to copy."""
         (folder, name), parent = names.split_path(path), self._settings.staging_dir
-        scratch = None
-        if path.startswith("gs://"):
+        with contextlib.ExitStack() as stack:
+            scratch = None
             with contextlib.suppress(OSError):
-                Disk().make_folder(parent)
-                scratch = tempfile.TemporaryDirectory(prefix="reading-", dir=parent)
-        if scratch is None:
+                if path.startswith("gs://"):
+                    scratch = stack.enter_context(_scratch(parent))
+            if scratch:
+                with self.connected(folder) as connection:
+                    if _download(connection, name, is_checkpoint, scratch):
+                        path = str(scratch / name)
             yield path
-            return
-        with scratch:
-            with self.connected(folder) as connection:
-                is_here = _download(connection, name, is_checkpoint, Path(scratch.name))
-            yield os.path.join(scratch.name, name) if is_here else path
 
     def record_scores(self, folder: str, prefix: str, scores: Mapping[str, float]) -> None:
         """Records the scores of the weights that were read. A failure only warns."""
@@ -155,6 +153,21 @@ def _reader(connection: Connection) -> RunReader:
     return reader_of(connection, integrity.SIZES)
 
 
+@contextlib.contextmanager
+def _scratch(parent: Path) -> Iterator[Path]:
+    """Makes a folder for a copy, after removing those that killed readers have left."""
+    Disk().make_folder(parent)
+    remove_abandoned(parent.glob("reading-*"))
+    with tempfile.TemporaryDirectory(prefix="reading-", dir=parent) as folder:
+        lock = FileLock(Path(folder))
+        lock.try_acquire()
+        try:
+            Path(folder, JOURNAL).touch()
+            yield Path(folder)
+        finally:
+            lock.release()
+
+
 def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Path) -> bool:
     store = connection.store
     if is_checkpoint:
@@ -166,5 +179,5 @@ def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Pa
         return False
     stretches = [Stretch("A file", i, 0, i.size, store.crc_of(i), folder / i.name) for i in files]
     downloader = Downloader(store, connection.pool, Progress(connection.clock))
-    downloader.fetch(stretches, folder / ".journal")
+    downloader.fetch(stretches, folder / JOURNAL)
     return True
