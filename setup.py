@@ -18,6 +18,7 @@ setup(
         "click>=7",
         "cramjam>=2.3",
         "google-auth>=1.18",
+        "google-cloud-storage>=1.29",
         "google-crc32c>=1.1",
         "protobuf>=3.12",
         "requests",

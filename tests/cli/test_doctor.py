@@ -1,13 +1,14 @@
 import json
 import subprocess
 import sys
+from urllib.parse import parse_qsl, urlencode
 
 import pytest
+import requests
 
 from tests.cli.runs import OWNER
 from tfckpt_hooks.operations import doctor
 from tfckpt_hooks.storage.disk import Disk
-from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 TRIALS = {"delete", "write", "stat", "preconditions", "read", "compose", "append", "rewrite"}
@@ -61,14 +62,16 @@ def test_names_the_missing_permission(tfckpt, bucket, operation, check):
     ],
 )
 def test_finds_a_server_that_ignores_a_condition(tfckpt, bucket, monkeypatch, kind, ignored, check):
-    send = GcsClient.request
+    send = requests.adapters.HTTPAdapter.send
 
-    def forgetful(client, action, url, method, path, query, **options):
-        if kind in f"{method} {path} ":
-            query = {name: value for name, value in query.items() if name not in ignored.split()}
-        return send(client, action, url, method, path, query, **options)
+    def forgetful(adapter, request, **options):
+        address, _, query = request.url.partition("?")
+        if kind in f"{request.method} {address.partition('/storage/v1')[2]} ":
+            kept = [pair for pair in parse_qsl(query) if pair[0] not in ignored.split()]
+            request.url = f"{address}?{urlencode(kept)}"
+        return send(adapter, request, **options)
 
-    monkeypatch.setattr(GcsClient, "request", forgetful)
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", forgetful)
     assert list(with_status(tfckpt("doctor", bucket, "--json"), "failed")) == [check]
     assert bucket.names() == []
 

@@ -1,55 +1,58 @@
 """A large copy takes several rewrite calls, each of which gives a token for the next."""
 
 import contextlib
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
-from tests.storage.support import retrying, scripted_server
+from tests.storage.support import retrying
 from tfckpt_hooks.errors import RetriesExhausted
 from tfckpt_hooks.storage.gcs import GcsStore
 from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.storage.store import ABSENT, ObjectInfo
+from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
+
+pytestmark = pytest.mark.every_stack
+
+DATA = b"bytes" * 2**20
 
 
-@pytest.fixture
-def copy(monkeypatch):
-    """Copies in five calls. `failures` has a status for some requests, counted from one."""
+@pytest.fixture(scope="module")
+def shared_emulator(tmp_path_factory):
+    with Emulator(tmp_path_factory.mktemp("gcs"), name_interval=0) as emulator:
+        emulator.create_bucket("other")
+        emulator.write("gs://other/a", DATA)
+        yield emulator
 
-    def copy(failures, asked):
-        def answer(request):
-            token = int(parse_qs(urlsplit(request.path).query).get("rewriteToken", [0])[0])
-            asked.append(token)
-            if len(asked) in failures:
-                return failures[len(asked)], {}, {}
-            if token < 4:
-                return 200, {}, {"done": False, "rewriteToken": str(token + 1)}
-            return 200, {}, {"done": True, "resource": {"name": "b", "generation": "8"}}
 
-        with scripted_server(answer) as url:
-            monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
-            store = retrying(GcsStore("bucket", "", GcsClient(30, 1, None)), max_attempts=3)
-            with contextlib.closing(store):
-                return store.copy_from("b", "gs://other/a", ObjectInfo("a", 9, 7, 0, 0), ABSENT)
+def copy(emulator, name, *faults):
+    source = ObjectInfo("a", len(DATA), int(emulator.describe("gs://other/a")["generation"]), 0, 0)
+    emulator.set_faults(FaultPlan(*faults))
+    store = retrying(GcsStore("bucket", "", GcsClient(30, 1, None)), max_attempts=3)
+    with contextlib.closing(store):
+        return store.copy_from(name, "gs://other/a", source, ABSENT)
 
-    return copy
+
+def failing(after, status):
+    return Fault("error", status=status, after=after, times=1)
 
 
 @pytest.mark.parametrize(
-    ("failures", "tokens"),
+    ("faults", "statuses"),
     [
-        ({4: 503, 8: 503}, [0, 1, 2, 3, 3, 4]),
-        ({2: 503, 4: 429, 6: 503, 8: 503}, [0, 1, 1, 2, 2, 3, 3, 4, 4]),
-        ({3: 503, 4: 410}, [0, 1, 2, 2, 0, 1, 2, 3, 4]),
+        ([failing(3, 503)], [200, 200, 200, 503, 200, 200]),
+        ([failing(n, 429) for n in range(1, 5)], [200, 429] * 4 + [200]),
+        ([failing(2, 503), failing(2, 410)], [200, 200, 503, 410, 200, 200, 200, 200, 200]),
     ],
 )
-def test_a_copy_goes_on_from_its_token_unless_that_has_expired(copy, failures, tokens):
-    asked = []
-    assert (copy(failures, asked).generation, asked) == (8, tokens)
+def test_a_copy_goes_on_from_its_token_unless_that_has_expired(emulator, faults, statuses):
+    name = f"b{len(faults)}"
+    assert copy(emulator, name, *faults).size == len(DATA)
+    assert [request.status for request in emulator.requests()] == statuses
+    assert emulator.read(f"gs://bucket/{name}") == DATA
 
 
-def test_a_copy_that_gets_no_further_gives_up(copy):
-    asked = []
+def test_a_copy_that_gets_no_further_gives_up(emulator):
     with pytest.raises(RetriesExhausted):
-        copy(dict.fromkeys(range(3, 99), 503), asked)
-    assert asked == [0, 1, 2, 2, 2]
+        copy(emulator, "c", Fault("error", after=2))
+    assert [request.status for request in emulator.requests()] == [200, 200, 503, 503, 503]
+    assert emulator.names("gs://bucket/c") == []

@@ -46,6 +46,7 @@ def test_a_relative_path_is_fixed_when_it_is_read(tmp_path, monkeypatch):
         ("GCS://bucket/a", "Write 'gs://bucket/a'"),
         ("gs://", "gs://BUCKET/FOLDER"),
         ("gs://Bucket/a", "bad bucket name"),
+        ("gs://bucket-/a", "bad bucket name"),
         ("gs://bucket/a/../b", "Write it out"),
         ("s3://bucket/a", "not supported"),
     ],

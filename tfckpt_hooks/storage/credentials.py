@@ -1,4 +1,4 @@
-"""Finds the credentials, the client certificate and the endpoint, as Google's own clients do."""
+"""Finds the credentials and the client certificate, as Google's own clients do."""
 
 from __future__ import annotations
 
@@ -16,12 +16,11 @@ from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.storage.remedies import SIGN_IN, redact
 
 _SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-_UNIVERSE = "googleapis.com"
 
 
 def find_credentials(public: bool) -> Any:
-    """Returns the default ones. If the bucket may be `public`, having none is no error."""
-    if _emulator():
+    """Returns the default credentials. If the bucket may be `public`, having none is no error."""
+    if emulator_address():
         return google.auth.credentials.AnonymousCredentials()
     try:
         return google.auth.default(scopes=_SCOPES)[0]
@@ -34,12 +33,12 @@ def find_credentials(public: bool) -> Any:
 
 
 def find_client_certificate() -> ssl.SSLContext | None:
-    """Returns a TLS context that presents it, if this machine is set up for mutual TLS."""
+    """Returns a TLS context that presents the certificate, if mutual TLS is set up."""
     # A recent google-auth also turns it on by itself for a workload's certificate.
     by_itself = getattr(google.auth.transport.mtls, "should_use_client_cert", bool)
     asked = os.environ.get("GOOGLE_API_USE_CLIENT_CERTIFICATE", "").lower() == "true"
     try:
-        if _emulator() or not (asked or by_itself()):
+        if emulator_address() or not (asked or by_itself()):
             return None
         with AuthorizedSession(google.auth.credentials.AnonymousCredentials()) as session:
             session.configure_mtls_channel()
@@ -53,16 +52,6 @@ def find_client_certificate() -> ssl.SSLContext | None:
     return context
 
 
-def find_endpoint(has_certificate: bool) -> str:
-    universe = os.environ.get("GOOGLE_CLOUD_UNIVERSE_DOMAIN") or _UNIVERSE
-    choice = os.environ.get("GOOGLE_API_USE_MTLS_ENDPOINT")
-    is_mutual = choice == "always" or (has_certificate and choice != "never")
-    host = (
-        f"storage.mtls.{universe}" if is_mutual and universe == _UNIVERSE else f"storage.{universe}"
-    )
-    return _emulator() or os.environ.get("API_ENDPOINT_OVERRIDE") or f"https://{host}"
-
-
-def _emulator() -> str:
+def emulator_address() -> str | None:
     address = os.environ.get("STORAGE_EMULATOR_HOST", "").rstrip("/")
-    return f"http://{address}" if address and "://" not in address else address
+    return f"http://{address}" if address and "://" not in address else address or None

@@ -12,6 +12,7 @@ from urllib.parse import quote
 from tfckpt_hooks.errors import NotFound, StoreError, TransientError
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.storage.gcs_client import GcsClient
+from tfckpt_hooks.storage.gcs_session import Reply
 from tfckpt_hooks.storage.store import (
     CHUNK_BYTES,
     GZIPPED,
@@ -24,6 +25,7 @@ from tfckpt_hooks.storage.store import (
 )
 from tfckpt_hooks.storage.watchdog import Watch
 
+_API = "/storage/v1"
 _FIELDS = (
     "name,size,generation,crc32c,updated,contentEncoding,"
     "temporaryHold,eventBasedHold,retentionExpirationTime"
@@ -32,38 +34,45 @@ _CONTENT_TYPE = "application/octet-stream"
 
 
 class GcsStore(Store):
+    """Gets, lists, copies and deletes through google-cloud-storage, and words the rest itself.
+
+    The library buffers bodies, which defeats pacing and the watch for stalls. Its compose takes no
+    precondition in 1.29, and cannot consume sources in 3.9, the last for Python 3.8. It has no
+    calls for folders.
+    """
+
     def __init__(self, bucket: str, prefix: str, client: GcsClient) -> None:
-        self._bucket = bucket
+        self._bucket = client.bucket(bucket)
         self._prefix = prefix
-        self._client = client
+        self._client, self._session = client, client.session
         self._may_have_folders = True
-        self._rewrite_tokens: dict[tuple[str, int, int], str] = {}  # Of copies that were cut short.
+        self._rewrite_tokens: dict[object, str] = {}  # Of copies that were cut short.
 
     def url(self, name: str) -> str:
-        return f"gs://{self._bucket}/{self._prefix}{name}"
+        return f"gs://{self._bucket.name}/{self._prefix}{name}"
 
     def now(self) -> float:
-        return self._client.now()
+        return self._session.now()
 
     def stat(self, name: str) -> ObjectInfo | None:
-        try:
-            reply = self._request("read", name, "GET", self._path(name), {"fields": _FIELDS})
-        except NotFound:
-            return None
-        return self._info(reply)
+        with contextlib.suppress(NotFound), self._session.attempt("read", self.url(name)):
+            return self._info(self._bucket.get_blob(self._prefix + name)._properties)
+        return None
 
     def list_page(self, prefix: str, recursive: bool, token: str | None) -> Page:
-        query = {
-            "prefix": self._prefix + prefix,
-            "fields": f"items({_FIELDS}),prefixes,nextPageToken",
-            **({} if recursive else {"delimiter": "/"}),
-            **({"pageToken": token} if token else {}),
-        }
-        reply = self._request("list", prefix, "GET", f"/b/{self._bucket}/o", query)
+        listing = self._client.list_blobs(
+            self._bucket,
+            prefix=self._prefix + prefix,
+            delimiter=None if recursive else "/",
+            page_token=token,
+            fields=f"items({_FIELDS}),prefixes,nextPageToken",
+        )
+        with self._session.attempt("list", self.url(prefix)):
+            page = next(listing.pages).raw_page  # Making a Blob of each item is slow.
         return Page(
-            [self._info(item) for item in reply.get("items") or ()],
-            [folder[len(self._prefix) :] for folder in reply.get("prefixes") or ()],
-            reply.get("nextPageToken") or None,
+            [self._info(item) for item in page.get("items", ())],
+            [folder[len(self._prefix) :] for folder in page.get("prefixes", ())],
+            page.get("nextPageToken") or None,
         )
 
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
@@ -72,16 +81,16 @@ class GcsStore(Store):
         end = min(end, info.size)
         if start >= end:
             return b""
-        data: bytes = self._request(
+        data = self._request(
             "read",
             info.name,
             "GET",
             self._path(info.name),
-            {"alt": "media", "generation": info.generation},
-            watch=Watch(self._client.stall_timeout * (1 + (end - start) // CHUNK_BYTES)),
+            params={"alt": "media", "generation": info.generation},
             headers={"Range": f"bytes={start}-{end - 1}"},
-            expect_json=False,
-        )
+            watch=Watch(self._session.stall_timeout * (1 + (end - start) // CHUNK_BYTES)),
+            is_media=True,
+        ).content
         whole = len(data) == info.size and info.crc is not None
         if len(data) != end - start or (whole and crc.crc32c(data) != info.crc):
             raise TransientError(f"cannot read {self.url(info.name)}: it arrived damaged")
@@ -93,20 +102,14 @@ class GcsStore(Store):
             metadata["crc32c"] = crc.to_base64(body.crc)
         if name == names.STATE or name.startswith(names.OURS):
             metadata["cacheControl"] = "no-store"  # A public bucket caches for an hour.
-        watch = Watch(self._client.stall_timeout)
+        watch = Watch(self._session.stall_timeout)
         upload = _Multipart(metadata, body, watch)
+        query = {"uploadType": "multipart", "ifGenerationMatch": if_generation, "fields": _FIELDS}
+        path, headers = f"/upload{_API}{self._bucket.path}/o", {"Content-Type": upload.content_type}
         reply = self._request(
-            "write",
-            name,
-            "POST",
-            f"/b/{self._bucket}/o",
-            {"uploadType": "multipart", "ifGenerationMatch": if_generation, "fields": _FIELDS},
-            watch=watch,
-            upload=True,
-            data=upload,
-            headers={"Content-Type": upload.content_type},
+            "write", name, "POST", path, params=query, data=upload, headers=headers, watch=watch
         )
-        return self._info(reply)
+        return self._info(reply.json())
 
     def compose(
         self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
@@ -121,7 +124,9 @@ class GcsStore(Store):
         }
         query = {"ifGenerationMatch": if_generation, "fields": _FIELDS}
         path = self._path(name) + "/compose"
-        return self._info(self._request("write", name, "POST", path, query, json=request))
+        return self._info(
+            self._request("write", name, "POST", path, params=query, json=request).json()
+        )
 
     def copy(
         self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
@@ -130,17 +135,17 @@ class GcsStore(Store):
 
     def copy_from(self, name: str, url: str, source: ObjectInfo, if_generation: int) -> ObjectInfo:
         bucket, _, original = url[len("gs://") :].partition("/")
-        path = f"/b/{bucket}/o/{quote(original, safe='')}/rewriteTo{self._path(name)}"
-        query: dict[str, object] = {
-            "ifGenerationMatch": if_generation,
-            "ifSourceGenerationMatch": source.generation,
-        }
-        key = (path, source.generation, if_generation)
+        copy, key = self._bucket.blob(self._prefix + name), (name, url, source, if_generation)
         token = first_token = self._rewrite_tokens.pop(key, None)
         while True:
             try:
-                resumed = {**query, "rewriteToken": token} if token else query
-                reply = self._request("write", name, "POST", path, resumed)
+                with self._session.attempt("write", self.url(name)):
+                    token, _, _ = copy.rewrite(
+                        self._client.bucket(bucket).blob(original),
+                        token,
+                        if_generation_match=if_generation,
+                        if_source_generation_match=source.generation,
+                    )
             except TransientError as error:
                 if token:
                     self._rewrite_tokens[key] = token
@@ -151,46 +156,41 @@ class GcsStore(Store):
                 if first_token and token == first_token and error.status in (400, 410):
                     raise TransientError(f"{error}; the copy starts again") from None  # Expired.
                 raise
-            token = reply.get("rewriteToken")
-            if not token or reply.get("done"):
-                return self._info(reply.get("resource") or {})
+            if not token:
+                return self._info(copy._properties)
 
     def remove_empty_folders(self, prefix: str) -> None:
-        """Only a hierarchical bucket has them. Any other refuses to list them, which tells."""
+        """Removes a hierarchical bucket's. Any other bucket refuses to list folders."""
         if not self._may_have_folders:
             return
-        path = f"/b/{self._bucket}/folders"
+        path, query = f"{_API}{self._bucket.path}/folders", {"prefix": self._prefix + prefix}
         try:
-            reply = self._request("list", prefix, "GET", path, {"prefix": self._prefix + prefix})
+            reply = self._request("list", prefix, "GET", path, params=query).json()
         except StoreError as error:
             self._may_have_folders = error.status not in (400, 403, 404, 405, 409, 501)
             return
-        folders = {item.get("name", "") for item in reply.get("items") or ()}
+        folders = {item.get("name", "") for item in reply.get("items", ())}
         for folder in sorted(folders - {"", self._prefix + prefix}, reverse=True):
             with contextlib.suppress(StoreError):  # It is not empty.
-                own_path = f"{path}/{quote(folder, safe='')}"
-                self._request("delete", prefix, "DELETE", own_path, {}, expect_json=False)
+                self._request("delete", prefix, "DELETE", f"{path}/{quote(folder, safe='')}")
 
     def delete(self, name: str, if_generation: int) -> None:
-        query = {"ifGenerationMatch": if_generation}
-        if name.startswith((names.PARTS, names.TEMP)):
-            query["generation"] = if_generation  # Or a versioned bucket would keep it for good.
-        try:
-            self._request("delete", name, "DELETE", self._path(name), query, expect_json=False)
-        except NotFound:
-            return
+        # A versioned bucket keeps for good what is not deleted by its generation.
+        generation = if_generation if name.startswith((names.PARTS, names.TEMP)) else None
+        with contextlib.suppress(NotFound), self._session.attempt("delete", self.url(name)):
+            self._bucket.delete_blob(
+                self._prefix + name, generation=generation, if_generation_match=if_generation
+            )
 
     def close(self) -> None:
-        self._client.close()
+        self._session.close()
 
-    def _request(self, action: str, name: str, *arguments: Any, **options: Any) -> Any:
-        reply = self._client.request(action, self.url(name), *arguments, **options)
-        if options.get("expect_json", True) and not isinstance(reply, dict):
-            raise TransientError(f"cannot {action} {self.url(name)}: the reply was empty")
-        return reply
+    def _request(self, action: str, name: str, method: str, path: str, **options: Any) -> Reply:
+        with self._session.attempt(action, self.url(name)):
+            return self._session.request(method, self._client.endpoint + path, **options)
 
     def _path(self, name: str) -> str:
-        return f"/b/{self._bucket}/o/{quote(self._prefix + name, safe='')}"
+        return f"{_API}{self._bucket.blob(self._prefix + name).path}"
 
     def _info(self, resource: dict[str, Any]) -> ObjectInfo:
         try:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tfckpt_hooks.errors import SettingError
 
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9._-]*")
+_BUCKET = re.compile(r"[a-z0-9]([a-z0-9._-]*[a-z0-9])?")
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*):/")
 
 
@@ -52,7 +52,7 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
         meant = "gs://" + (text.lstrip()[scheme.end() :].lstrip("/") or "BUCKET/FOLDER")
         raise refuse(f"is not a bucket URL. Write {meant!r}, as a str: pathlib drops a slash.")
     if not _BUCKET.fullmatch(bucket):
-        raise refuse("has a bad bucket name. Those hold only a-z, 0-9, '.', '-' and '_'.")
+        raise refuse("has a bad bucket name. Use a-z and 0-9, with '.', '-' or '_' between.")
     if text != text.encode(errors="replace").decode():
         raise refuse("is not UTF-8, as names in a bucket are. Retype it.")
     if {".", ".."} & set(prefix.split("/")):

@@ -18,7 +18,7 @@ _CONNECTION = {
         "Point REQUESTS_CA_BUNDLE and CURL_CA_BUNDLE at a CA file, or unset them"
     ),
     "Tunnel connection failed: 407": _PROXY,
-    "InvalidURL|InvalidSchema|InvalidProxyURL|LocationParseError|ProxySchemeUnknown": (
+    "Invalid(Proxy)?URL|(Invalid|Missing)Schema|LocationParseError|ProxySchemeUnknown": (
         "Correct the address in STORAGE_EMULATOR_HOST or HTTPS_PROXY"
     ),
 }

@@ -22,6 +22,8 @@ from tfckpt_hooks.testing._server.wire import Exchange
 
 _PATH = re.compile(r"(?:/download)?/storage/v1/b(?:/(.*))?")
 _MAX_COMPOSE_SOURCES = 32
+_REWRITE_CALLS = 5
+_LEAST_REWRITE_BYTES = 2**20
 
 
 class JsonApi:
@@ -75,8 +77,9 @@ class JsonApi:
                 optional_int(exchange.query.get("ifSourceGenerationMatch")),
             )
             copy = target_of(exchange, words[5], words[7])
+            perform = self._rewrite if words[3] == "rewriteTo" else self._copy
             return Call(
-                "copy", copy.bucket, copy.name, lambda: self._copy(exchange, source, copy, words[3])
+                "copy", copy.bucket, copy.name, lambda: json_reply(perform(exchange, source, copy))
             )
         raise _unsupported(exchange)
 
@@ -161,22 +164,27 @@ class JsonApi:
             stored = self._store.put_consuming(target, blobs, attributes, consumed)
         return resource_reply(exchange, object_resource(stored))
 
-    def _copy(self, exchange: Exchange, source: Target, target: Target, verb: str) -> Reply:
+    def _copy(self, exchange: Exchange, source: Target, target: Target) -> dict[str, Any]:
         overrides = attributes_of(json_object(exchange.document()))
         with self._store.lock:
             original = self._store.get(source)
             kept = {k: v for k, v in original.attributes.items() if not k.endswith("Hold")}
             stored = self._store.put(target, original.blobs, {**kept, **overrides})
-        resource = object_resource(stored)
-        if verb == "rewriteTo":
-            resource = {
-                "kind": "storage#rewriteResponse",
-                "totalBytesRewritten": str(stored.size),
-                "objectSize": str(stored.size),
-                "done": True,
-                "resource": resource,
-            }
-        return resource_reply(exchange, resource)
+        return object_resource(stored)
+
+    def _rewrite(self, exchange: Exchange, source: Target, target: Target) -> dict[str, Any]:
+        """Copies in steps. A token holds the source's generation and the bytes done so far."""
+        original = self._store.get(source)
+        token = exchange.query.get("rewriteToken", f"{original.generation}-0")
+        generation, done = map(int, token.split("-"))
+        if generation != original.generation:
+            raise ApiError(410, "The rewrite token is no longer valid.")
+        calls = 1 if source.bucket == target.bucket else _REWRITE_CALLS
+        done = min(done + max(_LEAST_REWRITE_BYTES, original.size // calls + 1), original.size)
+        progress = {"totalBytesRewritten": str(done), "objectSize": str(original.size)}
+        if done < original.size:
+            return {**progress, "done": False, "rewriteToken": f"{generation}-{done}"}
+        return {**progress, "done": True, "resource": self._copy(exchange, source, target)}
 
 
 def _source(bucket: str, entry: dict[str, Any]) -> Target:
