@@ -6,6 +6,8 @@ import pytest
 
 from tests.publish.rig.world import connect
 from tfckpt_hooks import RetryPolicy
+from tfckpt_hooks.errors import TransientError
+from tfckpt_hooks.publish.appender import Appender
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage
@@ -160,6 +162,34 @@ def test_what_an_append_adds_to_the_bill_does_not_grow_with_the_run(bucket_where
         added = emulator.billable_bytes("gs://bucket/run/") - before
         assert added == len(piece) if way == "replaced" else added <= MIB + 3 * len(piece)
     assert b"".join(events_in(emulator)) == b"".join(pieces)
+
+
+def test_without_a_stage_failed_sendings_leave_no_scratch_and_no_byte_twice(bucket_where):
+    emulator, _ = bucket_where("replaced")
+    appender, pieces = Appender("logs"), [bytes([number]) * (MIB // 4) for number in range(12)]
+    faults = [Fault(action, rate=0.4, operations=["write"]) for action in ("lose_reply", "error")]
+    emulator.set_faults(FaultPlan(*faults, seed=1))
+    with contextlib.closing(GcsStore("bucket", "run/", GcsClient(30, 1, None))) as store:
+        for piece in pieces:
+            appender.append("events", piece)
+            with contextlib.suppress(TransientError):
+                appender.send_to(store)
+        emulator.set_faults(None)
+        appender.send_to(store)
+    assert b"".join(events_in(emulator)) == b"".join(pieces)
+    assert len(emulator.names("gs://bucket/run/")) == len(events_in(emulator)) > 1
+
+
+def test_whole_records_are_dropped_while_too_much_waits_in_memory(tmp_path, caplog):
+    appender, store = Appender("logs", memory_limit=5), FolderStore(tmp_path, Clock())
+    for records in ([b"one ", b"two ", b"lost ", b"lost "], [b"three"]):
+        for record in records:
+            appender.append("events", record)
+            appender.spool()
+        appender.send_to(store)
+        appender.spool()
+    assert (tmp_path / "events").read_bytes() == b"one two three"
+    assert caplog.text.count("Summaries for logs are being dropped") == 1
 
 
 def test_a_restart_sends_nothing_twice_to_a_later_part(bucket_where, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import mmap
 import time
 from pathlib import Path
@@ -75,6 +76,13 @@ class Body(NamedTuple):
             return _read_into(buffer, path, start, end)
 
         return Body(end - start, crc.crc32c_of_chunks(chunks()) if checked else None, chunks)
+
+    @staticmethod
+    def joining(bodies: Sequence[Body]) -> Body:
+        def chunks() -> Iterator[Chunk]:
+            return itertools.chain.from_iterable(body.chunks() for body in bodies)
+
+        return Body(sum(body.size for body in bodies), crc.crc32c_of_chunks(chunks()), chunks)
 
 
 class ReadableStore(abc.ABC):

@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 import collections
-import os
 from typing import Any, Callable
 
-from tfckpt_hooks.policy.units import MIB
-from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.publish.appender import Appender
 from tfckpt_hooks.training.readers.patient import PatientReader
 from tfckpt_hooks.training.summaries.event_files import NullEventWriter, StagedEventWriter
 
-_FILE_BYTES = MIB  # Each flush replaces the whole object, so a new one is begun past this size.
 
-
-class PatientEventWriter(NullEventWriter):
-    """As with TensorFlow's, the events are in the bucket when `flush` returns."""
-
-    _sent: int
+class PatientEventWriter(StagedEventWriter):
+    """Writes events to a bucket. As with TensorFlow's, they are there when `flush` returns."""
 
     def __init__(self, logdir: str, reader: PatientReader) -> None:
-        super().__init__(logdir)
-        self._reader = reader
-        self._begin_file()
-
-    def add_event(self, event: Any) -> None:
-        self._encoder.add_event(event)
+        self._reader, self._appender = reader, Appender(logdir)
+        super().__init__(logdir, "", self._appender.append)
 
     def flush(self) -> None:
-        for name, data in list(self._files.items()):
-            if len(data) > self._sent:
-                body = Body.of_bytes(bytes(data))
-                self._reader.write(os.path.join(self._logdir, name), body)
-                self._sent = body.size
-        if self._sent >= _FILE_BYTES:
-            self._begin_file()
-
-    def _begin_file(self) -> None:
-        self._files: dict[str, bytearray] = collections.defaultdict(bytearray)
-        self._sent = 0
-        self._encoder = StagedEventWriter("", "", lambda name, data: self._files[name].extend(data))
+        if self._appender.has_unsent:
+            with self._reader.connected(self._logdir) as connection:
+                self._appender.send_to(connection.store)
 
 
 class ScoringEventWriter(NullEventWriter):

@@ -29,16 +29,16 @@ class NullEventWriter:
         return self._logdir
 
     def add_event(self, event: Any) -> None:
-        """Drops it."""
+        """Drops the event."""
 
     def flush(self) -> None:
-        """There is nothing to write."""
+        """Does nothing, since no event is kept."""
 
     def close(self) -> None:
         self.flush()
 
     def reopen(self) -> None:
-        """It never closes."""
+        """Does nothing, since closing only flushes."""
 
 
 class StagedEventWriter(NullEventWriter):
@@ -90,7 +90,7 @@ class StagedEventWriter(NullEventWriter):
 
 
 def ordered_suffix() -> str:
-    """TensorBoard reads files in name order and never goes back, even within one second."""
+    """Returns a suffix that sorts after earlier ones, since TensorBoard never goes back."""
     return f".{time.time_ns()}.{uuid.uuid4().hex[:6]}"
 
 
@@ -107,7 +107,7 @@ def _record(event: Any) -> bytes:
 
 
 class EventFiles:
-    """TensorBoard follows only a folder's newest file, so all who write to a folder share one."""
+    """Gives all who write to a folder one writer, since TensorBoard follows only one file."""
 
     def __init__(self, connection: Connection, sender: SideFileSender) -> None:
         self._connection, self._location = connection, connection.location
