@@ -13,6 +13,7 @@ from tfckpt_hooks import RateLimit, RetryPolicy
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.manifest import StagedFile
+from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.publish.background import Publishing, assemble
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Clock
@@ -26,6 +27,7 @@ from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.testing import FaultPlan
 
 _DT_UINT8 = 4
+_ONLY = SegmentId(0)
 
 
 def upload(emulator: Any, work: Path, path: Path, part_size: int, crc: int) -> Row:
@@ -47,14 +49,15 @@ def resend(
     job, syncer = _open(work, retry), ThreadPool(Clock(), 1, "sync")
     save = job.stage.new_save("model.ckpt-1", 1, "ab", time.time(), part_size)
     pending = PendingCheckpoint(
-        save, 1, job.stage.disk, lambda size: None, lambda save, file: None, syncer
+        save, [_ONLY], job.stage.disk, lambda size: None, lambda save, file: None, syncer
     )
     data = os.urandom(parts * part_size)
-    with pending.shard_path(0).open("wb") as file:
+    with pending.segment_path(_ONLY).open("wb") as file:
         shard = ShardWriter(file.write)
         shard.add_numbers(TensorSpec("w", _DT_UINT8, (len(data),), ""), [data])
-    pending.add_shard(0, shard.index)
-    staged = pending.seal(job.publisher.run_id, None)
+    pending.add_segment(_ONLY, shard.index)
+    staged = pending.complete(job.publisher.run_id, None)
+    syncer.results([pending.begin_sealing(staged)])
 
     def publish() -> None:
         job.queue.add(staged)
@@ -62,7 +65,7 @@ def resend(
 
     emulator.set_faults(faults)
     row = metered(emulator, publish)
-    stored = emulator.read(f"{MODEL_DIR}/{save.prefix}.{pending.shard_path(0).name}")
+    stored = emulator.read(f"{MODEL_DIR}/{save.prefix}.{pending.segment_path(_ONLY).name}")
     return {**row, "sent_over_stored": row["sent_bytes"] / staged.size, "intact": stored == data}
 
 

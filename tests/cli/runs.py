@@ -10,6 +10,7 @@ from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.crc import crc32c
 from tfckpt_hooks.formats.index import merge_indexes, serialize_index
 from tfckpt_hooks.formats.manifest import Parent, SaveAttempt
+from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.formats.state import parse_state
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
@@ -122,7 +123,7 @@ def leave_stage(staging_dir, place, *steps):
         save = SaveAttempt(f"model.ckpt-{step}", step, "ab", 1e9, 2**20, stage.steps / f"{step}-ab")
         pending = PendingCheckpoint(
             save,
-            2,
+            [SegmentId(0), SegmentId(1)],
             stage.disk,
             lambda size: None,
             lambda save, file: None,
@@ -130,9 +131,9 @@ def leave_stage(staging_dir, place, *steps):
         )
         for shard in range(2):
             data, index = make_shard(step, shard)
-            pending.shard_path(shard).write_bytes(data)
-            pending.add_shard(shard, index)
-        pending.seal(RUN_ID, b"graph")
+            pending.segment_path(SegmentId(shard)).write_bytes(data)
+            pending.add_segment(SegmentId(shard), index)
+        pending.begin_sealing(pending.complete(RUN_ID, b"graph"))
     return stage
 
 

@@ -10,6 +10,7 @@ from tests.publish.rig.world import connect
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import serialize_index
+from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.background import assemble
@@ -27,10 +28,14 @@ from tfckpt_hooks.training.snapshot.stalls import StallDetector
 _RETRY = RetryPolicy()
 
 
-class Shard(NamedTuple):
+class Segment(NamedTuple):
     number: int
     host: str
     host_name: str
+
+    @property
+    def id(self):
+        return SegmentId(self.number)
 
     def __str__(self):
         return f"shard {self.number} on {self.host}"
@@ -49,7 +54,7 @@ class Graph:
     copies, other_bytes, meta_graph = True, 1000, None
 
     def __init__(self, world, hosts, shard_bytes):
-        self.shards = [Shard(number, f"host{number}", f"host{number}") for number in range(hosts)]
+        self.shards = [Segment(number, f"host{number}", f"host{number}") for number in range(hosts)]
         self._world, self._shard_bytes = world, shard_bytes
 
     def take(self, session):
@@ -77,15 +82,15 @@ class Gather(Route):
 
     def gather(self, pending, snapshot, shards):
         def is_complete():
-            return all(pending.has_shard(shard.number) for shard in shards)
+            return all(pending.has_segment(shard.id) for shard in shards)
 
         pending.reserve(1000 * len(shards))
         with snapshot.working_on(shards[0], "the stage"):
             wait_until(self._clock, is_complete, self.seconds, snapshot.check)
         for shard in shards:
-            data, index = snapshot.session.versions[snapshot.step].shards[shard.number]
-            pending.disk.write(pending.shard_path(shard.number), [data])
-            pending.add_shard(shard.number, index)
+            data, index = snapshot.session.versions[snapshot.step].segments[shard.id]
+            pending.disk.write(pending.segment_path(shard.id), [data])
+            pending.add_segment(shard.id, index)
 
 
 class Host:
@@ -104,7 +109,7 @@ class Host:
         clock, count = self._world.clock, len(self.began)
         self.began.append(round(clock.now - EPOCH, 1))
         clock.sleep(self.seconds.get(count, 1))
-        data, index = snapshot.session.versions[snapshot.step].shards[self._number]
+        data, index = snapshot.session.versions[snapshot.step].segments[SegmentId(self._number)]
         name = prefixes[0][len(ROOT) :]
         stored = data[::-1] if count in self.garbled else data
         self._world.bucket.put(f"{name}.{names.data_suffix(0, 1)}", stored)

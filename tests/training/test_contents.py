@@ -40,8 +40,25 @@ def own_var_list():
     return {"scaffold": tf.train.Scaffold(saver=tf.train.Saver(names))}
 
 
+def on_two_devices(**options):
+    """With a Saver as GPT-Neo's if it is `sharded`, and a plain one if not."""
+
+    def extra():
+        with tf.device(lambda op: f"/cpu:{int('part_1' in op.name or 'word' in op.name)}"):
+            more = every_kind()
+        saver = tf.train.Saver(**options)
+        return {"scaffold": tf.train.Scaffold(saver=saver, copy_from_scaffold=more["scaffold"])}
+
+    return extra
+
+
+def shards(folder, step=2):
+    """The bytes of each data file, by its name."""
+    return {path.name: path.read_bytes() for path in Path(folder).glob(f"*-{step}.data*")}
+
+
 def contents(prefix):
-    """Read by stock TensorFlow, plus each stored entry but for where it lies."""
+    """Read by stock TensorFlow, plus each stored entry but for its offset, and the files' names."""
     reader = tf.train.NewCheckpointReader(prefix)
     dtypes = reader.get_variable_to_dtype_map()
     with tf.Graph().as_default(), tf.Session() as session:
@@ -55,27 +72,57 @@ def contents(prefix):
         values = [np.asarray(value).tolist() for value in session.run(tensors)]
     entries = parse_index(Path(f"{prefix}.index").read_bytes()).entries
     placeless = {
-        key: entry._replace(shard=0, offset=0, slices=sorted(entry.slices))
-        for key, entry in entries.items()
+        key: entry._replace(offset=0, slices=sorted(entry.slices)) for key, entry in entries.items()
     }
-    return dtypes, reader.get_variable_to_shape_map(), values, placeless
+    files = sorted(path.name for path in Path(prefix).parent.glob(f"{Path(prefix).name}.*"))
+    return dtypes, reader.get_variable_to_shape_map(), values, placeless, files
 
 
-@pytest.mark.parametrize("extra", [every_kind, own_var_list])
 @pytest.mark.parametrize(
-    ("route", "snapshot"), [("local", True), ("local", False), ("gather", True), ("gather", False)]
+    ("extra", "route", "snapshot", "shard_count"),
+    [
+        (every_kind, "local", False, 1),
+        (every_kind, "gather", False, 1),
+        (own_var_list, "local", True, 1),
+        (own_var_list, "gather", True, 1),
+        (on_two_devices(sharded=True), "local", True, 3),
+        (on_two_devices(sharded=True), "gather", True, 3),
+        (on_two_devices(sharded=False), "local", True, 1),
+    ],
 )
-def test_names_shapes_dtypes_and_bytes_equal_a_stock_save(
-    tmp_path, monkeypatch, extra, route, snapshot
+def test_file_names_shapes_dtypes_and_bytes_equal_a_stock_save(
+    tmp_path, monkeypatch, extra, route, snapshot, shard_count
 ):
-    # So that small tensors are cut into pieces, and slices land in different shards.
+    # So that small tensors are cut into pieces, and slices land in different segments.
     monkeypatch.setattr(gather_route, "_PIECE_BYTES", 700)
-    monkeypatch.setattr(plan, "_MIN_STAGED_SHARD_BYTES", 900)
+    monkeypatch.setattr(plan, "_MIN_STAGED_SEGMENT_BYTES", 900)
     model_fn = counter_model(extra=extra)
-    estimator(str(tmp_path / "stock"), model_fn).train(input_fn, max_steps=2)
-    train(estimator(str(tmp_path / "ours"), model_fn), Listener(route=route, snapshot=snapshot), 2)
+    config = {"session_config": tf.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True)}
+    stock, ours = (
+        estimator(str(tmp_path / name), model_fn, **config) for name in ("stock", "ours")
+    )
+    stock.train(input_fn, max_steps=2)
+    train(ours, Listener(route=route, snapshot=snapshot), 2)
 
     assert contents(f"{tmp_path}/ours/model.ckpt-2") == contents(f"{tmp_path}/stock/model.ckpt-2")
+    assert shards(ours.model_dir) == shards(stock.model_dir)
+    assert len(shards(ours.model_dir)) == shard_count
+
+
+def test_the_inputs_state_has_the_files_of_stock(tmp_path):
+    def two_iterators():
+        for device in ("", "/cpu:0"):
+            with tf.device(device):
+                tf.data.make_one_shot_iterator(tf.data.Dataset.range(9))
+
+    def files(name, listeners):
+        model = estimator(str(tmp_path / name), counter_model(extra=two_iterators))
+        for steps in (2, 4):
+            hook = tf.data.experimental.CheckpointInputPipelineHook(model)
+            model.train(input_fn, [hook], max_steps=steps, saving_listeners=listeners())
+        return sorted(path.name for path in (tmp_path / name).glob("*-4.[di]*"))
+
+    assert files("ours", lambda: [Listener()]) == files("stock", list)
 
 
 def with_iterator():

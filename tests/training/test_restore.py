@@ -167,10 +167,10 @@ def test_a_step_that_is_still_staged_is_not_downloaded(bucket_dir, emulator, log
     listener = Listener(retry=quick_retry(deadline=1))
     down = {2: lambda: (listener.wait(), emulator.set_faults(OUTAGE))}
     with pytest.raises(CheckpointError):
-        train(estimator(bucket_dir, counter_of(MIB)), listener, 2, down)
+        train(estimator(bucket_dir, counter_of(8 * MIB + 1)), listener, 2, down)
     emulator.set_faults(None)
     emulator.requests(clear=True)
-    model = attached(bucket_dir, counter_of(MIB))
+    model = attached(bucket_dir, counter_of(8 * MIB + 1))  # Its shard has two segments.
     model.train(input_fn, max_steps=3)
     assert f"Restored {bucket_dir}/model.ckpt-2" in log.text
     assert sum(read.bytes_out for read in data_reads(emulator)) < 10_000
@@ -198,7 +198,7 @@ def test_a_hosts_failed_read_is_repeated_alone(tpu, bucket_dir, emulator, hosts_
     no_hook, listener = [tf.train.SessionRunHook()], Listener()
     pod.train(tpu(Listener(route="direct"), host_call=None), 2, hooks=no_hook)
     emulator.requests(clear=True)
-    last, other = (f"model.ckpt-2.data-0000{number}-of-00003" for number in (2, 1))
+    last, other = (f"model.ckpt-2.data-0000{number}-of-00004" for number in (3, 2))
     emulator.set_faults(FaultPlan(Fault("error", client="tensorflow", name=last)))
     heal_when(emulator, lambda: listener.status().retries >= 2)
     pod.train(tpu(listener, host_call=None), 4, hooks=no_hook)

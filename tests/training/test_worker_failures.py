@@ -65,7 +65,7 @@ def test_a_worker_frozen_in_staging_is_named_and_cannot_hang_the_job(
 ):
     listener, frozen = Listener(route=route, retry=quick_retry(deadline=5)), threading.Event()
     before_staging(monkeypatch, route, 2, lambda: (cluster.freeze(2), frozen.set()))
-    where = r"step 2 is in its staging phase; no answer from shard 2 on /job:worker/task:2\."
+    where = r"step 2 is in its staging phase; no answer from shard 3 on /job:worker/task:2\."
     with pytest.raises(CheckpointError, match=where):
         train(pod, listener, 6, {3: frozen.wait})
     assert_exact(bucket_dir, [0])
@@ -95,7 +95,7 @@ def test_a_worker_frozen_in_the_snapshot_is_named(pod, cluster, bucket_dir):
                 cluster.freeze(2)
 
     with pytest.raises(
-        CheckpointError, match=r"snapshot phase; no answer from shard 2 on .*task:2"
+        CheckpointError, match=r"snapshot phase; no answer from shard 3 on .*task:2"
     ):
         pod.train(lambda params: (0.0, 0.0), max_steps=4, saving_listeners=[listener, Freezer()])
     assert_exact(bucket_dir, [0])

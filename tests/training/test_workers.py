@@ -11,7 +11,6 @@ from tests.training.support import (
     Listener,
     assert_exact,
     counter_model,
-    estimator,
     eventually,
     input_fn,
     quick_retry,
@@ -39,9 +38,11 @@ def attempts(emulator, step):
     """How often each shard of `step` was begun by its worker."""
     names = (request.name or "" for request in emulator.requests())
     found = {
-        m.groups() for m in (re.search(rf"/{step}-\w+/shard(\d+)-try(\d+)", n) for n in names) if m
+        m.groups()
+        for m in (re.search(rf"/{step}-\w+/shard([\d.]+)-try(\d+)", n) for n in names)
+        if m
     }
-    return collections.Counter(int(shard) for shard, _ in found)
+    return collections.Counter(shard for shard, _ in found)
 
 
 def shards_sent_by_the_client(emulator):
@@ -88,9 +89,11 @@ def test_route_local_is_refused_for_remote_variables(pod):
         train(pod, Listener(route="local"), 2)
 
 
-@pytest.mark.parametrize("route", ["gather", "direct"])
+@pytest.mark.parametrize(
+    ("route", "sharded"), [("gather", True), ("direct", True), ("direct", False)]
+)
 def test_remote_tensors_of_every_kind_equal_a_stock_save(
-    cluster, bucket_dir, hidden_stage, emulator, tmp_path, monkeypatch, route
+    cluster, bucket_dir, hidden_stage, emulator, tmp_path, monkeypatch, route, sharded
 ):
     monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 300)  # So that tensors are cut.
 
@@ -100,9 +103,12 @@ def test_remote_tensors_of_every_kind_equal_a_stock_save(
             return cluster.devices[int(is_slice[1]) if is_slice else 1]
 
         with tf.device(by_name):
-            return every_kind()
+            scaffold = every_kind()["scaffold"]
+        saver = tf.train.Saver(sharded=sharded)
+        return {"scaffold": tf.train.Scaffold(saver=saver, copy_from_scaffold=scaffold)}
 
-    estimator(str(tmp_path / "stock"), counter_model(extra=every_kind)).train(input_fn, max_steps=2)
+    stock = cluster.estimator(str(tmp_path / "stock"), counter_model(extra=spread))
+    stock.train(input_fn, max_steps=2)
     model = cluster.estimator(bucket_dir, counter_model(extra=spread))
     train(model, Listener(route=route, staging_dir=hidden_stage), 2)
     emulator.download(bucket_dir, tmp_path / "ours")
@@ -156,9 +162,9 @@ def test_the_rate_limit_bounds_hosts_and_bytes(pod, emulator, monkeypatch):
     train(pod, Listener(route="direct", rate=rate, save_graph=False), 1)
     names = (r.name or "" for r in emulator.requests() if r.client == "tensorflow")
     order = [m[0] for m in (re.search(r"/1-\w+/shard\d", name) for name in names) if m]
-    assert len(set(order)) == 3
+    assert len(set(order)) == 4  # The global step has a shard of its own, as with stock.
     assert order == sorted(order, key=order.index), "two hosts wrote at once"
-    assert sum(size in (4000, 4008) for _, size in spent) == 2 * 3
+    assert sum(size == 4000 for _, size in spent) == 2 * 3
     assert len({schedule for schedule, _ in spent}) == 1, (
         "the client and the hosts had a limit each"
     )
@@ -194,7 +200,7 @@ def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(pod, bucket_dir,
         )
 
     train(pod, listener, 6, {5: let_it_finish})
-    assert re.search(r"no shard has arrived .*: shard 1 on /job:worker/task:1\.", log.text)
+    assert re.search(r"no shard has arrived .*: shard 1 on /job:worker/task:0\.", log.text)
     assert (2, 1) in shards_sent_by_the_client(emulator)
     assert_exact(bucket_dir, [0, 2, 4, 6])
     assert not emulator.names(f"{bucket_dir}/.tfckpt/parts")
@@ -218,13 +224,13 @@ def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
     fault = Fault("error", status=401, name=r"/0-\w+/shard2-try1-", **WORKER_WRITES)
     emulator.set_faults(FaultPlan(fault))
     train(pod, Listener(route="direct"), 2)
-    assert attempts(emulator, 0)[2] == 2
+    assert attempts(emulator, 0)["2"] == 2
     assert not shards_sent_by_the_client(emulator)
 
 
 @pytest.mark.full
 def test_hung_writes_do_not_pile_up_on_a_host(cluster, bucket_dir, emulator, monkeypatch):
-    monkeypatch.setattr(plan, "_DIRECT_SHARD_BYTES", 1000)
+    monkeypatch.setattr(plan, "_DIRECT_SEGMENT_BYTES", 1000)
     emulator.set_faults(FaultPlan(Fault("stall", name=r"/[24]-\w+/shard", **WORKER_WRITES)))
     model = cluster.estimator(bucket_dir, counter_model(devices=[cluster.devices[1]] * 12))
     listener = Listener(route="direct", retry=quick_retry(deadline=12))

@@ -101,6 +101,13 @@ def shard_size(contents: ShardContents) -> int:
     return max((entry.offset + entry.size for _, entry in contents), default=0)
 
 
+def split_contents(contents: ShardContents, at: int) -> tuple[ShardContents, ShardContents]:
+    """Returns the tensors that end by that offset, and the others with offsets counted from it."""
+    count = sum(entry.offset + entry.size <= at for _, entry in contents)
+    rest = [(key, entry._replace(offset=entry.offset - at)) for key, entry in contents[count:]]
+    return contents[:count], rest
+
+
 def is_packed(contents: ShardContents, size: int) -> bool:
     """Tells whether each byte of a shard of that size belongs to just one tensor."""
     starts = [entry.offset for _, entry in contents]

@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.formats.state import Extra
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.health import Health
@@ -26,19 +27,19 @@ _LOOK_LIMIT = 5.0
 
 
 class StagingRequest(NamedTuple):
-    """`fill` writes the shards, and may be called again if the disk is full."""
+    """A checkpoint to stage. `fill` writes its segments, and again if the disk was full."""
 
     prefix: str
     step: int
     time: float
-    shard_count: int
+    segments: Sequence[SegmentId]
     tensor_bytes: int
     other_bytes: int  # At least the size of the index and the meta graph.
     meta_graph: bytes | None
     fill: Callable[[PendingCheckpoint], bool]  # Returns whether the weights are finite.
     check: Callable[[], None]  # Raises once it can no longer be staged.
     extra: Extra | None = None
-    needs_room_for_shards: bool = True
+    needs_room_for_tensors: bool = True
 
 
 class Stager:
@@ -62,7 +63,7 @@ class Stager:
 
     @property
     def waiting_for_room(self) -> bool:
-        """Not while the disk hangs on the question of how much it has."""
+        """Whether a step waits for room, as against a disk that hangs when asked for its room."""
         return self._clock.monotonic() - self._looked_for_room < _LOOK_LIMIT
 
     def stage(self, request: StagingRequest, run_id: str) -> None:
@@ -76,7 +77,7 @@ class Stager:
                     self._wait_for_room(request, limit, self._after_pause_or_commit())
 
     def _try_to_stage(self, request: StagingRequest, run_id: str) -> bool:
-        """False if the disk filled up under it."""
+        """Stages it, or returns False if the disk fills up under it."""
         stage, step, size = self._stage, request.step, self._pacer.part_size(request.tensor_bytes)
         save = stage.new_save(request.prefix, step, new_id(self._rng), request.time, size)
         save = save._replace(extra=request.extra)
@@ -84,7 +85,7 @@ class Stager:
         try:
             reserve(request.other_bytes, to_follow=request.tensor_bytes)
             pending = PendingCheckpoint(
-                save, request.shard_count, stage.disk, reserve, self._upload_early, self._disk_work
+                save, request.segments, stage.disk, reserve, self._upload_early, self._disk_work
             )
             is_finite = request.fill(pending)
             staged = pending.complete(run_id, request.meta_graph, is_finite)
@@ -105,7 +106,7 @@ class Stager:
         return True
 
     def _seal_or_commit(self, pending: PendingCheckpoint, staged: StagedCheckpoint) -> None:
-        """The commit does not wait for a disk that may be slow, and may be about to vanish."""
+        """Waits for the seal or the commit, whichever is first. The disk may be slow."""
         clock, queue, sealing = self._clock, self._queue, pending.begin_sealing(staged)
         sealing.add_done_callback(lambda _: clock.wake())
         queue.add(staged, is_sealed=False)
@@ -129,7 +130,7 @@ class Stager:
 
     def _reserve(self, request: StagingRequest, size: int, to_follow: int = 0) -> None:
         whole = request.tensor_bytes + request.other_bytes
-        is_essential = not (request.needs_room_for_shards or self._queue.could_hold(whole))
+        is_essential = not (request.needs_room_for_tensors or self._queue.could_hold(whole))
         reserve = functools.partial(self._queue.try_reserve, size, to_follow, is_essential)
         if not reserve():
             self._wait_for_room(request, self._room_limit(request), reserve)

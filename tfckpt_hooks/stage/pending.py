@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Callable, Sequence
 
 from tfckpt_hooks.formats import bundle, crc, manifest, names
-from tfckpt_hooks.formats.index import Index, merge_indexes, serialize_index
+from tfckpt_hooks.formats.index import Index, serialize_index
 from tfckpt_hooks.formats.manifest import MANIFEST, SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.formats.segments import SegmentId, joined_index
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
@@ -19,7 +20,7 @@ from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
 @dataclasses.dataclass(eq=False)
 class PendingCheckpoint:
-    """Filled shard by shard, in any order, then completed for its commit and sealed for a restart.
+    """Takes its segments in any order. It is then completed for a commit, and sealed for a restart.
 
     `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
     upload can begin while later ones are still being written. `syncer` does the same for its sync,
@@ -27,7 +28,7 @@ class PendingCheckpoint:
     """
 
     save: SaveAttempt
-    _shard_count: int
+    _segments: Sequence[SegmentId]
     disk: Disk
     reserve: Callable[[int], None]
     _on_file: Callable[[SaveAttempt, StagedFile], None]
@@ -37,42 +38,43 @@ class PendingCheckpoint:
         self._syncs: list[Future[None]] = []
         self._files: list[StagedFile] = []
         self._companions: list[StagedFile] = []
-        self._indexes: dict[int, Index] = {}
+        self._indexes: dict[SegmentId, Index] = {}
         self._lock = threading.Lock()
         self._index = b""
         self.save = self.save._replace(index_name=manifest.EARLY_INDEX)
         self.disk.make_folder(self.save.folder, durably=False)
 
-    def shard_path(self, shard: int) -> Path:
-        return self.save.folder / names.data_suffix(shard, self._shard_count)
+    def segment_path(self, segment: SegmentId) -> Path:
+        return self.save.folder / segment.suffix(self._segments[-1].shard + 1)
 
-    def has_shard(self, shard: int) -> bool:
-        return shard in self._indexes
+    def has_segment(self, segment: SegmentId) -> bool:
+        return segment in self._indexes
 
-    def add_shard(self, shard: int, index: Index) -> None:
-        """Takes the file at `shard_path`, or removes it if a worker's copy came first.
+    def add_segment(self, segment: SegmentId, index: Index) -> None:
+        """Takes the file at `segment_path`, or removes it if a host's copy came first.
 
         Its CRC comes from the index, so from memory.
         """
-        path = self.shard_path(shard)
+        path = self.segment_path(segment)
         with self._lock:
-            if self._indexes.setdefault(shard, index) is not index:
+            if self._indexes.setdefault(segment, index) is not index:
                 self.disk.remove(path)
                 return
         (contents,) = index.by_shard()
         checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
         self._add(StagedFile(path.name, bundle.shard_size(contents), checksum))
 
-    def add_remote_shard(self, shard: int, index: Index, info: ObjectInfo) -> None:
-        """Takes a shard that a worker wrote under `save.parts`, already checked."""
+    def add_remote_segment(self, segment: SegmentId, index: Index, info: ObjectInfo) -> None:
+        """Takes a segment that a host wrote under `save.parts`, already checked."""
         assert info.crc is not None
+        suffix = self.segment_path(segment).name
         with self._lock:
-            if not self.has_shard(shard):
-                self._add(StagedFile(self.shard_path(shard).name, info.size, info.crc, info.name))
-                self._indexes[shard] = index
+            if not self.has_segment(segment):
+                self._add(StagedFile(suffix, info.size, info.crc, info.name))
+                self._indexes[segment] = index
 
     def add_companion(self, name: str, chunks: Sequence[bytes]) -> None:
-        """A file with a name of its own in `model_dir`. They are committed in this order."""
+        """Adds a file with a name of its own in `model_dir`. They are committed in this order."""
         self.disk.write(self.save.folder / name, chunks)
         file = StagedFile(name, sum(map(len, chunks)), crc.crc32c_of_chunks(chunks))
         self._companions.append(file)
@@ -86,8 +88,7 @@ class PendingCheckpoint:
             self.disk.write(self.save.folder / manifest.NONFINITE, [])
         if meta_graph is not None:
             self._write(names.META, meta_graph)
-        shards = [self._indexes[shard] for shard in range(self._shard_count)]
-        self._index = serialize_index(merge_indexes(shards))
+        self._index = serialize_index(joined_index({s: self._indexes[s] for s in self._segments}))
         self._write(names.INDEX, self._index)
         return StagedCheckpoint(
             run_id, self.save, tuple(sorted(self._files)), tuple(self._companions), is_finite
@@ -99,12 +100,6 @@ class PendingCheckpoint:
             self._syncer.submit(functools.partial(self._seal, staged, self._syncs[:]))
         )
         return self._syncs[-1]
-
-    def seal(self, run_id: str, meta_graph: bytes | None) -> StagedCheckpoint:
-        """Completes and seals it, and returns it as a restart would find it."""
-        staged = self.complete(run_id, meta_graph)
-        self._syncer.results([self.begin_sealing(staged)])
-        return staged._replace(save=self.save._replace(index_name=names.INDEX))
 
     def stop_syncing(self) -> None:
         for sync in self._syncs:

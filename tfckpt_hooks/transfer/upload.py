@@ -14,14 +14,16 @@ import collections
 import functools
 import itertools
 import re
+import sys
 import threading
 from concurrent.futures import Future
-from typing import Callable, Iterable, Iterator, Protocol, Sequence
+from typing import Callable, Iterable, Iterator, Mapping, Protocol, Sequence
 
 from tfckpt_hooks.errors import NotFound, SourceError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
+from tfckpt_hooks.formats.segments import by_final_file
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
@@ -62,7 +64,7 @@ class Transfer(Protocol):
 
 
 class Uploader:
-    """`total` counts the bytes that are up of all saves, and `current` those of the last begun."""
+    """Uploads saves. `total` counts the bytes of all that are up, and `current` the latest's."""
 
     activity = "Uploading"
 
@@ -70,6 +72,8 @@ class Uploader:
         self._store = store
         self._pool = pool
         self._clock = clock
+        # A folder copies the bytes that it joins, so it joins any number of parts in one go.
+        self._most_sources = MAX_COMPOSE_SOURCES if "://" in store.url("") else sys.maxsize
         self._lock = threading.Lock()
         self._transfers: dict[str, _Upload] = {}
         self.total, self.current = Progress(clock), Progress(clock)
@@ -77,7 +81,7 @@ class Uploader:
         self.on_part: Callable[[], None] = lambda: None
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
-        """A bucket has no limit, and a folder's disk says when it is full."""
+        """Does nothing. A bucket has no limit, and a folder's disk says when it is full."""
 
     def last_sign(self) -> float:
         return self.current.last_sign
@@ -88,21 +92,21 @@ class Uploader:
             self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
 
     def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
-        """Returns, for each file, at most 32 objects that make it up, checked against its CRC."""
+        """Returns each final file's objects, checked against its CRC, for one compose to join."""
         transfer = self._transfer(save)
         started, transfer.parts = transfer.parts, {}
         unstarted = [file for file in files if file.suffix not in started]
         present = {info.name: info for info in self._store.list(save.parts)} if unstarted else {}
         for file in unstarted:
             started[file.suffix] = self._submit(save, file, present)
-        self._pool.results([part for parts in started.values() for part in parts])
-        sources = {}
-        for file in files:
-            parts = [part.result() for part in started[file.suffix]]
-            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != file.crc:
-                parts = self._replace_damaged(save, file, parts)
-            sources[file.suffix] = self._join(save, file, parts, present)
-        return sources
+        try:
+            return {
+                file.suffix: self._collect(save, segments, started, present)
+                for file, segments in by_final_file(files).items()
+            }
+        finally:
+            for part in itertools.chain.from_iterable(started.values()):
+                part.cancel()
 
     def forget(self, save: SaveAttempt) -> None:
         with self._lock:
@@ -186,28 +190,58 @@ class Uploader:
         )
         return self._pool.run_all(functools.partial(replace, *p) for p in zip(parts, bodies))
 
-    def _join(
+    def _collect(
         self,
         save: SaveAttempt,
-        file: StagedFile,
-        parts: list[ObjectInfo],
+        segments: list[StagedFile],
+        started: dict[str, list[Future[ObjectInfo]]],
         present: dict[str, ObjectInfo],
     ) -> list[ObjectInfo]:
-        while len(parts) > MAX_COMPOSE_SOURCES:
-            tasks, start = [], 0
-            for at in range(0, len(parts), MAX_COMPOSE_SOURCES):
-                group = parts[at : at + MAX_COMPOSE_SOURCES]
-                end = start + sum(part.size for part in group)
-                name = _part_name(save, file, start, end)
-                tasks.append(functools.partial(self._compose, name, group, present.get(name)))
-                start = end
-            parts = self._pool.run_all(tasks)
-        return parts
+        """Joins the earliest parts while later ones go up, until one compose can take the rest."""
+        join = functools.partial(compose_all, self._store, self._pool, present=present)
+        later = sum(len(started[segment.suffix]) for segment in segments)
+        sources: list[ObjectInfo] = []
+        for segment in segments:
+            parts = self._pool.results(started[segment.suffix])
+            if crc.concatenate((self._store.crc_of(p), p.size) for p in parts) != segment.crc:
+                parts = self._replace_damaged(save, segment, parts)
+            later -= len(parts)
+            room = max(1, self._most_sources - len(sources) - later)
+            sources += join(save.parts + segment.suffix, parts, room)
+        # Not consumed, since a restart looks for a host's segment under its own name.
+        stem = f"{save.parts}{segments[0].suffix}.joined"
+        return join(stem, sources, self._most_sources, consume=False)
 
-    def _compose(self, name: str, group: list[ObjectInfo], old: ObjectInfo | None) -> ObjectInfo:
+
+def compose_all(
+    store: Store,
+    pool: ThreadPool,
+    stem: str,
+    parts: list[ObjectInfo],
+    most: int,
+    present: Mapping[str, ObjectInfo],
+    consume: bool = True,
+) -> list[ObjectInfo]:
+    """Joins neighbouring parts until at most `most` are left, named for `stem` and their ranges.
+
+    `present` has the objects that may be in the way.
+    """
+
+    def compose(start: int, group: list[ObjectInfo]) -> ObjectInfo:
         if len(group) == 1:
             return group[0]
-        return self._store.compose(name, group, generation_of(old), consume=True)
+        name = f"{stem}.{start}-{start + sum(part.size for part in group)}"
+        return store.compose(name, group, generation_of(present.get(name)), consume)
+
+    while len(parts) > most:
+        starts = [0, *itertools.accumulate(part.size for part in parts)]
+        tasks = [
+            functools.partial(compose, starts[at], parts[at : at + MAX_COMPOSE_SOURCES])
+            for at in range(0, len(parts), MAX_COMPOSE_SOURCES)
+        ]
+        # In the pool, a lone one would wait behind all the parts that are queued.
+        parts = pool.run_all(tasks) if len(tasks) > 1 else [tasks[0]()]
+    return parts
 
 
 def _part_name(save: SaveAttempt, file: StagedFile, start: int, end: int) -> str:

@@ -116,7 +116,8 @@ class _Process:
         if self.rng.random() < 0.02:
             return {"shard_count": 1, "shard_size": 35 * 256, "part_size": 256}
         remote = self.rng.choice([(), (), (0,), (0, 1)])
-        return {"shard_count": self.rng.choice([1, 2]), "remote": remote, "part_size": 256}
+        count, joined = self.rng.choice([(1, False), (2, False), (2, True)])
+        return {"shard_count": count, "joined": joined, "remote": remote, "part_size": 256}
 
     def _guard(self, work):
         """Every way in which a job stops needs a cause."""
@@ -225,7 +226,9 @@ class _Simulation:
             # A shard that a worker wrote has no copy in the stage to mend it from.
             harmed = self.world.oracle.harmed_files
             beyond_repair = any(
-                (version.step, version.label, f.suffix) in harmed for f in staged.files if f.remote
+                (version.step, version.label, f.suffix.partition(".")[0]) in harmed
+                for f in staged.files
+                if f.remote
             )
             require(beyond_repair or not alone, f"{version} was staged, and is not committed")
             require(save.folder.name in host.aside(), f"{version} was staged, and is gone")

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
-from tfckpt_hooks.formats.index import merge_indexes, serialize_index
+from tfckpt_hooks.formats.index import serialize_index
+from tfckpt_hooks.formats.segments import SegmentId, joined_index
 
 _DT_UINT8 = 4
 
@@ -16,7 +17,7 @@ _DT_UINT8 = 4
 class Version(NamedTuple):
     step: int
     label: int
-    shards: list  # Of (bytes, Index).
+    segments: dict  # Bytes and Index, by SegmentId.
     files: dict  # Bytes by suffix.
 
     @property
@@ -32,13 +33,17 @@ def prefix(step):
 
 
 @functools.lru_cache(maxsize=4096)
-def make_version(step, label=0, shard_count=2, shard_size=24):
-    shards, files = [], {names.META: f"graph {step} {label}".encode()}
+def make_version(step, label=0, shard_count=2, shard_size=24, joined=False):
+    """If `joined`, what would be the shards are the segments of one."""
+    segments, files = {}, {names.META: f"graph {step} {label}".encode()}
     for number in range(shard_count):
         data = hashlib.shake_128(f"{step} {label} {number}".encode()).digest(shard_size)
         writer = ShardWriter(lambda piece: None)
         writer.add_numbers(TensorSpec(f"w{number}", _DT_UINT8, (shard_size,)), [data])
-        shards.append((data, writer.index))
-        files[names.data_suffix(number, shard_count)] = data
-    files[names.INDEX] = serialize_index(merge_indexes([index for _, index in shards]))
-    return Version(step, label, shards, files)
+        id = SegmentId(0, number) if joined else SegmentId(number)
+        segments[id] = data, writer.index
+        suffix = names.data_suffix(id.shard, 1 if joined else shard_count)
+        files[suffix] = files.get(suffix, b"") + data
+    index = joined_index({id: index for id, (_, index) in segments.items()})
+    files[names.INDEX] = serialize_index(index)
+    return Version(step, label, segments, files)

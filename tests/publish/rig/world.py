@@ -185,7 +185,7 @@ class Job:
         try:
             pending = PendingCheckpoint(
                 save,
-                len(version.shards),
+                list(version.segments),
                 self.host.disk,
                 lambda size: None,
                 on_file,
@@ -193,15 +193,15 @@ class Job:
             )
             for name, data in (companions or {}).items():
                 pending.add_companion(name, [data])
-            for number, (data, index) in enumerate(version.shards):
+            for number, (id, (data, index)) in enumerate(version.segments.items()):
                 if number in remote:
-                    pending.add_remote_shard(
-                        number, index, self._write_as_worker(save, number, data)
-                    )
+                    pending.add_remote_segment(id, index, self._write_as_worker(save, id, data))
                 else:
-                    pending.disk.write(pending.shard_path(number), [data])
-                    pending.add_shard(number, index)
-            staged = pending.seal(self.publisher.run_id, version.files[names.META])
+                    pending.disk.write(pending.segment_path(id), [data])
+                    pending.add_segment(id, index)
+            staged = pending.complete(self.publisher.run_id, version.files[names.META])
+            self.connection.pool.results([pending.begin_sealing(staged)])
+            staged = staged._replace(save=save)  # As a restart would find it.
         except Exception:
             self.uploader.forget(save)
             with contextlib.suppress(OSError):
@@ -242,11 +242,11 @@ class Job:
         ]
         self._stock_skip(staged)
 
-    def _write_as_worker(self, save, number, data):
+    def _write_as_worker(self, save, id, data):
         """As on the direct route, a shard that is gone when checked gets a new folder."""
 
         def attempt(count):
-            name = f"{save.parts}shard{number}-try{count}/bundle.data-00000-of-00001"
+            name = f"{save.parts}{id.remote_stem}try{count}/bundle.data-00000-of-00001"
             return self.connection.store.write(name, Body.of_bytes(data), ABSENT)
 
         for count in range(_WORKER_ATTEMPTS - 1):

@@ -18,7 +18,7 @@ from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.plan import Shard
+    from tfckpt_hooks.training.snapshot.plan import Segment
 
 _TRIM_INTERVAL = 0.02
 _SLACK = 48 * MIB
@@ -34,7 +34,7 @@ class Route(abc.ABC):
     """Made while the graph is open, with all its ops on the switchboard."""
 
     is_local = False
-    needs_room = True  # For the shards, in the stage.
+    needs_room = True  # For the segments, in the stage.
 
     @property
     def is_writing(self) -> bool:
@@ -43,16 +43,16 @@ class Route(abc.ABC):
 
     @abc.abstractmethod
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        """Reserves room in `pending`, and adds every shard to it."""
+        """Reserves room in `pending`, and adds every segment to it."""
 
 
-def write_shards(
-    clock: Clock, shards: list[Shard], write: Callable[[Shard], None], at_once: int
+def write_segments(
+    clock: Clock, segments: list[Segment], write: Callable[[Segment], None], at_once: int
 ) -> None:
-    pool, heap = ThreadPool(clock, at_once, "shards"), HeapTrimmer()
+    pool, heap = ThreadPool(clock, at_once, "segments"), HeapTrimmer()
     try:
         with repeating(clock, "heap", _TRIM_INTERVAL, heap.trim_if_grown):
-            pool.run_all(functools.partial(write, shard) for shard in shards)
+            pool.run_all(functools.partial(write, segment) for segment in segments)
     finally:
         # A write that outlived its checkpoint could fill the disk under the next.
         pool.wait_until_idle(LIMITED_ELSEWHERE)

@@ -70,11 +70,13 @@ def build_route(
     """Imports TensorFlow, which the choice alone does not need."""
     from tfckpt_hooks.training.routes import direct, gather, host_writer, local
 
-    shards, board = graph.shards, graph.board
+    segments, board = graph.shards, graph.board
     if name == "local":
-        return local.LocalRoute(shards, board, connection.clock)
-    gathering = gather.GatherRoute(shards, board, connection.clock)
+        return local.LocalRoute(segments, board, connection.clock)
+    gathering = gather.GatherRoute(segments, board, connection.clock)
     if name == "gather":
         return gathering
-    writers = [host_writer.HostWriter(shard, rate.connections_per_host, board) for shard in shards]
-    return direct.DirectRoute(shards, writers, gathering, connection, reader, health, fits_stage)
+    writers = [
+        host_writer.HostWriter(segment, rate.connections_per_host, board) for segment in segments
+    ]
+    return direct.DirectRoute(segments, writers, gathering, connection, reader, health, fits_stage)

@@ -1,7 +1,7 @@
-"""Route "direct": each worker writes its shard to the bucket, when the client says so.
+"""Route "direct": each worker writes its segment to the bucket, when the client says so.
 
 What the workers cannot get there in time is gathered to the stage as well. Their writes go on
-meanwhile, and whichever copy of a shard is first to be whole is the one that counts. If the stage
+meanwhile, and whichever copy of a segment is first to be whole is the one that counts. If the stage
 is too small for that, the snapshot waits in memory for the workers.
 """
 
@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Iterator, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError, StoreError, TransientError
 from tfckpt_hooks.events import logger
@@ -30,15 +30,17 @@ from tfckpt_hooks.runtime.threads import ThreadPool, Turns, in_background
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, MAX_COMPOSE_SOURCES, Body, ObjectInfo
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
 from tfckpt_hooks.training.routes.base import Refused, Route
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
+from tfckpt_hooks.transfer.upload import compose_all
 
 if TYPE_CHECKING:
     from tfckpt_hooks.training.routes.gather import GatherRoute
     from tfckpt_hooks.training.routes.host_writer import HostWriter
-    from tfckpt_hooks.training.snapshot.plan import Shard
+    from tfckpt_hooks.training.snapshot.plan import Segment
 
+_SCALARS_BYTES = 256
 _PROBE_INTERVAL = 2.0
 _PROBE_LIMIT = 5.0
 _PROBE_ATTEMPTS = 5
@@ -50,7 +52,7 @@ _DOUBTED_ATTEMPTS = 3  # One 401 may be no more than an expired token, and one r
 class DirectRoute(Route):
     needs_room = False
 
-    _shards: list[Shard]
+    _segments: list[Segment]
     _host_writers: list[HostWriter]
     _gather: GatherRoute
     _connection: Connection
@@ -63,7 +65,7 @@ class DirectRoute(Route):
         self._clock, self._retry = self._connection.clock, self._connection.retry
         self._rng = self._connection.rng
         self._session: Any = None
-        self._hosts: dict[str, Turns] = {}  # Each is taken while its host writes.
+        self._hosts: dict[tuple[str, bool], Turns] = {}  # Each is taken while its host writes.
         self._fell_back = False
         self._probing: Future[bool] | None = None
         self._probed = -math.inf
@@ -76,17 +78,18 @@ class DirectRoute(Route):
         if snapshot.session is not self._session:  # Its workers may be new ones.
             self._session = snapshot.session
             self._hosts = collections.defaultdict(lambda: Turns(self._clock))
-        # Their shards wait, or in an outage each save would add to a host's hung writes.
+        # Their segments wait, or in an outage each save would add to a host's hung writes.
         busy = {host for host, turns in self._hosts.items() if turns.taken}
         if self._health.failure and self._can_gather(pending, snapshot):
             self._gather.fill(pending, snapshot)
             return
         writes = DirectRound(pending, snapshot, self._connection, self._reader)
         with contextlib.closing(writes):
-            running = {
-                writes.start(s, self._host_writers[s.number], self._hosts[s.host]): s.host in busy
-                for s in self._shards
-            }
+            running = {}
+            for segment, writer in zip(self._segments, self._host_writers):
+                # The global step often has a shard of its own, which must not hold up the weights.
+                lane = segment.host, snapshot.size_of(segment) <= _SCALARS_BYTES
+                running[writes.start(segment, writer, self._hosts[lane])] = lane in busy
             reason = self._wait_for_hosts(pending, snapshot, running, writes)
             missing = self._missing(pending)
             self._fell_back = bool(missing)
@@ -104,8 +107,8 @@ class DirectRoute(Route):
                 snapshot.note_progress()
                 self._gather.gather(pending, snapshot, missing)
 
-    def _missing(self, pending: PendingCheckpoint) -> list[Shard]:
-        return [shard for shard in self._shards if not pending.has_shard(shard.number)]
+    def _missing(self, pending: PendingCheckpoint) -> list[Segment]:
+        return [segment for segment in self._segments if not pending.has_segment(segment.id)]
 
     def _can_gather(self, pending: PendingCheckpoint, snapshot: Snapshot) -> bool:
         return self._fits_stage(sum(map(snapshot.size_of, self._missing(pending))))
@@ -117,7 +120,7 @@ class DirectRoute(Route):
         running: dict[Future[None], bool],  # With whether its host was busy.
         writes: DirectRound,
     ) -> str:
-        """Returns once waiting alone will not do, with the reason why any shard is missing."""
+        """Returns once waiting alone will not do, with the reason why any segment is missing."""
         reason, self._probing = "an earlier write has not returned", None
 
         def is_over() -> bool:
@@ -151,7 +154,7 @@ class DirectRoute(Route):
         return reason
 
     def _doubt(self, pending: PendingCheckpoint, snapshot: Snapshot) -> str | None:
-        sizes = [snapshot.size_of(shard) for shard in self._missing(pending)]
+        sizes = [snapshot.size_of(segment) for segment in self._missing(pending)]
         idle, time_left = self._clock.monotonic() - snapshot.last_progress, self._clock.time_left()
         if fallback.is_last_chance(sizes, time_left):
             return f"only {format_seconds(time_left)} are left"
@@ -231,54 +234,58 @@ class DirectRound:
         """Waiting for our own limit is no lack of progress."""
         return bool(self._being_paced)
 
-    def start(self, shard: Shard, host: HostWriter, host_turns: Turns) -> Future[None]:
-        """Adds the shard to the pending checkpoint, in the background."""
+    def start(self, segment: Segment, host: HostWriter, host_turns: Turns) -> Future[None]:
+        """Adds the segment to the pending checkpoint, in the background."""
         return in_background(
-            self._clock, "direct", functools.partial(self._add, shard, host, host_turns)
+            self._clock, "direct", functools.partial(self._add, segment, host, host_turns)
         )
 
     def close(self) -> None:
         self._over = True
 
-    def _add(self, shard: Shard, host: HostWriter, host_turns: Turns) -> None:
-        wanted = functools.partial(self._require_wanted, shard)
+    def _add(self, segment: Segment, host: HostWriter, host_turns: Turns) -> None:
+        wanted = functools.partial(self._require_wanted, segment)
         wait_until(self._clock, self._begun.done, LIMITED_ELSEWHERE, wanted)
         self._begun.result()
         arrived: dict[int, _Piece] = {}
         attempts = itertools.count(1)
-        self._retrier.call(lambda: self._attempt(shard, host, host_turns, arrived, next(attempts)))
+        self._retrier.call(
+            lambda: self._attempt(segment, host, host_turns, arrived, next(attempts))
+        )
         pieces = [arrived[number] for number in sorted(arrived)]
-        data = self._join(shard, [piece.data for piece in pieces])
+        self._require_wanted(segment)
+        stem = f"{self._parts}{segment.id.remote_stem}joined"
+        (data,) = compose_all(self._store, self._checkers, stem, [p.data for p in pieces], 1, {})
         index = host.join_indexes(self._snapshot, [piece.contents for piece in pieces])
-        self._require_wanted(shard)
-        self._pending.add_remote_shard(shard.number, index, data)
+        self._require_wanted(segment)
+        self._pending.add_remote_segment(segment.id, index, data)
         self._snapshot.note_progress()
 
     def _attempt(
         self,
-        shard: Shard,
+        segment: Segment,
         host: HostWriter,
         host_turns: Turns,
         arrived: dict[int, _Piece],
         attempt: int,
     ) -> None:
         """Adds to `arrived`, and raises unless that is then complete."""
-        stem = f"{self._parts}shard{shard.number}-try{attempt}-"
+        stem = f"{self._parts}{segment.id.remote_stem}try{attempt}-"
         wanted = {n: f"{stem}piece{n}" for n in range(len(host.pieces)) if n not in arrived}
         failure = None
         try:
-            with host_turns.take(False, lambda: self._require_wanted(shard)), self._pacer.turn():
+            with host_turns.take(False, lambda: self._require_wanted(segment)), self._pacer.turn():
                 for batch in self._batches(host, list(wanted)):
-                    self._wait_for_bytes(shard, sum(map(host.size_of, batch)), attempt)
+                    self._wait_for_bytes(segment, sum(map(host.size_of, batch)), attempt)
                     urls = {number: self._store.url(wanted[number]) for number in batch}
-                    with self._snapshot.working_on(shard, self._store.url(stem + "*")):
+                    with self._snapshot.working_on(segment, self._store.url(stem + "*")):
                         connections = self._pacer.connections_per_host()
                         host.write(
                             self._snapshot, urls, connections, attempt >= self._doubted_attempts
                         )
         except TransientError as error:
             failure = error
-        self._require_wanted(shard)
+        self._require_wanted(segment)
         files = {info.name: info for info in self._store.list(stem)}
         checks = (functools.partial(self._check, files, prefix) for prefix in wanted.values())
         problem = None
@@ -289,23 +296,23 @@ class DirectRound:
             else:
                 problem = verdict
         if problem:
-            raise failure or TransientError(f"step {self._snapshot.step}: {shard} {problem}")
+            raise failure or TransientError(f"step {self._snapshot.step}: {segment} {problem}")
 
     def _batches(self, host: HostWriter, pieces: list[int]) -> Iterator[list[int]]:
         budget = _PACED_SECONDS * self._pacer.bytes_per_second
         count = int(min(len(pieces), max(1, budget / max(1, *map(host.size_of, pieces)))))
         return (pieces[at : at + count] for at in range(0, len(pieces), count))
 
-    def _wait_for_bytes(self, shard: Shard, size: int, attempt: int) -> None:
+    def _wait_for_bytes(self, segment: Segment, size: int, attempt: int) -> None:
         if attempt == 1:  # Retries must not count as progress.
-            self._being_paced.add(shard.number)
+            self._being_paced.add(segment.number)
         try:
             with self._booking.take():
-                self._require_wanted(shard)
+                self._require_wanted(segment)
                 self._pacer.spend_bytes(size)
         finally:
-            self._being_paced.discard(shard.number)
-        self._require_wanted(shard)
+            self._being_paced.discard(segment.number)
+        self._require_wanted(segment)
 
     def _check(self, files: dict[str, ObjectInfo], prefix: str) -> _Piece | str:
         """The piece, or what is wrong with it."""
@@ -319,15 +326,6 @@ class DirectRound:
         problem = self._reader.find_shard_damage(data, index.by_shard()[0])
         return problem or _Piece(index, data._replace(crc=self._store.crc_of(data)))
 
-    def _join(self, shard: Shard, objects: Sequence[ObjectInfo]) -> ObjectInfo:
-        joined = objects[0]
-        for at in range(1, len(objects), MAX_COMPOSE_SOURCES - 1):
-            self._require_wanted(shard)
-            sources = [joined, *objects[at : at + MAX_COMPOSE_SOURCES - 1]]
-            name = f"{self._parts}shard{shard.number}-joined{at}"
-            joined = self._store.compose(name, sources, ABSENT, consume=True)
-        return joined
-
-    def _require_wanted(self, shard: Shard) -> None:
-        if self._over or self._pending.has_shard(shard.number):
-            raise StoreError(f"{shard} is no longer wanted")
+    def _require_wanted(self, segment: Segment) -> None:
+        if self._over or self._pending.has_segment(segment.id):
+            raise StoreError(f"{segment} is no longer wanted")

@@ -1,8 +1,8 @@
-"""The ops with which a host writes a shard to the bucket, in pieces, over several connections.
+"""The ops with which a host writes a segment to the bucket, in pieces, over several connections.
 
 A SaveV2 holds one of the host's inter-op threads for as long as the bucket takes, in an outage for
 minutes, and training needs those threads. So the writes run inside a tf.data pipeline, which brings
-threads of its own. Each piece is a bundle, and their data files end to end are the shard's.
+threads of its own. Each piece is a bundle, and their data files end to end are the segment's.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.index import Entry, Index
 from tfckpt_hooks.policy.pieces import Span, cut_into_pieces
 from tfckpt_hooks.training.routes.base import Refused
-from tfckpt_hooks.training.snapshot.plan import Shard
+from tfckpt_hooks.training.snapshot.plan import Segment
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief, is_from_bucket, session_is_gone
@@ -31,26 +31,26 @@ _REFUSALS = (
 
 
 class HostWriter:
-    def __init__(self, shard: Shard, connections: int, board: Switchboard) -> None:
-        self._shard = shard
+    def __init__(self, segment: Segment, connections: int, board: Switchboard) -> None:
+        self._segment = segment
         # Strings, and whatever has no fixed shape, count as one element: they are never cut.
         self._whole = [
             (item.fixed_size // item.dtype.size, item.dtype.size) if item.has_fixed_size else (1, 0)
-            for item in shard.items
+            for item in segment.items
         ]
         self.pieces = cut_into_pieces(self._whole, connections)
-        self._line = board.add_line(shard.host)
-        with tf.device(shard.host):  # A function cannot take a variable by reference.
+        self._line = board.add_line(segment.host)
+        with tf.device(segment.host):  # A function cannot take a variable by reference.
             self._sources = [
                 tf.identity(source) if source.dtype != source.dtype.base_dtype else source
-                for source in shard.sources
+                for source in segment.sources
             ]
         write = tf.wrap_function(
             self._write_piece, [tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.string)]
         )
         each = {"output_types": [tf.int64], "output_shapes": [[]]}
         together = {"output_types": [tf.int64], "output_shapes": [[None]]}
-        with tf.device(shard.host):
+        with tf.device(segment.host):
             numbers = self._line.numbers
             jobs = tf.data.Dataset.from_tensor_slices((numbers[1:], self._line.texts))
             writes = tf.raw_ops.ParallelMapDataset(
@@ -82,25 +82,25 @@ class HostWriter:
         try:
             self._line.call(snapshot, numbers, [*prefixes.values()])
         except tf.errors.OpError as error:
-            shard = self._shard
+            segment = self._segment
             if session_is_gone(error, tried_enough):
-                raise SnapshotLost(f"{shard} is out of reach ({brief(error)})") from error
+                raise SnapshotLost(f"{segment} is out of reach ({brief(error)})") from error
             if isinstance(error, _REFUSALS) and tried_enough:
-                raise Refused(f"{shard} may not write to the bucket ({brief(error)})") from error
+                raise Refused(f"{segment} may not write to the bucket ({brief(error)})") from error
             status = 503 if is_from_bucket(error) else None
             raise TransientError(
-                f"step {snapshot.step}: {shard}: {brief(error)}", status
+                f"step {snapshot.step}: {segment}: {brief(error)}", status
             ) from error
 
     def join_indexes(self, snapshot: Snapshot, pieces: Sequence[Index]) -> Index:
         """The index of the pieces' data files laid end to end."""
-        stored: list[list[Entry]] = [[] for _ in self._shard.items]
+        stored: list[list[Entry]] = [[] for _ in self._segment.items]
         for spans, index in zip(self.pieces, pieces):
             for span in spans:
                 stored[span.position].append(index.entries[_key(span).encode()])
         writer = ShardWriter(lambda data: None)
-        measures = snapshot.measures[self._shard.number]
-        for item, (shape, _), entries in zip(self._shard.items, measures, stored):
+        measures = snapshot.measures[self._segment.number]
+        for item, (shape, _), entries in zip(self._segment.items, measures, stored):
             writer.add_stored(
                 TensorSpec(item.name, item.dtype.as_datatype_enum, shape, item.slice_spec),
                 sum(entry.size for entry in entries),

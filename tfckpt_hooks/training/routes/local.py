@@ -13,49 +13,49 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.index import parse_index
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
-from tfckpt_hooks.training.routes.base import Route, write_shards
-from tfckpt_hooks.training.snapshot.plan import Shard
+from tfckpt_hooks.training.routes.base import Route, write_segments
+from tfckpt_hooks.training.snapshot.plan import Segment
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.tf_errors import brief
 
 # In the calling thread, or the write would take one of the few threads that training runs on.
 _IN_THIS_THREAD = tf.RunOptions(inter_op_thread_pool=-1)
-_SHARDS_AT_ONCE = 2  # One thread cannot fill a fast disk; many would take cores from training.
+_SEGMENTS_AT_ONCE = 2  # One thread cannot fill a fast disk; many would take cores from training.
 
 
 class LocalRoute(Route):
     is_local = True
 
-    def __init__(self, shards: list[Shard], board: Switchboard, clock: Clock) -> None:
-        self._shards = shards
+    def __init__(self, segments: list[Segment], board: Switchboard, clock: Clock) -> None:
+        self._segments = segments
         self._clock = clock
-        self._lines = [board.add_line(shard.host) for shard in shards]
-        for shard, line in zip(shards, self._lines):
-            with tf.device(shard.host):
+        self._lines = [board.add_line(segment.host) for segment in segments]
+        for segment, line in zip(segments, self._lines):
+            with tf.device(segment.host):
                 save = tf.raw_ops.SaveV2(
                     prefix=line.texts[0],
-                    tensor_names=[item.name for item in shard.items],
-                    shape_and_slices=[item.slice_spec for item in shard.items],
-                    tensors=shard.sources,
+                    tensor_names=[item.name for item in segment.items],
+                    shape_and_slices=[item.slice_spec for item in segment.items],
+                    tensors=segment.sources,
                 )
             line.add_target(save)
 
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        pending.reserve(sum(map(snapshot.size_of, self._shards)))
+        pending.reserve(sum(map(snapshot.size_of, self._segments)))
         add = functools.partial(self._add, pending, snapshot)
-        write_shards(self._clock, self._shards, add, _SHARDS_AT_ONCE)
+        write_segments(self._clock, self._segments, add, _SEGMENTS_AT_ONCE)
 
-    def _add(self, pending: PendingCheckpoint, snapshot: Snapshot, shard: Shard) -> None:
-        prefix = pending.save.folder / f"writing{shard.number}"
-        path = pending.shard_path(shard.number)
-        with snapshot.working_on(shard, path):
-            self._write(snapshot, shard.number, str(prefix))
+    def _add(self, pending: PendingCheckpoint, snapshot: Snapshot, segment: Segment) -> None:
+        prefix = pending.save.folder / f"writing{segment.number}"
+        path = pending.segment_path(segment.id)
+        with snapshot.working_on(segment, path):
+            self._write(snapshot, segment.number, str(prefix))
             os.replace(prefix.with_suffix(f".{names.data_suffix(0, 1)}"), path)
             index_path = prefix.with_suffix(f".{names.INDEX}")
             index = parse_index(index_path.read_bytes())
             index_path.unlink()
-            pending.add_shard(shard.number, index)
+            pending.add_segment(segment.id, index)
         snapshot.note_progress()
 
     def _write(self, snapshot: Snapshot, number: int, prefix: str) -> None:

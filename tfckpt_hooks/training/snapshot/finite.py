@@ -13,13 +13,13 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.patches.masters import variable_read_by
 from tfckpt_hooks.training.patches.quick_ops import add_op
-from tfckpt_hooks.training.snapshot.plan import Saved, Shard
+from tfckpt_hooks.training.snapshot.plan import Saved, Segment
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard, call_patiently
 
 
 class _Weight(NamedTuple):
-    shard: Shard
+    segment: Segment
     item: Saved
     source: Any
 
@@ -30,13 +30,13 @@ class FiniteCheck:
     Only trainable variables count, since trackers and masks may be infinite by design.
     """
 
-    def __init__(self, shards: list[Shard], board: Switchboard) -> None:
+    def __init__(self, segments: list[Segment], board: Switchboard) -> None:
         trainable = {variable.name.partition(":")[0] for variable in tf.trainable_variables()}
         self._weights: dict[tuple[int, Any], list[_Weight]] = collections.defaultdict(list)
-        for shard in shards:
-            for item, source in zip(shard.items, shard.sources):
+        for segment in segments:
+            for item, source in zip(segment.items, segment.sources):
                 if item.dtype.is_floating and variable_read_by(item.tensor).name in trainable:
-                    self._weights[shard.number, item.dtype].append(_Weight(shard, item, source))
+                    self._weights[segment.number, item.dtype].append(_Weight(segment, item, source))
         if self._weights:
             self._quick = self._add_line(board, times_zero=False)
             self._exact = self._add_line(board, times_zero=True)
@@ -60,15 +60,15 @@ class FiniteCheck:
 
 
 def _add_sums(weights: list[_Weight], line: Line, times_zero: bool) -> Any:
-    """Returns a vector with the sum of each. They are of one shard, and have one dtype."""
-    host, sums = weights[0].shard.host, []
+    """Returns a vector with the sum of each. They are of one segment, and have one dtype."""
+    host, sums = weights[0].segment.host, []
     with tf.device(host), tf.control_dependencies([line.numbers]):
         # A call has no numbers. The optimiser would drop a constant's product.
         zero = tf.cast(tf.size(line.numbers), weights[0].item.dtype)
         ranks = {weight.source.shape.rank for weight in weights} - {None}
         axes = {rank: tf.constant(np.arange(rank), tf.int32) for rank in sorted(ranks)}
-    for shard, item, source in weights:
-        with shard.beside(item):
+    for segment, item, source in weights:
+        with segment.beside(item):
             rank = source.shape.rank
             if rank is None:
                 with tf.control_dependencies([line.numbers]):

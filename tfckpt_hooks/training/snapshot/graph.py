@@ -44,13 +44,15 @@ class SnapshotGraph:
         self.other_bytes = index_bytes + _MANIFEST_BYTES + len(meta_graph or b"")
         live = sum(item.fixed_size for item in saved if not (copies or masters.hold(item.tensor)))
         self.is_cheap_to_call = live < MIB  # Every call on the board reads what has no copy.
-        groups = placer.shards(saved, route_name)
+        groups = placer.segments(saved, route_name)
         self.shards = still.add(groups, lambda item: copies and not masters.hold(item.tensor))
         self.find_nonfinite = FiniteCheck(self.shards if checks_weights else [], self.board).find
         self.input_pipelines = []
         for hook in input_hooks:
-            shards = still.add(placer.shards(serialized_states(hook), "gather"), lambda item: True)
-            self.input_pipelines.append(InputPipeline(hook, shards, self.board))
+            segments = still.add(
+                placer.segments(serialized_states(hook), "gather"), lambda item: True
+            )
+            self.input_pipelines.append(InputPipeline(hook, segments, self.board))
         self._warm_session: Any = None
 
     def warm_up(self, snapshot: Snapshot) -> None:
@@ -59,7 +61,7 @@ class SnapshotGraph:
             self._warm_session = snapshot.session
 
     def prepare(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        """What comes before the route's shards."""
+        """What comes before the route's segments."""
         try:
             self.warm_up(snapshot)
         except tf.errors.OpError as error:  # Any other comes again in the route, which knows best.

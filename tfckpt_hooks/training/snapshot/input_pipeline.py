@@ -6,6 +6,7 @@ files are the ones that it writes, so stock TensorFlow resumes from them too.
 
 from __future__ import annotations
 
+import collections
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -13,6 +14,7 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import bundle, names
 from tfckpt_hooks.formats.index import serialize_index
+from tfckpt_hooks.formats.segments import joined_index
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.pending import PendingCheckpoint
@@ -21,7 +23,7 @@ from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.restoring.attempts import read_patiently
 from tfckpt_hooks.training.routes.gather import Fetcher
 from tfckpt_hooks.training.snapshot import plan
-from tfckpt_hooks.training.snapshot.plan import Shard
+from tfckpt_hooks.training.snapshot.plan import Segment
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 
@@ -44,34 +46,39 @@ def _holds_an_error(state: bytes) -> bool:
 
 
 class InputPipeline:
-    """`shards` are the snapshot's copies of `serialized_states`."""
+    """`segments` are the snapshot's copies of `serialized_states`."""
 
-    def __init__(self, hook: InputHook, shards: list[Shard], board: Switchboard) -> None:
+    def __init__(self, hook: InputHook, segments: list[Segment], board: Switchboard) -> None:
         self.has_failed = False  # Whether a snapshot has shown it, since the last look.
         self._refused: tuple[Any, int] | None = None
         self._hook = hook
-        self._fetchers = [(shard, Fetcher(shard, board)) for shard in shards]
+        self._fetchers = [(segment, Fetcher(segment, board)) for segment in segments]
 
     def holds_an_error(self, session: Any) -> bool:
         """Looks at the live state, and leaves the snapshot as it is."""
-        states = session.run([item.tensor for shard, _ in self._fetchers for item in shard.items])
+        states = session.run(
+            [item.tensor for segment, _ in self._fetchers for item in segment.items]
+        )
         self.has_failed = False
         return any(map(_holds_an_error, states))
 
     def add_to(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        pending.reserve(sum(snapshot.size_of(shard) for shard, _ in self._fetchers))
-        chunks: list[bytes] = []
-        writer = bundle.ShardWriter(chunks.append)
-        for shard, fetcher in self._fetchers:
-            with snapshot.working_on(shard, pending.save.folder):
+        pending.reserve(sum(snapshot.size_of(segment) for segment, _ in self._fetchers))
+        shards: dict[int, list[bytes]] = collections.defaultdict(list)
+        indexes = {}
+        for segment, fetcher in self._fetchers:
+            writer = bundle.ShardWriter(shards[segment.id.shard].append)
+            indexes[segment.id] = writer.index
+            with snapshot.working_on(segment, pending.save.folder):
                 for position, (serialized,) in fetcher.pieces(snapshot):
                     if _holds_an_error(serialized):
                         self._refuse_once(snapshot)
                         return
-                    writer.add_serialized_variants(shard.items[position].name, serialized)
+                    writer.add_serialized_variants(segment.items[position].name, serialized)
         prefix = f"{self._hook.basename}-{snapshot.step}"
-        pending.add_companion(f"{prefix}.{names.data_suffix(0, 1)}", chunks)
-        pending.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(writer.index)])
+        for shard, chunks in shards.items():
+            pending.add_companion(f"{prefix}.{names.data_suffix(shard, len(shards))}", chunks)
+        pending.add_companion(f"{prefix}.{names.INDEX}", [serialize_index(joined_index(indexes))])
         pending.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
 
     def _refuse_once(self, snapshot: Snapshot) -> None:

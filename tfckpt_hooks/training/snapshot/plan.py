@@ -1,4 +1,4 @@
-"""What a Saver saves, its shards, and the still copy of each tensor on its own host's CPU."""
+"""What a Saver saves, its segments, and the still copy of each tensor on its own host's CPU."""
 
 from __future__ import annotations
 
@@ -9,13 +9,14 @@ from typing import Any, Callable, NamedTuple
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.policy.units import GIB, MIB
 from tfckpt_hooks.training.patches.quick_ops import add_op
 from tfckpt_hooks.training.snapshot.snapshot import Measure
 
-_MIN_STAGED_SHARD_BYTES = 32 * MIB
-_STAGED_SHARDS = 8  # Each costs a request in the commit.
-_DIRECT_SHARD_BYTES = GIB  # What a host writes between two signs of progress.
+_MIN_STAGED_SEGMENT_BYTES = 32 * MIB
+_STAGED_SEGMENTS = 8  # Each may cost a request, to join its parts.
+_DIRECT_SEGMENT_BYTES = GIB  # What a host writes between two signs of progress.
 _STRING_OVERHEAD = 10  # At most this much goes into a string's stored length.
 _SIGNED = {tf.uint32: tf.int32, tf.uint64: tf.int64}  # TensorFlow 2.2 cannot Assign the unsigned.
 
@@ -24,6 +25,7 @@ class Saved(NamedTuple):
     name: str
     slice_spec: str
     tensor: Any
+    shard: int  # The data file that the Saver puts it in.
 
     @property
     def dtype(self) -> Any:
@@ -35,7 +37,7 @@ class Saved(NamedTuple):
 
     @property
     def fixed_size(self) -> int:
-        """0 if it is known only once there are values."""
+        """Its bytes, or 0 if they are known only once there are values."""
         return int(self.tensor.shape.num_elements() * self.dtype.size) if self.has_fixed_size else 0
 
 
@@ -50,7 +52,7 @@ class Placer(NamedTuple):
         return self.remote and "/job:" not in item.tensor.device
 
     def host_of(self, item: Saved) -> str:
-        """A CPU. The master has one name, so that its connections are counted once."""
+        """Returns its host's CPU. The master has one name, so its connections count once."""
         task = self.master_task if self.is_left_open(item) else item.tensor.device
         device = tf.DeviceSpec.from_string((task or "") if self.remote else "")
         if device.job and not device.replica:
@@ -63,26 +65,29 @@ class Placer(NamedTuple):
             sizes[self.host_of(item)] += item.fixed_size
         return list(sizes.values())
 
-    def shards(self, saved: list[Saved], route: str) -> list[list[Saved]]:
-        """Staged shards are small, so that the first is uploading while the next is written."""
+    def segments(self, saved: list[Saved], route: str) -> dict[SegmentId, list[Saved]]:
+        """Cuts each shard by host, and then by size, so that one uploads as the next is written."""
         total = sum(item.fixed_size for item in saved)
-        staged_bytes = max(_MIN_STAGED_SHARD_BYTES, total / _STAGED_SHARDS)
-        size = _DIRECT_SHARD_BYTES if route == "direct" else staged_bytes
-        hosts = collections.defaultdict(list)
+        staged_bytes = max(_MIN_STAGED_SEGMENT_BYTES, total / _STAGED_SEGMENTS)
+        size = _DIRECT_SEGMENT_BYTES if route == "direct" else staged_bytes
+        shards: dict[int, dict[str, list[Saved]]] = collections.defaultdict(dict)
         for item in saved:
-            hosts[self.host_of(item)].append(item)
-        in_order = (hosts[host] for host in sorted(hosts, key=lambda host: (len(host), host)))
-        return [shard for items in in_order for shard in _split(items, size)]
+            shards[item.shard].setdefault(self.host_of(item), []).append(item)
+        return {
+            SegmentId(shard, position): items
+            for shard, hosts in sorted(shards.items())
+            for position, items in enumerate(s for own in hosts.values() for s in _split(own, size))
+        }
 
 
 def saved_tensors(saver: Any) -> list[Saved]:
-    """Reads them off the Saver's own SaveV2 ops, so that every kind of saveable is covered."""
+    """Lists what the Saver's SaveV2 ops write, in their order. Each op makes one shard."""
     if not saver.saver_def or saver.saver_def.version != tf.train.SaverDef.V2:
         raise CheckpointError(
             "The Saver is empty or writes the V1 format. Give it variables, and write_version V2."
         )
     graph = tf.get_default_graph()
-    saved: list[Saved] = []
+    saves = []
     unvisited, seen = [graph.get_tensor_by_name(saver.saver_def.save_tensor_name).op], set()
     while unvisited:
         op = unvisited.pop()
@@ -90,41 +95,52 @@ def saved_tensors(saver: Any) -> list[Saved]:
             continue
         seen.add(op)
         if op.type == "SaveV2":
-            _, names, slice_specs, *tensors = op.inputs
-            saved += map(Saved, _strings(names), _strings(slice_specs), tensors)
+            saves.append(op)
         else:
             unvisited += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
-    if not saved:
+    if not saves:
         raise CheckpointError("The Saver does not save through SaveV2. Use the default builder.")
-    return sorted(saved, key=lambda item: (item.name, item.slice_spec))
+    saved: list[Saved] = []
+    for shard, op in enumerate(sorted(saves, key=_shard_number)):
+        _, names, slice_specs, *tensors = op.inputs
+        saved += map(Saved, _strings(names), _strings(slice_specs), tensors, [shard] * len(tensors))
+    return saved
+
+
+def _shard_number(save: Any) -> int:
+    prefix = save.inputs[0].op
+    return int(tf.get_static_value(prefix.inputs[1])) if prefix.type == "ShardedFilename" else 0
 
 
 def _split(saved: list[Saved], target: float) -> list[list[Saved]]:
-    shards: list[list[Saved]] = [[]]
+    segments: list[list[Saved]] = [[]]
     size = 0
     for item in saved:
-        # A scalar that comes after a full shard is not worth one of its own.
+        # A scalar that comes after a full segment is not worth one of its own.
         if size >= target and item.fixed_size > 8:
-            shards.append([])
+            segments.append([])
             size = 0
-        shards[-1].append(item)
+        segments[-1].append(item)
         size += item.fixed_size
-    return shards
+    return segments
 
 
 def _strings(tensor: Any) -> list[str]:
     return [value.decode() for value in tf.get_static_value(tensor)]
 
 
-class Shard(NamedTuple):
-    number: int
+class Segment(NamedTuple):
+    """Tensors of one shard and one host, which are written out together."""
+
+    number: int  # Among all of the snapshot's.
+    id: SegmentId
     host: str
     items: list[Saved]
     sources: list[Any]  # For each item, the tensor that stays still while it is written out.
     placer: Placer
 
     def __str__(self) -> str:
-        return f"shard {self.number} on {self.host_name}"
+        return f"shard {self.id} on {self.host_name}"
 
     @property
     def host_name(self) -> str:
@@ -139,47 +155,49 @@ class Shard(NamedTuple):
 
 class SnapshotCopies:
     def __init__(self, placer: Placer) -> None:
-        self.shards: list[Shard] = []
+        self.segments: list[Segment] = []
         self._placer = placer
         self._copies: list[Any] = []
         self._varying: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._fixed: list[list[Measure]] = []
 
-    def add(self, groups: list[list[Saved]], needs_copy: Callable[[Saved], bool]) -> list[Shard]:
-        """Makes a shard of each group. What is not copied must not change until it is staged."""
-        first = len(self.shards)
-        for number, items in enumerate(groups, first):
-            shard = Shard(number, self._placer.host_of(items[0]), items, [], self._placer)
-            made = [self._add_source(shard, item, needs_copy(item)) for item in items]
+    def add(
+        self, groups: dict[SegmentId, list[Saved]], needs_copy: Callable[[Saved], bool]
+    ) -> list[Segment]:
+        """Makes a segment of each group. What is not copied must not change until it is staged."""
+        first = len(self.segments)
+        for number, (id, items) in enumerate(groups.items(), first):
+            segment = Segment(number, id, self._placer.host_of(items[0]), items, [], self._placer)
+            made = [self._add_source(segment, item, needs_copy(item)) for item in items]
             if any(op is not None for op in made):
-                with tf.device(shard.host):
+                with tf.device(segment.host):
                     self._copies.append(tf.group([op for op in made if op is not None]))
-            self.shards.append(shard)
+            self.segments.append(segment)
             self._fixed.append([_fixed_measure(item) for item in items])
-        return self.shards[first:]
+        return self.segments[first:]
 
     def take(self, session: Any) -> list[list[Measure]]:
-        """Returns each shard's tensors' shapes and sizes."""
+        """Returns each segment's tensors' shapes and sizes."""
         _, varying = session.run((self._copies, self._varying))
-        measures = [list(shard) for shard in self._fixed]
+        measures = [list(segment) for segment in self._fixed]
         for (number, position), (shape, size) in varying.items():
             measures[number][position] = Measure(tuple(map(int, shape)), int(size))
         return measures
 
-    def _add_source(self, shard: Shard, item: Saved, copy: bool) -> Any:
+    def _add_source(self, segment: Segment, item: Saved, copy: bool) -> Any:
         """Returns the op that makes the copy, if there is one."""
         source = value = item.tensor
-        with shard.beside(item) if copy or not item.has_fixed_size else contextlib.nullcontext():
+        with segment.beside(item) if copy or not item.has_fixed_size else contextlib.nullcontext():
             if copy:
                 source, value = _copy_of(item)
             if not item.has_fixed_size:
-                self._varying[shard.number, len(shard.sources)] = _measure(value, item.dtype)
-        shard.sources.append(source)
+                self._varying[segment.number, len(segment.sources)] = _measure(value, item.dtype)
+        segment.sources.append(source)
         return value.op if copy else None
 
 
 def _copy_of(item: Saved) -> tuple[Any, Any]:
-    """The copy, and the assignment that makes it."""
+    """Returns a copy of the tensor, and the assignment that fills it."""
     signed = _SIGNED.get(item.dtype)
     value = tf.bitcast(item.tensor, signed) if signed else item.tensor
     # Not a resource variable: assigning to one shares the buffer, and leaves the

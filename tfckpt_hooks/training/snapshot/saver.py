@@ -278,14 +278,14 @@ class SnapshotSaver:
             prefix=taken.prefix,
             step=snapshot.step,
             time=taken.time,
-            shard_count=len(graph.shards),
+            segments=[segment.id for segment in graph.shards],
             tensor_bytes=sum(map(snapshot.size_of, graph.shards)),
             other_bytes=graph.other_bytes,
             meta_graph=graph.meta_graph,
             fill=fill,
             check=snapshot.check,
             extra=taken.extra,
-            needs_room_for_shards=self._route.needs_room,
+            needs_room_for_tensors=self._route.needs_room,
         )
         try:
             self._background.submit(request)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
 from tfckpt_hooks.runtime.clock import Clock
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.plan import Shard
+    from tfckpt_hooks.training.snapshot.plan import Segment
 
 
 class SnapshotLost(Exception):
@@ -35,7 +35,7 @@ class Snapshot:
         self.step = step
         self.sleep = clock.sleep
         self.phase = Phase.TAKING
-        self.measures: list[list[Measure]] = []  # Of each shard's tensors.
+        self.measures: list[list[Measure]] = []  # Of each segment's tensors.
         self.last_progress = clock.monotonic()
         self.awaited = False  # Training is paused for it.
         self.idle_limit = math.inf  # Set once its session is about to end.
@@ -43,8 +43,8 @@ class Snapshot:
         self._clock = clock
         self._abandoned: str | None = None
 
-    def size_of(self, shard: Shard) -> int:
-        return sum(measure.size for measure in self.measures[shard.number])
+    def size_of(self, segment: Segment) -> int:
+        return sum(measure.size for measure in self.measures[segment.number])
 
     def enter(self, phase: Phase) -> None:
         self.check()
@@ -63,10 +63,10 @@ class Snapshot:
             raise SnapshotLost(self._abandoned)
 
     @contextlib.contextmanager
-    def working_on(self, shard: Shard, file: object) -> Iterator[None]:
-        """Makes the shard show in reports of a slow save."""
+    def working_on(self, segment: Segment, file: object) -> Iterator[None]:
+        """Makes the segment show in reports of a slow save."""
         self.check()
-        description = f"{shard}, to {file}"
+        description = f"{segment}, to {file}"
         self.unfinished.append(description)
         try:
             yield

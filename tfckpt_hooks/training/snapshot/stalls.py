@@ -10,15 +10,17 @@ from tfckpt_hooks.runtime.waiting import StallLimit
 from tfckpt_hooks.training.snapshot.snapshot import Phase, Snapshot
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.plan import Shard
+    from tfckpt_hooks.training.snapshot.plan import Segment
 
 
 class StallDetector:
-    def __init__(self, clock: Clock, deadline: float, shards: Sequence[Shard], stage: Path) -> None:
+    def __init__(
+        self, clock: Clock, deadline: float, segments: Sequence[Segment], stage: Path
+    ) -> None:
         self.silent_hosts: Callable[[], list[str]] = list  # Of the current session.
         self._clock = clock
         self._deadline = deadline
-        self._shards = shards
+        self._segments = segments
         self._stage = stage
         self._watched: tuple[Snapshot, StallLimit] | None = None
 
@@ -34,7 +36,7 @@ class StallDetector:
 
     def _describe(self, snapshot: Snapshot) -> str:
         where = f"step {snapshot.step} is in its {snapshot.phase.value} phase"
-        # A silent host holds up every shard, so the list of unfinished ones would not show it.
+        # A silent host holds up every segment, so the list of unfinished ones would not show it.
         silent = [self._name(host) for host in self.silent_hosts()]
         if silent:
             return f"{where}; no answer from {'; '.join(silent)}"
@@ -43,4 +45,7 @@ class StallDetector:
         return f"{where}, at {'; '.join(list(snapshot.unfinished)) or self._stage}"
 
     def _name(self, host: str) -> str:
-        return "; ".join(str(shard) for shard in self._shards if shard.host_name == host) or host
+        return (
+            "; ".join(str(segment) for segment in self._segments if segment.host_name == host)
+            or host
+        )

@@ -1,9 +1,9 @@
 """One fetch signature for everything that a route asks of the hosts.
 
 Each new set of feeds and fetches costs the master a pass over the whole graph, and training waits
-meanwhile. A signature for each shard is the obvious way to address one host, but a pod's graph has
-millions of ops and dozens of hosts. So every call runs the same ops, and a feed switches all but
-one *line* of them off. The price: a call needs an answer from every host, however brief.
+meanwhile. A signature for each segment is the obvious way to address one host, but a pod's graph
+has millions of ops and dozens of hosts. So every call runs the same ops, and a feed switches all
+but one *line* of them off. The price: a call needs an answer from every host, however brief.
 """
 
 from __future__ import annotations
