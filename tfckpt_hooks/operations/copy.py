@@ -9,6 +9,7 @@ from typing import Iterator
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats.segments import by_final_file
 from tfckpt_hooks.operations.export import require_folder_name
 from tfckpt_hooks.operations.push.folder import FolderPush
 from tfckpt_hooks.operations.push.source import Source, check_source, choosing_and_holding
@@ -58,7 +59,7 @@ def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:
     if (stored.info and not stored.state) or os.path.isdir(reader.url(names.STATE)):
         others.append(names.STATE)
     for staged in source.steps:
-        wanted = {file.suffix: file for file in staged.files}
+        wanted = {file.suffix: file for file in by_final_file(staged.files)}
         files = reader.files_of(staged.save.prefix)
         if not reader.matches(files.get(names.INDEX), staged.index_file):  # Or it is ours to mend.
             others += [

@@ -10,6 +10,7 @@ from tfckpt_hooks.errors import CheckpointError, StoreError
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.formats.names import step_of
+from tfckpt_hooks.formats.segments import by_final_file
 from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import RetentionPlan, SaverRetention, apply_retention
 from tfckpt_hooks.run.checkpoint import mark_name
@@ -72,7 +73,9 @@ class Committer:
         """Stores a checkpoint where TensorFlow can load it and no job looks. Returns its path."""
         save, store = staged.save, self._store
         sources, stem = self._uploader.finish(save, staged.files), save.aside + save.prefix
-        for file in sorted(staged.files, key=lambda file: file.suffix == names.INDEX):
+        for file in sorted(
+            by_final_file(staged.files), key=lambda file: file.suffix == names.INDEX
+        ):
             store.compose(f"{stem}.{file.suffix}", sources[file.suffix], ABSENT, consume=True)
         with contextlib.suppress(StoreError):
             self._delete_earlier_nonfinite()
@@ -117,13 +120,16 @@ class Committer:
         # for a worker's shard of ours that has no other copy.
         index = existing.get(names.INDEX)
         is_another = index is not None and not reader.matches(index, staged.index_file)
+        files = by_final_file(staged.files)
         placed = {
             file.suffix: existing[file.suffix]
-            for file in staged.files
+            for file, segments in files.items()
             if reader.matches(existing.get(file.suffix), file)
-            and (not is_another or (file.remote is not None and store.stat(file.remote) is None))
+            and (not is_another or any(s.remote and not store.stat(s.remote) for s in segments))
         }
-        unplaced = [file for file in staged.files if file.suffix not in placed]
+        unplaced = [
+            segment for file in files if file.suffix not in placed for segment in files[file]
+        ]
         sources = self._uploader.finish(save, [*unplaced, *staged.companions])
         # Side by side, since in a storm every round of requests costs a backoff.
         checks: list[Callable[[], object]]
@@ -155,7 +161,7 @@ class Committer:
             else:
                 store.compose(f"{save.prefix}.{suffix}", sources[suffix], ABSENT, consume=True)
 
-        others = [file.suffix for file in staged.files if file.suffix != names.INDEX]
+        others = [file.suffix for file in files if file.suffix != names.INDEX]
         self._pool.run_all(functools.partial(place, suffix) for suffix in others)
         writer.ownership.confirm()
         place(names.INDEX)

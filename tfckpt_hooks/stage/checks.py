@@ -8,15 +8,17 @@ from typing import Callable
 
 from tfckpt_hooks.errors import SourceError
 from tfckpt_hooks.formats import bundle, names
-from tfckpt_hooks.formats.index import Index, ShardContents, check_index_size, parse_index
+from tfckpt_hooks.formats.index import Index, check_index_size, parse_index
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile, may_accompany
 from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
+from tfckpt_hooks.formats.segments import by_final_file
 from tfckpt_hooks.formats.wire import FormatError, UnknownFormat
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.stage.segment_search import find_segments
 from tfckpt_hooks.stage.stage import step_in
-from tfckpt_hooks.storage.store import Body, read_file_range
+from tfckpt_hooks.storage.store import Body
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
@@ -39,11 +41,12 @@ def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None
 
 
 def find_missing_shard(reader: RunReader, staged: StagedCheckpoint) -> str | None:
-    for file in staged.files:
-        if file.remote is not None:
-            places = (file.remote, f"{staged.save.prefix}.{file.suffix}")
-            if not any(reader.matches(reader.stat(name), file) for name in places):
-                return f"its shard {reader.url(file.remote)} is gone"
+    for file, segments in by_final_file(staged.files).items():
+        gone = [
+            s.remote for s in segments if s.remote and not reader.matches(reader.stat(s.remote), s)
+        ]
+        if gone and not reader.matches(reader.stat(f"{staged.save.prefix}.{file.suffix}"), file):
+            return f"its shard {reader.url(gone[0])} is gone"
     return None
 
 
@@ -55,7 +58,7 @@ def find_contradiction(staged: StagedCheckpoint) -> str | None:
         return None
     except (FormatError, OSError):
         return f"its file {names.INDEX} is missing or damaged"
-    listed = {file.suffix: file for file in staged.files if file.suffix.startswith("data-")}
+    listed = {f.suffix: f for f in by_final_file(staged.files) if f.suffix.startswith("data-")}
     for number, contents in enumerate(index.by_shard()):
         suffix = names.data_suffix(number, index.shard_count)
         file = listed.pop(suffix, None)
@@ -81,33 +84,13 @@ def rebuild_manifest(
         save = SaveAttempt(
             prefix_for(step), step, folder.name.partition("-")[2], time, size, folder
         )
-        files = [
-            _find_shard(save, names.data_suffix(number, index.shard_count), contents, reader)
-            for number, contents in enumerate(index.by_shard())
-        ]
+        files = find_segments(save, index, reader)
     except (FormatError, FileNotFoundError):
         return None
     files += [_describe(folder / s) for s in (names.INDEX, names.META) if (folder / s).is_file()]
     others = [p for p in folder.iterdir() if may_accompany(save, StagedFile(p.name, 0, 0))]
     others.sort(key=lambda path: (path.name.startswith(names.STATE), path.name))
     return StagedCheckpoint(run_id, save, tuple(sorted(files)), tuple(map(_describe, others)))
-
-
-def _find_shard(
-    save: SaveAttempt, suffix: str, contents: ShardContents, reader: RunReader
-) -> StagedFile:
-    path, size = save.folder / suffix, bundle.shard_size(contents)
-    if path.is_file() and path.stat().st_size == size:
-        checksum = bundle.shard_crc(contents, functools.partial(read_file_range, path))
-        return StagedFile(suffix, size, checksum)
-    for info in reader.objects(f"{save.parts}shard"):
-        if not reader.find_shard_damage(info, contents):
-            return StagedFile(suffix, size, reader.crc_of(info), info.name)
-    # A commit that was cut short may have moved it to its final name.
-    placed = reader.stat(f"{save.prefix}.{suffix}")
-    if placed and not reader.find_shard_damage(placed, contents):
-        return StagedFile(suffix, size, reader.crc_of(placed), f"{save.parts}placed-{suffix}")
-    raise FileNotFoundError(path)
 
 
 def _read_index(path: Path) -> Index:
