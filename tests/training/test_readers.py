@@ -7,7 +7,15 @@ import shutil
 import pytest
 import tensorflow.compat.v1 as tf
 
-from tests.training.support import Listener, input_fn, needs_short_retries, quick_retry, scalars
+from tests.training.support import (
+    Listener,
+    counter_model,
+    estimator,
+    input_fn,
+    needs_short_retries,
+    quick_retry,
+    scalars,
+)
 from tests.training.usages import Bench
 from tfckpt_hooks import CheckpointError, attach, open_run
 from tfckpt_hooks.testing import Fault, FaultPlan
@@ -78,6 +86,61 @@ def test_a_warm_start_waits_for_its_source(bucket_dir, emulator, name, client):
     emulator.set_faults(FaultPlan(outage))
     model.train(input_fn, max_steps=1)
     assert READERS["predict"](model) == 4
+
+
+def serving_input():
+    return tf.estimator.export.build_raw_serving_input_receiver_fn({"x": tf.constant([0.0])})()
+
+
+def export_from_an_exporter(bench, path):
+    class Exporter(tf.estimator.Exporter):
+        name = "mine"
+
+        def export(self, estimator, export_path, *_, **__):
+            estimator.export_saved_model(export_path, serving_input, checkpoint_path=path)
+
+    evaluation = tf.estimator.EvalSpec(input_fn, 1, exporters=Exporter(), throttle_secs=0)
+    tf.estimator.train_and_evaluate(
+        bench.estimator(), tf.estimator.TrainSpec(input_fn, 1), evaluation
+    )
+
+
+def restore_in_init_fn(bench, path):
+    def scaffold():
+        saver = tf.train.Saver()
+        return {"scaffold": tf.train.Scaffold(init_fn=lambda _, run: saver.restore(run, path))}
+
+    model = estimator(bench.folder, counter_model(extra=scaffold))
+    bench._prepare(model)
+    model.train(input_fn, max_steps=1)
+
+
+MISTAKES = {
+    "evaluate": lambda bench, path: bench.estimator().evaluate(input_fn, 1, checkpoint_path=path),
+    "predict": lambda bench, path: next(
+        bench.estimator().predict(lambda: 0.0, checkpoint_path=path)
+    ),
+    "export": lambda bench, path: bench.estimator().export_saved_model(
+        f"{bench.folder}/out", serving_input, checkpoint_path=path
+    ),
+    "warm start": lambda bench, path: bench.estimator(warm_start_from=path).train(
+        input_fn, steps=1
+    ),
+    "init_fn": restore_in_init_fn,
+    "exporter": export_from_an_exporter,
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES.values(), ids=MISTAKES)
+def test_a_checkpoint_that_is_not_there_gives_the_error_of_stock_at_once(bucket_dir, log, mistake):
+    def error_type(bench):
+        with pytest.raises((ValueError, tf.errors.OpError)) as caught:
+            mistake(bench, f"{bucket_dir}/model.ckpt-99")
+        return caught.type
+
+    ours = attached(bucket_dir, retry=quick_retry(deadline=5))
+    assert error_type(ours) is error_type(Bench(f"{bucket_dir}-stock", lambda estimator: None))
+    assert "cannot" not in log.text
 
 
 def test_the_error_for_a_missing_state_file_is_the_public_one(folder):

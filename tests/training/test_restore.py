@@ -202,7 +202,7 @@ def test_a_hosts_failed_read_is_repeated_alone(tpu, bucket_dir, emulator, hosts_
     emulator.set_faults(FaultPlan(Fault("error", client="tensorflow", name=last)))
     heal_when(emulator, lambda: listener.status().retries >= 2)
     pod.train(tpu(listener, host_call=None), 4, hooks=no_hook)
-    assert "A host cannot read" in listener.events[0].message
+    assert "on a host" in listener.events[0].message
     assert sum(read.name.endswith(other) for read in data_reads(emulator)) == 1
     assert np.all(tf.train.load_variable(bucket_dir, "w2") == 4)
 
@@ -228,6 +228,14 @@ def test_a_checkpoint_that_is_deleted_between_sessions_is_not_waited_for(bucket_
     model.train(input_fn, max_steps=1)
     with pytest.raises(ValueError, match="not a valid checkpoint"):
         model.evaluate(input_fn, steps=1, hooks=[Preempted()])
+
+
+def test_a_checkpoint_that_goes_during_its_restore_is_not_found(bucket_dir, emulator):
+    model = attached(bucket_dir, counter_of(1))
+    model.train(input_fn, max_steps=1)
+    emulator.set_faults(FaultPlan(Fault("error", status=404, operations=["read"], name=DATA)))
+    with pytest.raises(tf.errors.NotFoundError):
+        model.evaluate(input_fn, steps=1, checkpoint_path=f"{bucket_dir}/model.ckpt-1")
 
 
 def test_a_read_that_another_op_waits_for_is_left_to_tensorflow(bucket_dir):

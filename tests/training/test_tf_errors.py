@@ -3,7 +3,9 @@
 import pytest
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.errors import CheckpointError, TransientError
 from tfckpt_hooks.training import tf_errors
+from tfckpt_hooks.training.tf_errors import Cause
 
 pytestmark = pytest.mark.tensorflow
 
@@ -25,10 +27,7 @@ def from_workers(*messages):
 def test_a_restarted_worker_is_not_taken_for_an_outage_of_long_ago(wrap):
     error = tf.errors.AbortedError(None, None, wrap("Session handle is not found" + OLD_LOGS))
     assert tf_errors.session_is_gone(error, tried_enough=False)
-    assert not tf_errors.is_from_bucket(error)
-    assert not tf_errors.is_denied(error)
-    assert not tf_errors.is_unseen(error)
-    assert not tf_errors.BadReads().excuse(error)
+    assert tf_errors.classify(error) is Cause.LOST_HOST
     assert "503" not in tf_errors.brief(error)
 
 
@@ -40,4 +39,35 @@ def test_an_outage_is_seen_behind_the_old_warnings_of_another_worker():
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_refusal_in_the_errors_own_words_is_seen(status):
     message = from_workers(f"HTTP response code {status}" + OLD_LOGS)
-    assert tf_errors.is_denied(tf.errors.PermissionDeniedError(None, None, message))
+    assert tf_errors.classify(tf.errors.PermissionDeniedError(None, None, message)) is Cause.DENIED
+
+
+def unseen(path):
+    return tf.errors.NotFoundError(None, None, f"Failed to find any matching files for {path}\n\t")
+
+
+@pytest.mark.parametrize(
+    ("error", "retries", "raised"),
+    [
+        (tf.errors.AbortedError(None, None, "All 10 retry attempts failed"), 9, None),
+        (tf.errors.DataLossError(None, None, "Checksum does not match"), 3, tf.errors.OpError),
+        (unseen("gs://b/whole"), 3, CheckpointError),
+        (unseen("gs://b/gone"), 0, tf.errors.NotFoundError),
+        (unseen("/local/whole"), 0, tf.errors.NotFoundError),
+        (tf.errors.UnavailableError(None, None, "the user's own"), 0, tf.errors.UnavailableError),
+        (ValueError("the vocabulary has another checksum"), 0, ValueError),
+        (CheckpointError("retry attempts failed; gave up"), 0, CheckpointError),
+    ],
+)
+def test_each_cause_has_its_own_budget(error, retries, raised):
+    def fail():
+        raise error
+
+    attempt = tf_errors.as_attempt("read", fail, lambda path: path.endswith("whole"))
+    for _ in range(retries):
+        with pytest.raises(TransientError):
+            attempt()
+    if raised:
+        with pytest.raises(raised) as caught:
+            attempt()
+        assert not isinstance(caught.value, TransientError)

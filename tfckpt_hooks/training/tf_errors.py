@@ -1,13 +1,25 @@
-"""What TensorFlow's errors say. A failing bucket and a lost worker raise the same types."""
+"""Tells what caused an error of TensorFlow's, and whether another attempt is worth making.
+
+It goes by their words, since a failing bucket and a lost worker raise the same types.
+"""
 
 from __future__ import annotations
 
+import collections
+import enum
+import math
 import re
-from typing import Any
+from typing import Any, Callable, Mapping
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.errors import (
+    CheckpointError,
+    RetriesExhausted,
+    SettingError,
+    StoreError,
+    TransientError,
+)
 
 # On these, MonitoredSession makes a new session.
 PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
@@ -15,70 +27,93 @@ PREEMPTION_ERRORS = (tf.errors.AbortedError, tf.errors.UnavailableError)
 # RestoreV2 meets a failed listing by trying the V1 format, so a 503 can come out as any error.
 _OUTAGE = re.compile(r"retry attempts failed|HTTP response code (408|429|5\d\d)|libcurl code")
 _DENIED = re.compile(r"HTTP response code 40[13]")
+_UNPAID = re.compile("requester.?pays", re.IGNORECASE)
+_UNSEEN = re.compile(r"(?:Failed to find any matching files for|is not a valid checkpoint:) (.+)")
+_NO_CHECKPOINT = "perhaps your file is in a different file format"
+_BAD_READ = re.compile(
+    "DATA_LOSS|Data loss|[Cc]hecksum|not an sstable|contents are inconsistent|corrupted"
+    "|Read (less|fewer) bytes"
+)
 _SESSION_GONE = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
     tf.errors.FailedPreconditionError,  # The worker has come back without its variables.
 )
-_BAD_READ = re.compile(
-    "DATA_LOSS|Data loss|[Cc]hecksum|not an sstable|contents are inconsistent|corrupted"
-    "|Read (less|fewer) bytes"
-)
-_BAD_READS_EXCUSED = 3
-_UNSEEN = re.compile(r"Failed to find any matching files|is not a valid checkpoint")
-_UNSEEN_ATTEMPTS = 4
 # A worker adds its last few warnings to an error, however long ago they were.
 _OLD_LOGS = re.compile(r"Recent warning and error logs:.*?(?=\n[\w :]*From /job:|\n=====|\Z)", re.S)
 
 
-class BadReads:
-    """TensorFlow takes one flipped bit or short read for damage. Only its return proves that."""
-
-    def __init__(self) -> None:
-        self.count = 0
-
-    def excuse(self, error: BaseException) -> bool:
-        if not (isinstance(error, tf.errors.DataLossError) or _BAD_READ.search(own_words(error))):
-            return False
-        self.count += 1
-        return self.count <= _BAD_READS_EXCUSED
+class Cause(enum.Enum):
+    OUTAGE = enum.auto()
+    DENIED = enum.auto()
+    UNPAID = enum.auto()  # A requester-pays bucket.
+    UNSEEN = enum.auto()  # A checkpoint is not there, or one listing of it failed.
+    BAD_READ = enum.auto()  # One flipped bit or short read, or else damage.
+    LOST_HOST = enum.auto()
+    OTHER = enum.auto()
 
 
-class MissedListings:
-    """TensorFlow takes a file that it cannot list for one that is not there."""
-
-    def __init__(self) -> None:
-        self._count = 0
-
-    def excuse(self, error: BaseException, problem: str) -> bool:
-        """For files that we have seen. Raises if a worker keeps missing them."""
-        if not is_unseen(error):
-            return False
-        self._count += 1
-        if self._count == _UNSEEN_ATTEMPTS:
-            raise CheckpointError(f"{problem}. Every worker must see that path.") from error
-        return True
+# How many errors of each cause are followed by another attempt. The deadline ends them all.
+READING: Mapping[Cause, float] = {Cause.OUTAGE: math.inf, Cause.UNSEEN: 3, Cause.BAD_READ: 3}
 
 
-def is_unseen(error: BaseException) -> bool:
-    return bool(_UNSEEN.search(own_words(error)))
+def classify(error: BaseException) -> Cause:
+    if isinstance(error, CheckpointError):  # Ours quote errors that were judged already.
+        return Cause.OTHER
+    words, is_from_an_op = own_words(error), isinstance(error, tf.errors.OpError)
+    is_bad_read = isinstance(error, tf.errors.DataLossError) or _BAD_READ.search(words)
+    signs = {
+        Cause.OUTAGE: _OUTAGE.search(words),
+        Cause.UNPAID: _UNPAID.search(words),
+        Cause.DENIED: _DENIED.search(words),
+        Cause.UNSEEN: _UNSEEN.search(words),
+        Cause.BAD_READ: is_from_an_op and is_bad_read and _NO_CHECKPOINT not in words,
+        Cause.LOST_HOST: isinstance(error, PREEMPTION_ERRORS),
+    }
+    return next((cause for cause, sign in signs.items() if sign), Cause.OTHER)
 
 
-def is_denied(error: BaseException) -> bool:
-    return bool(_DENIED.search(own_words(error)))
+def as_attempt(
+    doing: str,
+    run: Callable[[], Any],
+    is_whole: Callable[[str], bool],
+    budgets: Callable[[], Mapping[Cause, float]] = lambda: READING,
+    remedies: Mapping[Cause, str] | None = None,
+) -> Callable[[], Any]:
+    """Wraps `run` for a `Retrier`: an error within its cause's budget becomes a TransientError.
+
+    Any other is raised as it is, or with its cause's remedy if there is one. A checkpoint that
+    TensorFlow does not see is looked for again only if it is in a bucket, and `is_whole` there.
+    """
+    failures: collections.Counter[Cause] = collections.Counter()
+    advice = {Cause.UNSEEN: "It is there, and every worker must see it.", **(remedies or {})}
+
+    def attempt() -> Any:
+        try:
+            return run()
+        except Exception as error:
+            cause = classify(error)
+            budget = budgets().get(cause, 0)
+            if cause is Cause.UNSEEN and not (budget and _is_in_bucket(error, is_whole)):
+                raise
+            failures[cause] += 1
+            problem = f"cannot {doing}: {brief(error)}"
+            if failures[cause] <= budget:
+                raise TransientError(problem) from error
+            if cause in advice:
+                raise CheckpointError(f"{problem}. {advice[cause]}") from error
+            raise
+
+    return attempt
 
 
 def is_from_bucket(error: BaseException) -> bool:
     """Whether TensorFlow's own client met an outage."""
-    return bool(_OUTAGE.search(own_words(error)))
-
-
-def may_pass(error: BaseException) -> bool:
-    return isinstance(error, PREEMPTION_ERRORS) or is_from_bucket(error)
+    return classify(error) is Cause.OUTAGE
 
 
 def session_is_gone(error: Any, tried_enough: bool) -> bool:
-    """An unreachable host may be a hiccup. One that has forgotten the session is not."""
+    """Whether a host has forgotten the session, or stays out of reach. Once may be a hiccup."""
     if is_from_bucket(error) or "HTTP response code" in own_words(error):
         return False
     unreachable = isinstance(error, tf.errors.UnavailableError)
@@ -86,11 +121,21 @@ def session_is_gone(error: Any, tried_enough: bool) -> bool:
 
 
 def brief(error: Any) -> str:
-    """A TensorFlow error without its Python stack."""
+    """Describes a TensorFlow error in one line, without its Python stack."""
     text = own_words(error).partition("Original stack trace")[0]
     text = text.rpartition("Node: '")[2].partition("\n\n\n")[0]
     return f"{type(error).__name__}: {' '.join(text.split())[:600]}"
 
 
 def own_words(error: BaseException) -> str:
-    return _OLD_LOGS.sub("", getattr(error, "message", None) or str(error))
+    return _OLD_LOGS.sub("", str(getattr(error, "message", None) or error))
+
+
+def _is_in_bucket(unseen: BaseException, is_whole: Callable[[str], bool]) -> bool:
+    path = _UNSEEN.findall(own_words(unseen))[0].strip()
+    try:
+        return path.startswith("gs://") and is_whole(path)
+    except RetriesExhausted:
+        raise
+    except (SettingError, StoreError):  # We may not look, so TensorFlow's word stands.
+        return False

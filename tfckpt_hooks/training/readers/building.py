@@ -5,17 +5,16 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Callable
 
-from tfckpt_hooks.errors import RetriesExhausted, StoreError, TransientError
+from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.training.patches.readers import finding_checkpoints
 from tfckpt_hooks.training.readers.patient import PatientReader
-from tfckpt_hooks.training.tf_errors import BadReads, brief, is_unseen, may_pass
+from tfckpt_hooks.training.tf_errors import READING, as_attempt
 
 
 def attempt_at(
     run: Callable[[], Any], has_begun: Callable[[], bool], reader: PatientReader
 ) -> Callable[[], Any]:
-    """`run`, but until its session `has_begun` an error that may pass is a `TransientError`."""
-    bad_reads = BadReads()
+    """Wraps `run` for a `Retrier`, which repeats it after a bucket's fault until it `has_begun`."""
     sources: set[str] = set()
     held = contextlib.ExitStack()
 
@@ -33,17 +32,9 @@ def attempt_at(
             held.enter_context(reader.reading(source))
         return source or stock()
 
-    def is_missed(error: Exception) -> bool:
-        return is_unseen(error) and any(s in str(error) and reader.has(s) for s in sources)
-
-    def attempt() -> Any:
+    def build() -> Any:
         sources.clear()
-        try:
-            with held, finding_checkpoints(find):
-                return run()
-        except Exception as error:
-            if has_begun() or not (may_pass(error) or bad_reads.excuse(error) or is_missed(error)):
-                raise
-            raise TransientError(f"cannot build the graph: {brief(error)}") from error
+        with held, finding_checkpoints(find):
+            return run()
 
-    return attempt
+    return as_attempt("build the graph", build, reader.has, lambda: {} if has_begun() else READING)

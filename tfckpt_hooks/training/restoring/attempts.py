@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 import os
-import re
-import shlex
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, TransientError
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.publish.health import Health
@@ -21,16 +20,8 @@ from tfckpt_hooks.runtime.waiting import StallLimit, ticks, wait_until
 from tfckpt_hooks.storage.connection import IAM_SECONDS, Connection
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
-from tfckpt_hooks.training.tf_errors import (
-    BadReads,
-    MissedListings,
-    brief,
-    is_denied,
-    is_from_bucket,
-    is_unseen,
-    may_pass,
-    own_words,
-)
+from tfckpt_hooks.training.restoring.source import damage_remedy, is_whole
+from tfckpt_hooks.training.tf_errors import READING, Cause, as_attempt
 
 _HEADER_VARIABLE = "GCS_ADDITIONAL_REQUEST_HEADER"
 _STAT_CACHE_SECONDS = 8.0
@@ -44,46 +35,38 @@ def restore(
     restorer: ParallelRestore,
     worked: bool,
 ) -> Any:
-    """If an earlier session `worked`, a permission that is missing now may come back."""
-    missed, bad_reads = MissedListings(), BadReads()
+    """Creates the training session, waiting for lost hosts as stock does, and for the bucket.
+
+    If an earlier session `worked`, a permission that is missing now may come back.
+    """
     clock, retry = connection.clock, connection.retry
     denied_until = clock.monotonic() + (min(IAM_SECONDS, retry.deadline) if worked else 0)
+    remedies = {
+        Cause.DENIED: "Workers restore with their own identity: give the TPU's service account "
+        "roles/storage.objectViewer on the bucket.",
+        Cause.UNPAID: _billing_remedy(connection.user_project),
+        **({Cause.BAD_READ: damage_remedy(path)} if path else {}),
+    }
 
-    def attempt() -> Any:
+    def budgets() -> dict[Cause, float]:
+        denials = math.inf if clock.monotonic() < denied_until else 0
+        return {**READING, Cause.LOST_HOST: math.inf, Cause.DENIED: denials}
+
+    def start() -> Any:
         health.check()
-        try:
-            return _within_limit(connection, path, restorer, lambda: create(path))
-        except (tf.errors.OpError, ValueError) as error:
-            problem = f"cannot start a session from {path or 'scratch'}: {brief(error)}"
-            if is_denied(error):
-                if clock.monotonic() >= denied_until:
-                    raise CheckpointError(
-                        f"{problem}. Workers restore with their own identity: give the TPU's "
-                        "service account roles/storage.objectViewer on the bucket."
-                    ) from error
-            elif re.search("requester.?pays", own_words(error), re.IGNORECASE):
-                raise CheckpointError(
-                    f"{problem}. {_billing_remedy(connection.user_project)}"
-                ) from error
-            elif not (missed.excuse(error, problem) or may_pass(error) or bad_reads.excuse(error)):
-                if not bad_reads.count or not path:
-                    raise
-                folder = shlex.quote(path.rpartition("/")[0])
-                raise CheckpointError(
-                    f"{problem}. It was read {bad_reads.count} times. To see whether it is "
-                    f"damaged: tfckpt verify {folder} --deep"
-                ) from error
-            raise TransientError(problem) from error
+        return _within_limit(connection, path, restorer, lambda: create(path))
 
-    return keep_trying(connection, attempt)
+    doing = f"start a session from {path or 'scratch'}"
+    look = functools.partial(is_whole, connection)
+    return keep_trying(connection, as_attempt(doing, start, look, budgets, remedies))
 
 
 def start_reader(
     connection: Connection, path: str | None, restorer: ParallelRestore, create: Callable[[], Any]
 ) -> Any:
-    """A checkpoint that is not there gives TensorFlow's own error, at once."""
-    attempt = functools.partial(_within_limit, connection, path, restorer, create)
-    return read_patiently(connection, f"restore {path}", attempt, lambda: path in restorer.found)
+    """Creates the session of an `evaluate` or a `predict`."""
+    start = functools.partial(_within_limit, connection, path, restorer, create)
+    return read_patiently(connection, f"restore {path}", start)
 
 
 def keep_trying(connection: Connection, attempt: Callable[[], Any]) -> Any:
@@ -94,29 +77,13 @@ def keep_trying(connection: Connection, attempt: Callable[[], Any]) -> Any:
         raise CheckpointError(f"{error}. Nothing was changed; start the job again.") from error
 
 
-def read_patiently(
-    connection: Connection,
-    doing: str,
-    read: Callable[[], Any],
-    is_there: Callable[[], bool] = lambda: True,
-) -> Any:
-    """Has TensorFlow read files that are known to be there, through an outage or a bad read."""
-    bad_reads = BadReads()
-
-    def attempt() -> Any:
-        try:
-            return read()
-        except (tf.errors.OpError, ValueError) as error:
-            unseen = is_unseen(error) and is_there()
-            if not (is_from_bucket(error) or unseen or bad_reads.excuse(error)):
-                raise
-            raise TransientError(f"cannot {doing}: {brief(error)}") from error
-
-    return keep_trying(connection, attempt)
+def read_patiently(connection: Connection, doing: str, read: Callable[[], Any]) -> Any:
+    """Has TensorFlow read, through an outage or a bad read. Its other errors come at once."""
+    return keep_trying(connection, as_attempt(doing, read, functools.partial(is_whole, connection)))
 
 
 def warn_if_tensorflow_cannot_pay(project: str | None) -> None:
-    """Its client has no setting for a billing project, and reads this variable as it loads."""
+    """Warns unless the variable is set that is TensorFlow's only way to name a billing project."""
     if project and _HEADER_VARIABLE not in os.environ:
         logger.warning("user_project does not cover restores. %s", _billing_remedy(project))
 
@@ -127,7 +94,7 @@ def _billing_remedy(project: str | None) -> str:
 
 
 def require_step(resume: Recovery, actual: int, shared_workers: bool) -> None:
-    """Workers that train asynchronously may have moved the step on since the restore."""
+    """Refuses a session at another step, unless asynchronous workers may have moved it on."""
     if resume.step is None or actual == resume.step or (shared_workers and actual > resume.step):
         return
     raise CheckpointError(
@@ -138,7 +105,7 @@ def require_step(resume: Recovery, actual: int, shared_workers: bool) -> None:
 
 
 def wait_until_tensorflow_sees(clock: Clock, location: Location, path: str | None) -> None:
-    """TensorFlow caches the state file's size, and misreads the file while that is stale."""
+    """Waits out TensorFlow's cache of the state file's size, with which it misreads the file."""
     if location.bucket is None or path is None:
         return
     give_up = clock.monotonic() + _STAT_CACHE_SECONDS
@@ -160,7 +127,7 @@ def wait_until_tensorflow_sees(clock: Clock, location: Location, path: str | Non
 def _within_limit(
     connection: Connection, path: str | None, restorer: ParallelRestore, create: Callable[[], Any]
 ) -> Any:
-    """A frozen worker would hold it for ever."""
+    """Creates the session on a thread that can be left behind, if a frozen worker holds it."""
     if tf.distribute.has_strategy():  # Its scope belongs to this thread.
         return create()
     graph, clock, retry = tf.get_default_graph(), connection.clock, connection.retry

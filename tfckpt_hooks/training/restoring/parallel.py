@@ -6,17 +6,16 @@ import contextlib
 import dataclasses
 import functools
 import math
-import shlex
 from typing import Any, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import (
     CheckpointError,
+    NotFound,
     RetriesExhausted,
     SettingError,
     StoreError,
-    TransientError,
 )
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
@@ -32,8 +31,8 @@ from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.loop import adding_our_ops
 from tfckpt_hooks.training.patches.restore_ops import Loader, Read
 from tfckpt_hooks.training.restoring.graph import HostRead, RestoreGraph
-from tfckpt_hooks.training.restoring.source import Stored, locate
-from tfckpt_hooks.training.tf_errors import BadReads, MissedListings, brief, is_from_bucket
+from tfckpt_hooks.training.restoring.source import Stored, damage_remedy, is_whole, locate
+from tfckpt_hooks.training.tf_errors import Cause, as_attempt
 from tfckpt_hooks.transfer.scan import Piece, Scanner
 
 _REPORT_INTERVAL = 10.0
@@ -43,24 +42,23 @@ _FEEDERS = 4  # A feed copies its piece several times, and malloc keeps that roo
 
 @dataclasses.dataclass(eq=False)
 class ParallelRestore:
-    """For one graph."""
+    """Stands in for the restores of one graph."""
 
     _connection: Connection
     _rate: RateLimit
     _staged: StagedShards = dataclasses.field(default_factory=StagedShards)
 
     def __post_init__(self) -> None:
-        self.found: set[str] = set()  # Paths that are known to have all their files.
         self._clock, self._rng = self._connection.clock, self._connection.rng
         self._graphs: dict[str, RestoreGraph] = {}
         self._busy_until = -math.inf
 
     def busy_until(self) -> float:
-        """Till then the last checkpoint that was looked at may need, at the slowest sound speed."""
+        """Returns when the restore that was last prepared would end, at the slowest sound speed."""
         return self._busy_until
 
     def prepare(self, path: str, reads: Sequence[Read]) -> Loader | None:
-        """None leaves it to TensorFlow."""
+        """Adds the ops for these reads and returns their loader. None leaves them as they are."""
         if not path.startswith("gs://"):
             return None
         try:
@@ -83,9 +81,7 @@ class ParallelRestore:
             reader = RunReader(store)
             checkpoint = reader.find(prefix)
             if not (checkpoint and checkpoint.has_all_files):
-                self.found.discard(path)
                 raise FormatError("it lacks files")
-            self.found.add(path)
             self._busy_until = self._clock.monotonic() + checkpoint.size / SLOWEST_SOUND_SPEED
             return locate(reader, checkpoint, reads)
 
@@ -131,7 +127,12 @@ class ParallelRestore:
         pool = ThreadPool(self._clock, min(threads, _MOST_THREADS), "restore")
         with self._connection.patient_store(folder) as store:
             scanner = Scanner(store, pool, progress, deliver, self._staged.read)
-            scanner.scan([stored[number].stretch for number in graph.fed], _remedy(path))
+            try:
+                scanner.scan([stored[number].stretch for number in graph.fed], damage_remedy(path))
+            except CheckpointError as error:
+                if isinstance(error.__cause__, NotFound):  # As stock's restore would say.
+                    raise tf.errors.NotFoundError(None, None, str(error)) from error
+                raise
 
     def _have_hosts_read(
         self,
@@ -142,35 +143,18 @@ class ParallelRestore:
         ticket: int,
         progress: Progress,
     ) -> None:
-        retrier = self._connection.new_retrier()
+        def read(own: HostRead) -> None:
+            own.line.call(session, [ticket], [path])
+            progress.advance(sum(stored[number].stretch.size for number in own.numbers))
 
-        def attempt(read: HostRead, bad_reads: BadReads, missed: MissedListings) -> None:
-            try:
-                read.line.call(session, [ticket], [path])
-            except tf.errors.OpError as error:
-                problem = f"A host cannot read {path}: {brief(error)}"
-                if (
-                    is_from_bucket(error)
-                    or bad_reads.excuse(error)
-                    or missed.excuse(error, problem)
-                ):
-                    raise TransientError(problem) from error
-                if bad_reads.count:
-                    raise CheckpointError(
-                        f"{problem}. It was read {bad_reads.count} times. {_remedy(path)}"
-                    ) from error
-                raise
-            progress.advance(sum(stored[number].stretch.size for number in read.numbers))
+        def read_patiently(own: HostRead) -> None:
+            run, remedies = functools.partial(read, own), {Cause.BAD_READ: damage_remedy(path)}
+            retrier.call(as_attempt(f"read {path} on a host", run, look, remedies=remedies))
 
+        retrier, look = (
+            self._connection.new_retrier(),
+            functools.partial(is_whole, self._connection),
+        )
         graph.board.warm_up(session)
-        attempts = [
-            functools.partial(attempt, read, BadReads(), MissedListings())
-            for read in graph.host_reads
-        ]
-        pool = ThreadPool(self._clock, len(attempts), "restore")
-        pool.run_all(functools.partial(retrier.call, one) for one in attempts)
-
-
-def _remedy(path: str) -> str:
-    folder = shlex.quote(names.split_path(path)[0].rstrip("/"))
-    return f"To find one that is whole: tfckpt verify {folder} --deep"
+        pool = ThreadPool(self._clock, len(graph.host_reads), "restore")
+        pool.run_all(functools.partial(read_patiently, own) for own in graph.host_reads)

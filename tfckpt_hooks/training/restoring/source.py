@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import NamedTuple, Sequence
 
 from tfckpt_hooks.formats import names
@@ -9,9 +10,10 @@ from tfckpt_hooks.formats.tensors import find_extents, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.restore_ops import Read
 from tfckpt_hooks.training.restoring.buffers import Form
-from tfckpt_hooks.transfer.download import Stretch
+from tfckpt_hooks.transfer.scan import Stretch
 
 
 class Stored(NamedTuple):
@@ -20,8 +22,21 @@ class Stored(NamedTuple):
     is_plain: bool  # Numbers, stored as they are in memory.
 
 
+def is_whole(connection: Connection, path: str) -> bool:
+    """Whether our own client finds a checkpoint with all its files there."""
+    folder, prefix = names.split_path(path)
+    with connection.patient_store(folder) as store:
+        checkpoint = RunReader(store).find(prefix)
+        return bool(checkpoint and checkpoint.has_all_files)
+
+
+def damage_remedy(path: str) -> str:
+    folder = shlex.quote(names.split_path(path)[0].rstrip("/"))
+    return f"To find a checkpoint that is whole: tfckpt verify {folder} --deep"
+
+
 def locate(reader: RunReader, checkpoint: Checkpoint, reads: Sequence[Read]) -> list[Stored]:
-    """Raises FormatError where TensorFlow must do it, so as to give its own error."""
+    """Finds each read's bytes. Raises FormatError where TensorFlow must give its own error."""
     if checkpoint.index_file is None or any(info.gzipped for info in checkpoint.files.values()):
         raise FormatError("it has no index, or is compressed")
     index = reader.read_index(checkpoint.index_file)
