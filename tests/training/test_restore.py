@@ -238,6 +238,30 @@ def test_a_checkpoint_that_goes_during_its_restore_is_not_found(bucket_dir, emul
         model.evaluate(input_fn, steps=1, checkpoint_path=f"{bucket_dir}/model.ckpt-1")
 
 
+@pytest.mark.every_stack
+@pytest.mark.parametrize("reader", ["client", "hosts"])
+def test_a_failed_restore_leaves_no_buffers_on_a_worker(bucket_dir, emulator, request, reader):
+    if reader == "hosts":
+        request.getfixturevalue("hosts_read")
+    estimator(bucket_dir, counter_of(1000)).train(input_fn, max_steps=1)
+    shard = f"{bucket_dir}/model.ckpt-1.data-00000-of-00001"
+    emulator.write(shard, emulator.read(shard)[:-1] + b"\1")
+    worker, graphs = tf.train.Server.create_local_server(), []
+
+    class Noting(tf.train.SessionRunHook):
+        def begin(self):
+            graphs.append(tf.get_default_graph())
+
+    model = attached(bucket_dir, counter_of(1000))
+    model._config._evaluation_master = worker.target
+    with pytest.raises(CheckpointError, match="tfckpt verify"):
+        model.evaluate(input_fn, 1, [Noting()], checkpoint_path=f"{bucket_dir}/model.ckpt-1")
+    maps = [op for op in graphs[0].get_operations() if op.type == "MapStage"]
+    with tf.Graph().as_default(), tf.Session(worker.target) as session:
+        stores = ({name: op.get_attr(name) for name in ("dtypes", "shared_name")} for op in maps)
+        assert set(session.run([tf.raw_ops.MapSize(**store) for store in stores])) == {0}
+
+
 def test_a_read_that_another_op_waits_for_is_left_to_tensorflow(bucket_dir):
     def model_fn(features, labels, mode):
         (read,) = tf.raw_ops.RestoreV2(

@@ -45,7 +45,7 @@ class _Place(NamedTuple):
 
 
 class Buffers:
-    """A `ticket` is the first key of one restore's buffers, so no late write of another counts."""
+    """Every host's buffers. A `ticket` is one restore's first key, so no other's write counts."""
 
     def __init__(self) -> None:
         self._order = tf.placeholder(tf.int64, [None], "order")  # The host, a key, then rows.
@@ -53,9 +53,10 @@ class Buffers:
         self._targets: list[Any] = []
         self._places: dict[int, _Place] = {}
         self._hosts = 0
+        self.clear_ops: list[Any] = []
 
     def add_host(self, forms: dict[int, Form], ticket: Any) -> dict[int, Any]:
-        """Call on its device. Returns each tensor, by its number, as a run with `ticket` has it."""
+        """Adds the current device's buffers. Returns each tensor by number, for `ticket`."""
         host, self._hosts = self._hosts, self._hosts + 1
         store = {"dtypes": [tf.uint8], "shared_name": f"tfckpt_{uuid.uuid4().hex}"}
         first = tf.constant([0])
@@ -70,6 +71,7 @@ class Buffers:
             cleared = tf.raw_ops.MapClear(**store)
         beside = tf.get_default_graph().colocate_with  # The device may leave the task open.
         with beside(cleared):
+            self.clear_ops.append(tf.raw_ops.MapClear(**store))
             (buffer,) = tf.raw_ops.MapPeek(key=order[1], indices=first, **store)
             write = tf.raw_ops.InplaceUpdate(x=buffer, i=tf.cast(order[2:], tf.int32), v=data)
             self._targets.append(write.op)
@@ -102,7 +104,7 @@ class Buffers:
     def write(
         self, session: Any, ticket: int, pieces: Sequence[tuple[int, int, memoryview]]
     ) -> None:
-        """Each piece is a tensor's number, an offset in it of whole rows, and bytes."""
+        """Writes pieces: each is a tensor's number, an offset in it of whole rows, and bytes."""
         by_buffer = collections.defaultdict(list)
         for number, at, data in pieces:
             place = self._places[number]

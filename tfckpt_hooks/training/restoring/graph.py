@@ -31,6 +31,7 @@ class RestoreGraph:
         self.fed: list[int] = []
         self.board = Switchboard()
         self.host_reads: list[HostRead] = []
+        self.clear_ops: list[Any] = []  # They free what a failed restore leaves on the hosts.
         self._reads, self._stored, self._connections = reads, stored, connections
         hosts = collections.defaultdict(list)
         for number in sorted(range(len(reads)), key=self._file_order):
@@ -40,6 +41,7 @@ class RestoreGraph:
         for host, numbers in hosts.items():
             with tf.device(host):
                 self._add_host(host, numbers, [n for n in numbers if feeds and stored[n].is_plain])
+        self.clear_ops += self.buffers.clear_ops
 
     def fits(self, stored: list[Stored]) -> bool:
         """Whether it serves for another checkpoint too."""
@@ -61,24 +63,24 @@ class RestoreGraph:
             own = [others[position] for position in run]
             line = self.board.add_line(host)
             self.host_reads.append(HostRead(line, own))
-            values.update(zip(own, _read([self._reads[number] for number in own], line, on)))
+            values.update(zip(own, self._add_read([self._reads[n] for n in own], line, on)))
         divert([self._reads[n] for n in numbers], [values[n] for n in numbers], off.op)
 
-
-def _read(reads: list[Read], line: Line, ticket: Any) -> Any:
-    """They wait in a staging map, so that a read that fails costs none of the others."""
-    dtypes, indices = [read.tensor.dtype for read in reads], tf.range(len(reads))
-    store = {"dtypes": dtypes, "shared_name": f"tfckpt_{uuid.uuid4().hex}"}
-    with tf.control_dependencies([line.numbers]):
-        cleared = tf.raw_ops.MapClear(**store)
-    with tf.get_default_graph().colocate_with(cleared):
-        with tf.control_dependencies([cleared]):
-            tensors = tf.raw_ops.RestoreV2(
-                prefix=line.texts[0],
-                tensor_names=[read.name for read in reads],
-                shape_and_slices=[read.slice_spec for read in reads],
-                dtypes=dtypes,
-            )
-        key = line.numbers[0]
-        line.add_target(tf.raw_ops.MapStage(key=key, indices=indices, values=tensors, **store))
-        return tf.raw_ops.MapUnstage(key=ticket, indices=indices, **store)
+    def _add_read(self, reads: list[Read], line: Line, ticket: Any) -> Any:
+        """Returns the tensors. They wait in a staging map, so a failed read costs no other."""
+        dtypes, indices = [read.tensor.dtype for read in reads], tf.range(len(reads))
+        store = {"dtypes": dtypes, "shared_name": f"tfckpt_{uuid.uuid4().hex}"}
+        with tf.control_dependencies([line.numbers]):
+            cleared = tf.raw_ops.MapClear(**store)
+        with tf.get_default_graph().colocate_with(cleared):
+            self.clear_ops.append(tf.raw_ops.MapClear(**store))
+            with tf.control_dependencies([cleared]):
+                tensors = tf.raw_ops.RestoreV2(
+                    prefix=line.texts[0],
+                    tensor_names=[read.name for read in reads],
+                    shape_and_slices=[read.slice_spec for read in reads],
+                    dtypes=dtypes,
+                )
+            key = line.numbers[0]
+            line.add_target(tf.raw_ops.MapStage(key=key, indices=indices, values=tensors, **store))
+            return tf.raw_ops.MapUnstage(key=ticket, indices=indices, **store)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterable, Iterator, Sequence
 
 import tensorflow.compat.v1 as tf
 
@@ -37,6 +37,7 @@ from tfckpt_hooks.transfer.scan import Piece, Scanner
 
 _REPORT_INTERVAL = 10.0
 _MOST_THREADS = 32  # Each holds one piece.
+_SETTLING_LIMIT = 30.0
 _FEEDERS = 4  # A feed copies its piece several times, and malloc keeps that room for each thread.
 
 
@@ -49,7 +50,7 @@ class ParallelRestore:
     _staged: StagedShards = dataclasses.field(default_factory=StagedShards)
 
     def __post_init__(self) -> None:
-        self._clock, self._rng = self._connection.clock, self._connection.rng
+        self._clock = self._connection.clock
         self._graphs: dict[str, RestoreGraph] = {}
         self._busy_until = -math.inf
 
@@ -73,7 +74,10 @@ class ParallelRestore:
             with adding_our_ops():
                 self._graphs[key] = RestoreGraph(reads, stored, self._rate.connections_per_host)
         graph = self._graphs[key]
-        return functools.partial(self._load, path, graph, stored) if graph.fits(stored) else None
+        if not graph.fits(stored):
+            return None
+        load = functools.partial(_Load, self._connection, self._rate, self._staged, graph)
+        return lambda session: load(path, stored, session).bringing_values()
 
     def _locate(self, path: str, reads: Sequence[Read]) -> list[Stored]:
         folder, prefix = names.split_path(path)
@@ -85,76 +89,97 @@ class ParallelRestore:
             self._busy_until = self._clock.monotonic() + checkpoint.size / SLOWEST_SOUND_SPEED
             return locate(reader, checkpoint, reads)
 
+
+@dataclasses.dataclass(eq=False)
+class _Load:
+    """One attempt to bring a checkpoint's values to the hosts of one session."""
+
+    _connection: Connection
+    _rate: RateLimit
+    _staged: StagedShards
+    _graph: RestoreGraph
+    _path: str
+    _stored: list[Stored]
+    _session: Any
+
+    def __post_init__(self) -> None:
+        clock = self._clock = self._connection.clock
+        self._ticket = self._connection.rng.randrange(1, 2**62)
+        self._progress = Progress(clock)
+        self._feeders = ThreadPool(clock, _FEEDERS, "feed")
+        self._readers = ThreadPool(clock, len(self._graph.host_reads), "restore")
+        self._has_failed = False
+
     @contextlib.contextmanager
-    def _load(
-        self, path: str, graph: RestoreGraph, stored: list[Stored], session: Any
-    ) -> Iterator[dict[Any, Any]]:
-        clock, ticket = self._clock, self._rng.randrange(1, 2**62)
-        started, progress = clock.monotonic(), Progress(clock)
-        size = format_size(sum(one.stretch.size for one in stored))
+    def bringing_values(self) -> Iterator[dict[Any, Any]]:
+        """Yields the feeds with which the graph takes the values. A failure frees them."""
+        clock, path, graph, started = self._clock, self._path, self._graph, self._clock.monotonic()
+        size = format_size(self._size_of(range(len(self._stored))))
+
+        def elapsed() -> str:
+            return format_seconds(clock.monotonic() - started)
 
         def report() -> None:
-            done, seconds = format_size(progress.done), format_seconds(clock.monotonic() - started)
-            logger.info("Restoring %s: %s of %s, after %s.", path, done, size, seconds)
+            done = format_size(self._progress.done)
+            logger.info("Restoring %s: %s of %s, after %s.", path, done, size, elapsed())
 
-        with repeating(clock, "restore-progress", _REPORT_INTERVAL, report):
-            if graph.fed:
-                self._feed(path, graph, stored, session, ticket, progress)
-            if graph.host_reads:
-                self._have_hosts_read(path, graph, stored, session, ticket, progress)
-            yield {graph.ticket: ticket}
-        seconds = format_seconds(clock.monotonic() - started)
-        logger.info(
-            "Restored %s: %s in %s, in %s.", path, size, count(len(stored), "tensor"), seconds
-        )
+        try:
+            with repeating(clock, "restore-progress", _REPORT_INTERVAL, report):
+                if graph.fed:
+                    self._feed()
+                if graph.host_reads:
+                    graph.board.warm_up(self._session)
+                    reads = (functools.partial(self._have_host_read, r) for r in graph.host_reads)
+                    self._readers.run_all(reads)
+                yield {graph.ticket: self._ticket}
+        except Exception:
+            self._free_buffers()
+            raise
+        tensors = count(len(self._stored), "tensor")
+        logger.info("Restored %s: %s in %s, in %s.", path, size, tensors, elapsed())
 
-    def _feed(
-        self,
-        path: str,
-        graph: RestoreGraph,
-        stored: list[Stored],
-        session: Any,
-        ticket: int,
-        progress: Progress,
-    ) -> None:
+    def _size_of(self, numbers: Iterable[int]) -> int:
+        return sum(self._stored[number].stretch.size for number in numbers)
+
+    def _feed(self) -> None:
+        graph, path = self._graph, self._path
+
+        def write(arrived: list[tuple[Piece, memoryview]]) -> None:
+            if not self._has_failed:
+                pieces = [(piece.stretch.offset, piece.at, data) for piece, data in arrived]
+                graph.buffers.write(self._session, self._ticket, pieces)
+
         def deliver(arrived: list[tuple[Piece, memoryview]]) -> None:
-            pieces = [(piece.stretch.offset, piece.at, data) for piece, data in arrived]
-            feeders.run_all([functools.partial(graph.buffers.write, session, ticket, pieces)])
+            self._feeders.run_all([functools.partial(write, arrived)])
 
-        feeders = ThreadPool(self._clock, _FEEDERS, "feed")
-        graph.buffers.allocate(session, ticket)
-        folder, threads = names.split_path(path)[0], 2 * self._rate.max_concurrency
-        pool = ThreadPool(self._clock, min(threads, _MOST_THREADS), "restore")
-        with self._connection.patient_store(folder) as store:
-            scanner = Scanner(store, pool, progress, deliver, self._staged.read)
+        graph.buffers.allocate(self._session, self._ticket)
+        threads = min(2 * self._rate.max_concurrency, _MOST_THREADS)
+        pool = ThreadPool(self._clock, threads, "restore")
+        with self._connection.patient_store(names.split_path(path)[0]) as store:
+            scanner = Scanner(store, pool, self._progress, deliver, self._staged.read)
             try:
-                scanner.scan([stored[number].stretch for number in graph.fed], damage_remedy(path))
+                scanner.scan([self._stored[n].stretch for n in graph.fed], damage_remedy(path))
             except CheckpointError as error:
                 if isinstance(error.__cause__, NotFound):  # As stock's restore would say.
                     raise tf.errors.NotFoundError(None, None, str(error)) from error
                 raise
 
-    def _have_hosts_read(
-        self,
-        path: str,
-        graph: RestoreGraph,
-        stored: list[Stored],
-        session: Any,
-        ticket: int,
-        progress: Progress,
-    ) -> None:
-        def read(own: HostRead) -> None:
-            own.line.call(session, [ticket], [path])
-            progress.advance(sum(stored[number].stretch.size for number in own.numbers))
+    def _have_host_read(self, read: HostRead) -> None:
+        def call() -> None:
+            if not self._has_failed:
+                read.line.call(self._session, [self._ticket], [self._path])
 
-        def read_patiently(own: HostRead) -> None:
-            run, remedies = functools.partial(read, own), {Cause.BAD_READ: damage_remedy(path)}
-            retrier.call(as_attempt(f"read {path} on a host", run, look, remedies=remedies))
+        look = functools.partial(is_whole, self._connection)
+        remedies = {Cause.BAD_READ: damage_remedy(self._path)}
+        attempt = as_attempt(f"read {self._path} on a host", call, look, remedies=remedies)
+        self._connection.new_retrier().call(attempt)
+        self._progress.advance(self._size_of(read.numbers))
 
-        retrier, look = (
-            self._connection.new_retrier(),
-            functools.partial(is_whole, self._connection),
-        )
-        graph.board.warm_up(session)
-        pool = ThreadPool(self._clock, len(graph.host_reads), "restore")
-        pool.run_all(functools.partial(read_patiently, own) for own in graph.host_reads)
+    def _free_buffers(self) -> None:
+        """Empties the hosts' staging maps, which on a worker outlive the session."""
+        self._has_failed = True
+        self._readers.wait_until_idle(_SETTLING_LIMIT)
+        # A write whose buffer has gone would wait for it for ever.
+        if self._feeders.wait_until_idle(_SETTLING_LIMIT):
+            with contextlib.suppress(tf.errors.OpError):  # A host is lost. The next try clears.
+                self._session.run(self._graph.clear_ops)
