@@ -82,7 +82,7 @@ class ShardWriter:
         self.add_stored(TensorSpec(name, DT_VARIANT, shape), size, checksum)
 
     def add_stored(self, spec: TensorSpec, size: int, checksum: int) -> None:
-        """Only enters it in the index, for bytes that are written already."""
+        """Enters a tensor in the index whose bytes are written already."""
         key = spec.name.encode()
         if spec.slice_spec:
             whole_shape, extents = parse_slice_spec(spec.slice_spec)

@@ -1,4 +1,4 @@
-"""When to gather the shards that workers have not yet written to the bucket."""
+"""When to gather the segments that workers have not yet written to the bucket."""
 
 from __future__ import annotations
 
@@ -16,14 +16,14 @@ def gather_seconds(sizes: Sequence[int]) -> float:
 
 
 def idle_limit(sizes: Sequence[int], patience: float) -> float:
-    """Long enough for the largest shard, yet leaving time to gather before anyone gives up."""
+    """Returns how long to wait for the largest segment, leaving time to gather it."""
     return min(max(_IDLE_LIMIT, max(sizes, default=0) / SLOWEST_SOUND_SPEED), patience / 2)
 
 
 def is_last_chance(sizes: Sequence[int], time_left: float) -> bool:
-    """After SIGTERM. A gather that cannot finish would only slow the writes, which still may.
+    """Whether to gather now, after SIGTERM: late, since the stage may die with its machine.
 
-    One that can starts late, since the stage may die with its machine and the bucket will not.
+    A gather that cannot finish would only slow the writes, which still may.
     """
     needed = gather_seconds(sizes)
     return needed <= time_left <= 1.5 * needed + _SEALING_SECONDS

@@ -26,7 +26,7 @@ class Span(NamedTuple):
 
 
 def cut_into_pieces(tensors: Sequence[Extent], connections: int) -> list[list[Span]]:
-    """Pieces for a host to write, so that its connections pause in turn and finish together.
+    """Cuts a segment so that its host's connections pause in turn, and finish together.
 
     A connection stands idle while its next piece is spooled. With equal pieces all would spool at
     once, and wait for each other's share of the host's cores and disk.
@@ -43,12 +43,12 @@ def cut_into_pieces(tensors: Sequence[Extent], connections: int) -> list[list[Sp
 
 
 def connections_used(total: int, connections: int) -> int:
-    """By a host that holds `total` bytes."""
+    """Returns how many connections a host with `total` bytes would use."""
     return min(connections, len(cut_into_pieces([(total, 1)], connections)))
 
 
 def cut(tensors: Iterable[Extent], *piece_bytes: int) -> Iterator[list[Span]]:
-    """Names every tensor at least once, in order. Only the last piece is smaller than asked.
+    """Yields pieces that name every tensor, in order. Only the last is smaller than asked.
 
     The last of `piece_bytes` holds for all further pieces.
     """

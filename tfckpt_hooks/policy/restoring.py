@@ -13,7 +13,7 @@ _LEAST_READ = 320 * MIB  # TensorFlow's client reads up to 64 MiB too far, which
 
 
 def should_feed(host_sizes: Collection[int], connections_per_host: int) -> bool:
-    """Whether the client is the faster. It also reads no byte twice, and retries less."""
+    """Whether the client reads faster than the hosts. It also reads no byte twice."""
     theirs = sum(_readers(size, connections_per_host) for size in host_sizes)
     return sum(host_sizes) <= _MOST_TO_FEED or theirs <= _CLIENT_CONNECTIONS
 

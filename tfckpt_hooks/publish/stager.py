@@ -67,7 +67,7 @@ class Stager:
         return self._clock.monotonic() - self._looked_for_room < _LOOK_LIMIT
 
     def stage(self, request: StagingRequest, run_id: str) -> None:
-        """Blocks until it is safe: on the disk, or else in the bucket. One call at a time."""
+        """Stages a step, and returns once the disk or the bucket has it. One call at a time."""
         limit = self._room_limit(request)
         with self._stage.explaining_errors():
             self._stage.create_if_deleted()

@@ -20,7 +20,7 @@ from tfckpt_hooks.storage.store import ObjectInfo, read_file_range
 
 @dataclasses.dataclass(eq=False)
 class PendingCheckpoint:
-    """Takes its segments in any order. It is then completed for a commit, and sealed for a restart.
+    """Takes a step's segments in any order, completes it for a commit, and seals it.
 
     `reserve` waits for room on the disk. `on_file` hears of each finished file, so that its
     upload can begin while later ones are still being written. `syncer` does the same for its sync,

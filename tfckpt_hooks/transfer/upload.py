@@ -87,7 +87,7 @@ class Uploader:
         return self.current.last_sign
 
     def start(self, save: SaveAttempt, file: StagedFile) -> None:
-        """Begins on a file of a step that is not sealed yet."""
+        """Begins to upload a file of a step that is not sealed yet."""
         if file.remote is None:
             self._transfer(save).parts[file.suffix] = self._submit(save, file, {})
 

@@ -31,7 +31,7 @@ class Refused(CheckpointError):
 
 
 class Route(abc.ABC):
-    """Made while the graph is open, with all its ops on the switchboard."""
+    """A way to stage a snapshot. It puts its ops on the switchboard while the graph is open."""
 
     is_local = False
     needs_room = True  # For the segments, in the stage.
@@ -60,8 +60,8 @@ def write_segments(
 
 
 class HeapTrimmer:
-    """SaveV2 takes a new aligned buffer for every 8 MiB that it writes. glibc neither reuses nor
-    returns many of them, which leaves over 100 MiB with each thread that writes."""
+    """Gives freed memory back to the system. SaveV2 takes a new aligned buffer for every 8 MiB,
+    and glibc would keep over 100 MiB of them for each thread that writes."""
 
     def __init__(self) -> None:
         self._floor = _resident_bytes()
@@ -72,7 +72,7 @@ class HeapTrimmer:
         self._floor = _resident_bytes()
 
     def trim_if_grown(self) -> None:
-        """Cheap to call often. A trim is not: it walks every heap, and locks each in turn."""
+        """Trims only when it pays, since a trim walks every heap, and locks each in turn."""
         if _resident_bytes() > self._floor + _SLACK:
             self.trim()
 

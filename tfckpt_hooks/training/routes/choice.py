@@ -21,7 +21,7 @@ _MOST_TO_GATHER = 2 * GIB  # It all passes through the client's network and disk
 
 
 def is_remote(target: str) -> bool:
-    """Judged by the session's target, since a remote variable's `device` can be empty."""
+    """Whether the session's target is another process. A variable's `device` may not tell."""
     return target not in ("", "local")
 
 
@@ -67,7 +67,7 @@ def build_route(
     health: Health,
     fits_stage: Callable[[int], bool],
 ) -> Route:
-    """Imports TensorFlow, which the choice alone does not need."""
+    """Adds the route's ops. It imports TensorFlow, which the choice alone does not need."""
     from tfckpt_hooks.training.routes import direct, gather, host_writer, local
 
     segments, board = graph.shards, graph.board

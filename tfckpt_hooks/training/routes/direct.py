@@ -1,4 +1,4 @@
-"""Route "direct": each worker writes its segment to the bucket, when the client says so.
+"""Route "direct": each worker writes its segments to the bucket, when the client says so.
 
 What the workers cannot get there in time is gathered to the stage as well. Their writes go on
 meanwhile, and whichever copy of a segment is first to be whole is the one that counts. If the stage
@@ -231,7 +231,7 @@ class DirectRound:
 
     @property
     def is_being_paced(self) -> bool:
-        """Waiting for our own limit is no lack of progress."""
+        """Whether a write waits for our own byte limit, which is no lack of progress."""
         return bool(self._being_paced)
 
     def start(self, segment: Segment, host: HostWriter, host_turns: Turns) -> Future[None]:
@@ -315,7 +315,7 @@ class DirectRound:
         self._require_wanted(segment)
 
     def _check(self, files: dict[str, ObjectInfo], prefix: str) -> _Piece | str:
-        """The piece, or what is wrong with it."""
+        """Returns the piece, or what is wrong with it."""
         try:
             data = files[f"{prefix}.{names.data_suffix(0, 1)}"]
             index = self._reader.read_index(files[f"{prefix}.{names.INDEX}"])

@@ -85,7 +85,7 @@ class GatherRoute(Route):
     def gather(
         self, pending: PendingCheckpoint, snapshot: Snapshot, segments: list[Segment]
     ) -> None:
-        """Leaves off any segment that reaches `pending` by another way meanwhile."""
+        """Stages these segments, but for any that reaches `pending` by another way meanwhile."""
         pending.reserve(sum(map(snapshot.size_of, segments)))
         write_segments(
             self._clock,

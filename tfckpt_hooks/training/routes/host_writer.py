@@ -71,7 +71,7 @@ class HostWriter:
         self._line.add_target(done.op)
 
     def size_of(self, piece: int) -> int:
-        """Less its strings."""
+        """Returns a piece's bytes, not counting strings."""
         return sum(span.length * self._whole[span.position][1] for span in self.pieces[piece])
 
     def write(
@@ -93,7 +93,7 @@ class HostWriter:
             ) from error
 
     def join_indexes(self, snapshot: Snapshot, pieces: Sequence[Index]) -> Index:
-        """The index of the pieces' data files laid end to end."""
+        """Returns the index of the pieces' data files laid end to end."""
         stored: list[list[Entry]] = [[] for _ in self._segment.items]
         for spans, index in zip(self.pieces, pieces):
             for span in spans:

@@ -25,7 +25,7 @@ class _Weight(NamedTuple):
 
 
 class FiniteCheck:
-    """A sum takes one pass and no memory, but can overflow. Times zero it cannot, so that decides.
+    """Sums each weight. Where a sum may only have overflowed, the sum of it times zero decides.
 
     Only trainable variables count, since trackers and masks may be infinite by design.
     """

@@ -22,7 +22,7 @@ _MANIFEST_BYTES = 32 * 1024
 
 
 class SnapshotGraph:
-    """Two fetch signatures in all: the snapshot's, and the switchboard's."""
+    """Holds those ops. They have two fetch signatures: the snapshot's, and the switchboard's."""
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class SnapshotGraph:
             self._warm_session = snapshot.session
 
     def prepare(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
-        """What comes before the route's segments."""
+        """Warms the switchboard up and stages the input's state, ahead of the route's work."""
         try:
             self.warm_up(snapshot)
         except tf.errors.OpError as error:  # Any other comes again in the route, which knows best.

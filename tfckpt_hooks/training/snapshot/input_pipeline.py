@@ -33,7 +33,7 @@ _ERROR_KEY, _OUTAGE = b"error_message", b"retry attempts failed"
 
 
 def serialized_states(hook: InputHook) -> list[plan.Saved]:
-    """Each iterator's state as a string, since a variant cannot be fetched."""
+    """Returns each iterator's state as a string, since a variant cannot be fetched."""
     states = []
     for item in plan.saved_tensors(hook.saver):
         with tf.device(item.tensor.device):
@@ -46,7 +46,7 @@ def _holds_an_error(state: bytes) -> bool:
 
 
 class InputPipeline:
-    """`segments` are the snapshot's copies of `serialized_states`."""
+    """Saves and restores one hook's iterators. `segments` are copies of `serialized_states`."""
 
     def __init__(self, hook: InputHook, segments: list[Segment], board: Switchboard) -> None:
         self.has_failed = False  # Whether a snapshot has shown it, since the last look.
@@ -55,7 +55,7 @@ class InputPipeline:
         self._fetchers = [(segment, Fetcher(segment, board)) for segment in segments]
 
     def holds_an_error(self, session: Any) -> bool:
-        """Looks at the live state, and leaves the snapshot as it is."""
+        """Whether the live state holds a failed read. The snapshot stays as it is."""
         states = session.run(
             [item.tensor for segment, _ in self._fetchers for item in segment.items]
         )
@@ -82,7 +82,7 @@ class InputPipeline:
         pending.add_companion(self._hook.state_name, [serialize_state(State(prefix, (prefix,)))])
 
     def _refuse_once(self, snapshot: Snapshot) -> None:
-        """A new session comes back to that step. Only training's last is saved twice in one."""
+        """Gives the snapshot up, unless it is this step's second in a session: training's last."""
         step = snapshot.step
         if (snapshot.session, step) != self._refused:
             self._refused, self.has_failed = (snapshot.session, step), True
@@ -90,13 +90,13 @@ class InputPipeline:
         logger.warning("step %d is saved without the input's state, which has failed.", step)
 
     def restore(self, session: Any, step: int, connection: Connection, reader: RunReader) -> None:
-        """Waits out an outage, where the hook's own restore would end the session."""
+        """Restores the state of that step, and waits out an outage, as the hook would not."""
         path = self._find(reader, step)
         if path is not None:
             read_patiently(connection, f"restore {path}", lambda: self._hook.restore(session, path))
 
     def _find(self, reader: RunReader, step: int) -> str | None:
-        """Failing the state of this very step, the one that stock TensorFlow would take."""
+        """Returns the path of this very step's state, or else of the one that stock would take."""
         own = f"{self._hook.basename}-{step}"
         if reader.stat(f"{own}.{names.INDEX}"):
             return reader.url(own)

@@ -43,7 +43,7 @@ class _Taken(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class SnapshotSaver:
-    """One snapshot at a time: the next waits until this one is staged."""
+    """Takes and stages snapshots, one at a time: the next waits until this one is staged."""
 
     _graph: SnapshotGraph
     _route: Route
@@ -90,7 +90,7 @@ class SnapshotSaver:
         return self._route.is_writing
 
     def is_saving_still(self) -> bool:
-        """Raises once the save is stuck."""
+        """Returns whether a save is in flight, and raises once it is stuck."""
         if self.stuck:
             raise self.stuck
         return self.is_saving
@@ -112,8 +112,7 @@ class SnapshotSaver:
         self._stalls.silent_hosts = silent_hosts
 
     def warm_up(self, session: Any, step: int) -> None:
-        """For a session that begins without a save. Its first may be SIGTERM's, with no time to
-        spare for allocations and graph passes."""
+        """Makes a save's allocations and graph passes now, as the first may be SIGTERM's."""
         snapshot = self._snapshot = Snapshot(session, step, self._clock)
         try:
             self._graph.take(session)
@@ -124,7 +123,7 @@ class SnapshotSaver:
             self._snapshot = None
 
     def begin_pause(self, session: Any, step: int) -> Snapshot | None:
-        """Call before other listeners prepare the variables, so that a hang there is seen too."""
+        """Begins a save, before other listeners prepare the variables, so their hangs are seen."""
         if step == self.last_step:
             return None
         if self.last_step is not None and step < self.last_step:
@@ -174,12 +173,12 @@ class SnapshotSaver:
             self._begin_staging(spare)
 
     def let_go_of_the_snapshot(self) -> None:
-        """Call before its memory is overwritten."""
+        """Waits until the snapshot's memory may be overwritten, and drops a spare."""
         self._spare = None
         self.wait_until_staged()
 
     def wait_until_staged(self, timeout: float = LIMITED_ELSEWHERE) -> bool:
-        """`supervise` bounds this wait."""
+        """Returns whether the staging ended in time. `supervise` bounds this wait."""
         clock, staging, snapshot = self._clock, self._staging, self._snapshot
         if snapshot and snapshot.phase is not Phase.TAKING:
             snapshot.awaited = True
@@ -215,7 +214,7 @@ class SnapshotSaver:
         self._snapshot = self._staging = self._spare = None
 
     def let_hosts_finish(self) -> None:
-        """A write that returns while Python is exiting aborts the process."""
+        """Waits for the hosts' writes, since one that returns as Python exits aborts it."""
         wait_until(
             self._clock,
             lambda: not self._route.is_writing or math.isfinite(self._clock.exit_at),
@@ -230,7 +229,7 @@ class SnapshotSaver:
             self._report_lost(snapshot, reason)
 
     def supervise(self) -> None:
-        """Call every second or so. Reports a slow save, and gives it up at the deadline."""
+        """Reports a slow save, and gives it up at the deadline. Call it every second or so."""
         snapshot = None if self.stuck else self._snapshot
         if snapshot and self._background.waiting_for_room:  # That has its own reports and limit.
             snapshot.note_progress()
@@ -244,12 +243,12 @@ class SnapshotSaver:
             snapshot.abandon("it was stuck")
 
     def forget(self, step: int) -> None:
-        """It was lost after it was staged, so it may be saved again."""
+        """Lets a step be saved again, since it was lost after it was staged."""
         if step == self.last_step:
             self.last_step, self.last_was_lost = None, True
 
     def _check(self) -> None:
-        """A failure of the bucket does not stop the staging, which is then all the more needed."""
+        """Raises a failure that stops the staging. The bucket's does not."""
         if not self._health.can_stage:
             self._health.check()
 

@@ -25,7 +25,7 @@ class StallDetector:
         self._watched: tuple[Snapshot, StallLimit] | None = None
 
     def check(self, snapshot: Snapshot | None) -> None:
-        """Raises Stuck. With None, it forgets the one that it was watching."""
+        """Reports a slow save, and raises Stuck at the deadline. None ends the watch."""
         if snapshot is None:
             self._watched = None
             return

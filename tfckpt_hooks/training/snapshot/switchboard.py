@@ -44,7 +44,7 @@ class Switchboard:
 
 
 class Line:
-    """Ops that depend on `numbers` or `texts` run only when this line is called."""
+    """One job of a host's. Ops that depend on `numbers` or `texts` run only when it is called."""
 
     def __init__(self, board: Switchboard, name: bytes, host: str) -> None:
         self._board = board
@@ -61,7 +61,7 @@ class Line:
         self._board.targets.append(op)
 
     def add_output(self, tensor: Any) -> None:
-        """A fetch must have a value in every call, so it is empty while the line is off."""
+        """Makes `call` return it. It is empty while the line is off, as a fetch needs a value."""
         with tf.device(self._host):
             with tf.control_dependencies([tf.identity(self._unused)]):
                 empty = tf.constant(np.zeros(0, tensor.dtype.as_numpy_dtype), tensor.dtype)
@@ -79,7 +79,7 @@ class Line:
 
 
 def call_patiently(line: Line, snapshot: Snapshot, numbers: Any, where: object) -> list[Any]:
-    """For a call that only reads the snapshot."""
+    """Calls a line that only reads the snapshot, and tries again if its host fails."""
     attempt = 0
     while True:
         attempt += 1
