@@ -81,8 +81,7 @@ def test_only_patches_touches_a_private_attribute_of_another_object():
         if isinstance(node, ast.Attribute) and re.fullmatch("_[a-z_]*[a-z]", node.attr)
         if getattr(node.value, "id", None) not in ("self", "os") and node.attr != "_replace"
     }
-    listener_to_attach = {"attach.py: _is_training", "attach.py: _job_for", "attach.py: _reader"}
-    assert reaches - listener_to_attach - OWN_KIND == set()
+    assert reaches - OWN_KIND == set()
 
 
 def test_the_command_uses_no_store():

@@ -120,7 +120,7 @@ def test_a_hangup_is_saved_though_a_hook_fails_to_print(folder, monkeypatch):
     class Printing(tf.train.SessionRunHook):
         def after_run(self, run_context, run_values):
             if run_context.session.run(tf.train.get_global_step()) == 3:
-                listener._job._sigterm.requested = True
+                listener._trainer.job._sigterm.requested = True
                 raise OSError(errno.EIO, "the terminal has gone")
 
     monkeypatch.setattr("tfckpt_hooks.training.sigterm.SigtermHandler._install", lambda self: None)

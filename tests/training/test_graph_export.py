@@ -4,6 +4,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 from google.protobuf.text_format import MessageToString
 
+from tfckpt_hooks.training.patches import global_patches
 from tfckpt_hooks.training.patches.graph_export import export_graph
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
@@ -27,6 +28,7 @@ def add_every_kind_of_node():
 
 
 def test_all_three_forms_equal_tensorflows_own():
+    global_patches.install()
     with tf.Graph().as_default():
         add_every_kind_of_node()
         saver = tf.train.Saver(sharded=True)

@@ -2,7 +2,6 @@
 
 import pytest
 import tensorflow.compat.v1 as tf
-from tensorflow.python.tpu.async_checkpoint import AsyncCheckpointSaverHook
 
 from tests.training.support import Listener, assert_exact, counter_model, estimator, input_fn, train
 from tfckpt_hooks import CheckpointError, attach
@@ -52,15 +51,10 @@ def test_tpu_estimator_cannot_swallow_the_loss_of_the_last_save(folder):
         model.train(input_fn, max_steps=3, saving_listeners=[Listener(), Preempted()])
 
 
-def test_what_cannot_work_is_refused_with_a_remedy(folder, tmp_path):
+def test_what_cannot_work_is_refused_with_a_remedy(folder):
     model = estimator(folder)
     with pytest.raises(CheckpointError, match="Pass only one"):
         model.train(input_fn, max_steps=1, saving_listeners=[Listener(), Listener()])
-    elsewhere = tf.train.CheckpointSaverHook(str(tmp_path / "elsewhere"), save_steps=1)
-    with pytest.raises(CheckpointError, match="Give the first CheckpointSaverHook the model_dir"):
-        train(model, Listener(), 1, hooks=[elsewhere])
-    with pytest.raises(CheckpointError, match="plain CheckpointSaverHook"):
-        train(model, Listener(), 1, hooks=[AsyncCheckpointSaverHook(folder, save_steps=1)])
     with pytest.raises(CheckpointError, match="saving_listeners"):
         Listener().begin()
     with pytest.raises(CheckpointError, match="needs an Estimator"):

@@ -185,6 +185,7 @@ def test_t5s_scores_go_by_the_split_wherever_its_summaries_go(folder, split, suf
         with tf.Graph().as_default(), tf.summary.FileWriter(eval_summary_dir) as writer:
             writer.add_summary(tf.Summary(value=[tf.Summary.Value(tag="f1", simple_value=1)]), 5)
 
-    t5._routed(eval_model, t5._evaluate, Listener)(split, str(folder), f"{folder}/mine", suffix)
+    handle = t5.through_reader(t5._evaluate, lambda *_: Listener()._trainer.reader)
+    handle(eval_model, split, str(folder), f"{folder}/mine", suffix)
     with open_run(folder) as run:
         assert run.checkpoints()[-1].scores == {name: 1}

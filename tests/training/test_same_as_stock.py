@@ -30,11 +30,14 @@ def attached(folder, **settings):
 def assert_same_as_stock(usage, stock_folder, folder):
     stock, ours = Bench(stock_folder, lambda estimator: None), attached(folder)
     assert (usage(ours), ours.latest()) == (usage(stock), stock.latest())
+    assert ours.checkpoint_files() == stock.checkpoint_files()
 
 
 def on_stacks(usage):
     """Those that lean on a patched internal run on every stack."""
-    patched = re.search("look|average|two_saver|stop_early|steps_then", usage.__name__)
+    patched = re.search(
+        "look|average|two_saver|stop_early|steps_then|changed_model", usage.__name__
+    )
     return pytest.param(
         usage, id=usage.__name__, marks=[pytest.mark.every_stack] if patched else []
     )
@@ -43,6 +46,12 @@ def on_stacks(usage):
 @pytest.mark.parametrize("usage", [on_stacks(usage) for usage in usages.USAGES + usages.FOLDERS])
 def test_in_a_folder(usage, tmp_path):
     assert_same_as_stock(usage, str(tmp_path / "stock"), str(tmp_path / "ours"))
+
+
+@pytest.mark.parametrize("usage", usages.LEFT_TO_STOCK, ids=lambda f: f.__name__)
+def test_what_cannot_be_taken_over_goes_the_stock_way_and_the_log_says_so(usage, tmp_path, log):
+    assert_same_as_stock(usage, str(tmp_path / "stock"), str(tmp_path / "ours"))
+    assert "saves and restores the stock way" in log.text
 
 
 @pytest.mark.parametrize(
@@ -114,17 +123,6 @@ def test_a_v1_checkpoint_is_named_and_left_alone(folder, sharded, capsys):
     assert set(tf.io.gfile.listdir(folder)) - {".tfckpt"} == before
 
 
-def test_two_savers_under_one_name_are_refused_at_the_start(folder):
-    class OwnSaver(tf.train.CheckpointSaverHook):
-        def begin(self):
-            self._saver = tf.train.Saver()
-            super().begin()
-
-    hooks = [tf.train.CheckpointSaverHook(folder, save_steps=10), OwnSaver(folder, save_steps=25)]
-    with pytest.raises(CheckpointError, match="another checkpoint_basename"):
-        attached(folder).train(hooks=hooks, max_steps=30)
-
-
 def test_a_copy_made_by_add_metrics_is_still_attached(folder):
     listener = Listener()
     model = Bench(folder, lambda estimator: attach(estimator, listener)).estimator()
@@ -137,19 +135,6 @@ def test_an_estimator_that_only_shares_the_config_is_not_attached(folder):
     attach(tf.estimator.Estimator(usages.model_fn, config=config), listener)
     tf.estimator.Estimator(usages.model_fn, config=config).train(input_fn, max_steps=1)
     assert listener.events == []
-
-
-def test_a_launch_that_cannot_build_its_graph_stops_no_healthy_job(bucket_dir, tmp_path):
-    def launch_badly(staging_dir):
-        broken = tf.estimator.Estimator(lambda features: 1 / 0, bucket_dir)
-        attach(broken, Listener(staging_dir=staging_dir))
-        with pytest.raises(ZeroDivisionError):
-            broken.train(lambda: tf.constant(0.0), max_steps=100)
-
-    bench = attached(bucket_dir)
-    actions = {12: lambda: launch_badly(tmp_path), 22: lambda: launch_badly(None)}
-    bench.train(hooks=[Script(actions)], max_steps=30)
-    assert bench.latest() == [30, 30]
 
 
 @needs_short_retries

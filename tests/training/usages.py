@@ -6,8 +6,11 @@ Each is given a `Bench`, and returns what its hooks saw. The model's `w` grows b
 import copy
 import os
 import pickle
+import re
 
+import pytest
 import tensorflow.compat.v1 as tf
+from tensorflow.python.tpu.async_checkpoint import AsyncCheckpointSaverHook
 
 from tests.training.support import input_fn
 
@@ -32,7 +35,7 @@ class Bench:
         self._prepare = prepare
         tf.io.gfile.makedirs(folder)
 
-    def estimator(self, warm_start_from=None, **config):
+    def estimator(self, warm_start_from=None, model_fn=model_fn, **config):
         config = tf.estimator.RunConfig(self.folder, **{"save_checkpoints_steps": 10, **config})
         made = tf.estimator.Estimator(model_fn, config=config, warm_start_from=warm_start_from)
         self._prepare(made)
@@ -58,6 +61,24 @@ class Bench:
     def latest(self):
         path = tf.train.latest_checkpoint(self.folder)
         return [tf.train.load_variable(path, name).item() for name in ("global_step", "w")]
+
+    def checkpoint_files(self):
+        names = tf.io.gfile.listdir(self.folder)
+        return sorted(name for name in names if re.search(r"\.(index|meta|data-.*)$", name))
+
+
+def with_variable(**options):
+    def extended(features, labels, mode, params):
+        tf.get_variable(**{"name": "v", "shape": [2], "use_resource": False, **options})
+        return model_fn(features, labels, mode, params)
+
+    return extended
+
+
+def error_type(call):
+    with pytest.raises((tf.errors.OpError, ValueError)) as caught:
+        call()
+    return caught.type
 
 
 class AfterSave(tf.train.CheckpointSaverListener):
@@ -216,8 +237,10 @@ def stop_early_after_a_first_evaluation(bench):
     tf.estimator.train_and_evaluate(
         model, training, tf.estimator.EvalSpec(input_fn, 1, throttle_secs=0)
     )
-    assert bench.latest()[0] < 40
-    model.train(input_fn, max_steps=40)  # Stock itself stops at 30 or 31.
+    stopped_at = bench.latest()[0]
+    assert stopped_at in (30, 31)  # Stock itself varies, so both go on to the same checkpoints.
+    for last in (31, 40):
+        model.train(input_fn, max_steps=last)
 
 
 def two_saver_hooks(bench):
@@ -246,6 +269,79 @@ def a_deep_copy_trains_with_its_own_params(bench):
     other = copy.deepcopy(bench.estimator())
     other._params["gain"] = 2.0
     other.train(input_fn, max_steps=5)
+
+
+def resume_with_a_changed_model(bench):
+    def train(**change):
+        return bench.estimator(model_fn=with_variable(**change)).train(input_fn, steps=1)
+
+    train()
+    changes = [{"name": "new"}, {"shape": [3]}, {"dtype": tf.float64}]
+    return [error_type(lambda: train(**change)) for change in changes]  # noqa: B023
+
+
+def resume_with_a_saver_that_reshapes(bench):
+    def reshaping(features, labels, mode, params):
+        spec = with_variable(shape=[1, 2])(features, labels, mode, params)
+        return spec._replace(scaffold=tf.train.Scaffold(saver=tf.train.Saver(reshape=True)))
+
+    for one in (with_variable(), reshaping):
+        bench.estimator(model_fn=one).train(input_fn, steps=1)
+
+
+def ask_for_checkpoints_that_are_not_there(bench):
+    model, gone = bench.train(max_steps=1), f"{bench.folder}/model.ckpt-99"
+    receiver = tf.estimator.export.build_raw_serving_input_receiver_fn({"x": tf.constant([0.0])})
+    elsewhere = Bench(f"{bench.folder}/tuned", bench._prepare)
+    calls = [
+        lambda: model.evaluate(input_fn, 1, checkpoint_path=gone),
+        lambda: next(model.predict(input_fn, checkpoint_path=gone)),
+        lambda: model.export_saved_model(f"{bench.folder}/export", receiver, checkpoint_path=gone),
+        lambda: elsewhere.estimator(warm_start_from=gone).train(input_fn, steps=1),
+    ]
+    return list(map(error_type, calls))
+
+
+def mirror_the_variables(bench):
+    def mirrored(features, labels, mode, params):
+        weight = tf.get_variable("w", [], initializer=tf.zeros_initializer())
+        step = tf.train.GradientDescentOptimizer(1).minimize(-weight, tf.train.get_global_step())
+        return tf.estimator.EstimatorSpec(mode, loss=tf.identity(weight), train_op=step)
+
+    for last in (5, 12):
+        model = bench.estimator(
+            model_fn=mirrored, train_distribute=tf.distribute.MirroredStrategy(["/cpu:0"])
+        )
+        model.train(lambda: tf.data.Dataset.from_tensors((0.0, 0.0)).repeat(), max_steps=last)
+
+
+def save_nothing(bench):
+    bench.train(max_steps=10)
+    hook = AtStep(13, lambda *_: "reached")
+    bench.estimator(save_checkpoints_steps=None, save_checkpoints_secs=None).train(
+        input_fn, [hook], steps=3
+    )
+    return hook.saw
+
+
+def save_asynchronously(bench):
+    bench.train(hooks=[AsyncCheckpointSaverHook(bench.folder, save_steps=100)], max_steps=1)
+
+
+def save_to_another_folder(bench):
+    bench.train(max_steps=10)
+    bench.train(hooks=[tf.train.CheckpointSaverHook(f"{bench.folder}/b", save_steps=5)], steps=5)
+    return tf.train.load_variable(f"{bench.folder}/b", "w")
+
+
+def two_savers_under_one_name(bench):
+    class OwnSaver(tf.train.CheckpointSaverHook):
+        def begin(self):
+            self._saver = tf.train.Saver()
+            super().begin()
+
+    kinds = [(tf.train.CheckpointSaverHook, 10), (OwnSaver, 25)]
+    bench.train(hooks=[kind(bench.folder, save_steps=n) for kind, n in kinds], max_steps=30)
 
 
 def a_number_that_is_not_the_step(bench):
@@ -327,6 +423,16 @@ USAGES = [
     a_hook_saves_under_a_later_number,
     steps_then_max_steps,
     a_deep_copy_trains_with_its_own_params,
+    resume_with_a_changed_model,
+    resume_with_a_saver_that_reshapes,
+    ask_for_checkpoints_that_are_not_there,
+    mirror_the_variables,
+]
+LEFT_TO_STOCK = [
+    save_nothing,
+    save_asynchronously,
+    save_to_another_folder,
+    two_savers_under_one_name,
 ]
 FOLDERS = [
     a_number_that_is_not_the_step,

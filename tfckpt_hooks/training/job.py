@@ -15,7 +15,7 @@ from tfckpt_hooks.formats import records
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.publish.heartbeat import Heart
-from tfckpt_hooks.publish.publisher import Outlook, Recovery
+from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
@@ -29,11 +29,14 @@ from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
+from tfckpt_hooks.training.fit import require_fit
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.neighbours import Neighbours
 from tfckpt_hooks.training.patches.loop import TrainingLoop
+from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
+from tfckpt_hooks.training.routes.choice import choose_route
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
@@ -104,18 +107,23 @@ class TrainingJob:
             self._neighbours.before_a_look_at_the_latest()
         return self._publisher.latest_path, self._publisher.latest_step
 
-    def look(self) -> Outlook:
-        """For `attach`, before there is a graph."""
-        return self._background.look()
+    def prepare(self, max_steps: int | None, doubled_slash: bool) -> bool:
+        """Looks at the run before the graph is built. Returns whether there are steps to train.
 
-    def recover(self) -> None:
-        """Likewise, where that cannot wait."""
-        if self._unused_recovery is None:
-            self._unused_recovery = self._recover(basename=None)
-            self._wait_for_tensorflow()
-
-    def clear_doubled_slash(self) -> None:
-        clear_doubled_slash(self.location, self._reader, self._publisher)
+        The run is taken over only if this cannot wait, so that a bad launch stops no healthy job.
+        """
+        preview = self._background.look()
+        if preview.has_staged_steps or doubled_slash:
+            self._recover_early()
+        if doubled_slash:
+            clear_doubled_slash(self.location, self._reader, self._publisher)
+        step = self._publisher.latest_step
+        if step is None or max_steps is None or step < max_steps:
+            return True
+        if preview.needs_mending:
+            self._recover_early()
+        logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
+        return False
 
     def keep_trying(self, attempt: Callable[[], Any]) -> Any:
         return attempts.keep_trying(self._connection, attempt)
@@ -125,6 +133,8 @@ class TrainingJob:
             if self._sessions:
                 # First, or recovery would clear the stage under a save that is still going on.
                 self._sessions.close_and_pause()
+            else:
+                self._require_trainable(loop)
             recovery, self._unused_recovery = self._unused_recovery, None
             if recovery is None or self._publisher.basename != loop.basename:
                 recovery = self._recover(loop.basename)
@@ -205,6 +215,21 @@ class TrainingJob:
         else:
             self._heart.stop(records.FINISHED)
 
+    def _require_trainable(self, loop: TrainingLoop) -> None:
+        """Refuses a launch that is bound to fail, before its takeover stops a healthy job."""
+        settings = self._settings
+        choose_route(settings.route, loop.target, [], bool(self.location.bucket), settings.rate)
+        if self._unused_recovery is None:  # A live job may have saved while the graph was built.
+            self._background.look(loop.basename)
+        if self._publisher.latest_path:
+            path, reads = self._publisher.latest_path, reads_to_resume(loop.creator)
+            require_fit(self._connection, path, reads)
+
+    def _recover_early(self) -> None:
+        if self._unused_recovery is None:
+            self._unused_recovery = self._recover(basename=None)
+            self._wait_for_tensorflow()
+
     def _recover(self, basename: str | None) -> Recovery:
         keep = functools.partial(self._staged_shards.keep_newest, self._parts.stage)
         if self.location.bucket:  # The disk may hang, which recovery then reports.
@@ -219,7 +244,7 @@ class TrainingJob:
 
     def _install(self, loop: TrainingLoop) -> Sessions:
         if has_doubled_slash(loop.save_dir):
-            self.clear_doubled_slash()
+            clear_doubled_slash(self.location, self._reader, self._publisher)
         parts = install(
             loop,
             self._settings,

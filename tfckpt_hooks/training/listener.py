@@ -5,31 +5,24 @@ from __future__ import annotations
 import functools
 import math
 import os
-from typing import TYPE_CHECKING, Any, Callable
+from typing import Any, Callable
 
-from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
 from tfckpt_hooks.policy import units
 from tfckpt_hooks.policy.pacing import RateLimit, require_progress
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.stage.stage import parse_staging_dir
-from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.training.patches.versions import listener_base
-from tfckpt_hooks.training.readers.patient import PatientReader
 from tfckpt_hooks.training.routes.choice import ROUTES
 from tfckpt_hooks.training.settings import Settings
-
-if TYPE_CHECKING:
-    from tfckpt_hooks.training.hook import CheckpointHook
-    from tfckpt_hooks.training.job import TrainingJob
-    from tfckpt_hooks.training.patches.loop import TrainingLoop
 
 
 class StagedCheckpointListener:
     """Takes over the save: snapshots, stages on local disk, uploads, and commits.
 
-    Pass it to `train(saving_listeners=[...])`, or better, to `attach`. Sizes and times are numbers
+    Pass it to `train(saving_listeners=[...])`, or to `attach`. Sizes and times are numbers
     (bytes, seconds) or text such as "200MiB" and "15m".
 
     Args:
@@ -89,7 +82,7 @@ class StagedCheckpointListener:
             max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
         retry, rate = retry or RetryPolicy(), rate or RateLimit()
         require_progress(rate, retry.deadline)
-        self._settings = Settings(
+        settings = Settings(
             route=units.parse_choice(route, "route", ROUTES),
             snapshot=units.parse_flag(snapshot, "snapshot"),
             shutdown_grace=units.parse_seconds(shutdown_grace, "shutdown_grace", zero=True),
@@ -108,13 +101,14 @@ class StagedCheckpointListener:
             save_every=units.parse_seconds_or_auto(save_every, "save_every"),
             retention=retention or Retention(),
         )
-        self._job: TrainingJob | None = None
-        self._reader = PatientReader(self._settings, self._job_in)
-        _route_training()
+        from tfckpt_hooks.training.trainer import Trainer  # It imports TensorFlow.
+
+        self._trainer = Trainer(settings)
 
     def status(self) -> CheckpointStatus:
-        """How far the saves have come. Safe from any thread, during or after `train()`."""
-        return self._job.status() if self._job else CheckpointStatus()
+        """Returns how far the saves have come. Safe from any thread, during or after `train()`."""
+        job = self._trainer.job
+        return job.status() if job else CheckpointStatus()
 
     def wait(self, timeout: float | str | None = None) -> bool:
         """Blocks until every step saved so far is committed.
@@ -126,105 +120,41 @@ class StagedCheckpointListener:
             CheckpointError: The writer has given up.
         """
         limit = math.inf if timeout is None else units.parse_seconds(timeout, "timeout", zero=True)
-        return self._job.wait(limit) if self._job else True
+        job = self._trainer.job
+        return job.wait(limit) if job else True
 
     def request_save(self) -> None:
         """Saves at the next step boundary. Safe from any thread. Only `train()` heeds it."""
-        if self._job:
-            self._job.request_save()
+        if self._trainer.job:
+            self._trainer.job.request_save()
 
     # What follows is called by TensorFlow.
 
     def begin(self) -> None:
-        from tfckpt_hooks.training.patches import summaries
-        from tfckpt_hooks.training.patches.loop import TrainingLoop
-
-        loop = TrainingLoop(self)
-        _require_plain_loop(loop)
-        if loop.is_chief:
-            loop.intercept(functools.partial(self._open_session, loop), self._close_session)
-        else:
-            self._job = None
-            summaries.silence(loop)
+        self._trainer.begin(self)
 
     def before_save(self, session: Any, global_step_value: int) -> None:
-        if self._hook:
-            self._hook.before_save(session, global_step_value)
+        if self._trainer.hook:
+            self._trainer.hook.before_save(session, global_step_value)
 
     def after_save(self, session: Any, global_step_value: int) -> None:
-        if self._hook:
-            self._hook.after_save()
+        if self._trainer.hook:
+            self._trainer.hook.after_save()
 
     def end(self, session: Any, global_step_value: int) -> None:
-        if self._hook:
-            self._hook.after_last_save(session, global_step_value)
-
-    @property
-    def _hook(self) -> CheckpointHook | None:
-        return self._job.hook if self._job else None
-
-    @property
-    def _is_training(self) -> bool:
-        return self._job is not None and not self._job.finished
-
-    def _job_for(self, location: Location) -> TrainingJob:
-        from tfckpt_hooks.training.job import TrainingJob
-
-        if self._job is None or self._job.finished:
-            self._job = TrainingJob(location, self._settings)
-        elif self._job.location != location:
-            raise CheckpointError(
-                f"This listener is saving to {self._job.location}, and the saver hook to "
-                f"{location}. Give each run a listener of its own, and the hook its model_dir."
-            )
-        return self._job
-
-    def _job_in(self, location: Location) -> TrainingJob | None:
-        return (
-            self._job
-            if self._job and self._is_training and self._job.location == location
-            else None
-        )
-
-    def _open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
-        return self._job_for(parse_location(loop.save_dir)).open_session(loop, create)
-
-    def _close_session(self, close: Callable[[], None], failed: bool) -> None:
-        assert self._job is not None
-        self._job.close_session(close, failed)
+        if self._trainer.hook:
+            self._trainer.hook.after_last_save(session, global_step_value)
 
 
 @functools.lru_cache(maxsize=None)
 def _as_tensorflow_listener(cls: type) -> type:
-    """Estimator checks a listener's type, but gin must know this class before TensorFlow loads."""
+    """Adds the base class that Estimator asks for. Gin must know ours before TensorFlow loads."""
     base = listener_base()
     if issubclass(cls, base):
         return cls
     return type(cls.__name__, (cls, base), {"__module__": cls.__module__, "__doc__": cls.__doc__})
 
 
-def _route_training() -> None:
-    from tfckpt_hooks.training.attach import train_model
-    from tfckpt_hooks.training.patches.estimator import route_training
-
-    route_training(train_model)
-
-
 def _require(value: object, setting: str, valid: bool, wanted: str) -> None:
     if value is not None and not valid:
         raise SettingError(f"{setting} must be {wanted} or None, not {value!r}.")
-
-
-def _require_plain_loop(loop: TrainingLoop) -> None:
-    if sum(isinstance(other, StagedCheckpointListener) for other in loop.listeners) > 1:
-        raise SettingError("The saver hook has two StagedCheckpointListeners. Pass only one.")
-    if "Async" in type(loop.saver_hook).__name__:
-        raise SettingError(
-            f"{type(loop.saver_hook).__name__} saves while training changes the variables. Use a "
-            "plain CheckpointSaverHook: the listener does the work in the background."
-        )
-    if loop.restore_dir and parse_location(loop.restore_dir) != parse_location(loop.save_dir):
-        raise SettingError(
-            f"The saver hook saves to {loop.save_dir}, but training restores from "
-            f"{loop.restore_dir}. Give the first CheckpointSaverHook the model_dir."
-        )

@@ -10,7 +10,6 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.storage.connection import Connection
@@ -37,14 +36,9 @@ class Neighbours:
         self._waits = self._after_save == "committed"
         self._told = False
 
-    def in_step_with(self, saver: Any) -> contextlib.AbstractContextManager[None]:
-        """Another Saver then rewrites the state file after our earlier saves, as with stock."""
+    def in_step(self) -> contextlib.AbstractContextManager[None]:
+        """Has another Saver rewrite the state file after our earlier saves, as with stock."""
         hooks = self._loop.hooks
-        if any(map(self.is_our_prefix, other_savers.prefixes_of_other_savers(hooks, saver))):
-            raise SettingError(
-                f"Two CheckpointSaverHooks with different Savers both write {self._loop.basename} "
-                f"to {self._location}. Give one another checkpoint_basename or folder."
-            )
         if sum(isinstance(hook, tf.train.CheckpointSaverHook) for hook in hooks) > 1:
             logger.warning(
                 "A second CheckpointSaverHook writes straight to its folder, so an outage there "

@@ -66,7 +66,7 @@ def install(
         neighbours = Neighbours(
             loop, connection, publisher, settings.after_save, wait_for_commit, has_pending_steps
         )
-        undo.enter_context(neighbours.in_step_with(stock_saver))
+        undo.enter_context(neighbours.in_step())
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
         undo.enter_context(summaries.staging_side_files(loop, location, event_files, sender))
         event_writer, meta_graph = event_files.writer_for(loop.save_dir), None

@@ -180,7 +180,7 @@ def test_off_a_tpu_a_failed_input_goes_back_to_a_recent_step(bucket_dir, emulato
     listener, trainer = Listener(), estimator(bucket_dir, model_fn, every=NEVER)
     first = Script({1: listener.wait})
     script = Script({3: lambda: outage(emulator, listener, log)()})
-    trainer.train(lambda: FROM_THE_BUCKET(None), [first, script], None, 12, [listener])
+    trainer.train(lambda: without_read_ahead(None), [first, script], None, 12, [listener])
     assert script.trained.count(1) == script.trained.count(2) == 1
     assert "since the input has failed" in log.text
     assert_exact(bucket_dir, [0, 12])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import traceback
 from typing import Any, Iterator
 
 _MISSING = object()
@@ -10,6 +12,7 @@ _MISSING = object()
 
 @contextlib.contextmanager
 def overriding(target: object, name: str, value: object) -> Iterator[None]:
+    """Sets an attribute of one job's own object for a while. For globals, see `global_patches`."""
     previous = vars(target).get(name, _MISSING)
     setattr(target, name, value)
     try:
@@ -22,5 +25,12 @@ def overriding(target: object, name: str, value: object) -> Iterator[None]:
 
 
 def named(objects: list[Any], class_name: str) -> list[Any]:
-    """Like isinstance, for classes of packages that may not be installed."""
+    """Returns the instances of a class whose package may not be installed."""
     return [o for o in objects if any(c.__name__ == class_name for c in type(o).__mro__)]
+
+
+def running_calls(class_name: str, method: str) -> Iterator[dict[str, Any]]:
+    """Yields the local variables of this thread's calls of that method, innermost first."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code.co_name == method and named([frame.f_locals.get("self")], class_name):
+            yield frame.f_locals

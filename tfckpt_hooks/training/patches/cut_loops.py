@@ -13,7 +13,7 @@ from typing import Any, Callable, Iterator, Protocol
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.patches import named, overriding
-from tfckpt_hooks.training.patches.masters import reach
+from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by, reach
 
 _ENTRIES = ("Enter", "While", "StatelessWhile")
 _COMPOSITES = (tf.SparseTensor, tf.IndexedSlices)
@@ -49,11 +49,7 @@ class LoopInputs:
         for read in self._step_reads:
             (value,), users = read.outputs, read.outputs[0].consumers()
             with tf.device(read.device):
-                earlier = value - self._steps_done
-            for user in users:
-                for position, tensor in enumerate(user.inputs):
-                    if tensor is value:
-                        user._update_input(position, earlier)
+                move_consumers(value, value - self._steps_done, users)
 
     def feed(self, steps_done: int) -> dict[Any, int]:
         return {} if self._steps_done is None else {self._steps_done: steps_done}
@@ -141,5 +137,4 @@ def _may_write(graph: Any, fetches: Any) -> bool:
     tensors = (one.values if isinstance(one, _COMPOSITES) else one for one in leaves)
     elements = map(graph.as_graph_element, tensors)
     ops = (one if isinstance(one, tf.Operation) else one.op for one in elements)
-    needed = reach(ops, lambda op: [*op.control_inputs, *(tensor.op for tensor in op.inputs)])
-    return any(op.op_def.is_stateful and op.type not in _READING for op in needed)
+    return any(op.op_def.is_stateful and op.type not in _READING for op in needed_by(ops))

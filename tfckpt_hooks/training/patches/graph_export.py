@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Callable, Iterator, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import tensorflow.compat.v1 as tf
 from google.protobuf import text_format
-from tensorflow.python.client import pywrap_tf_session as c_api
 
 from tfckpt_hooks.formats.wire import bytes_field, read_fields
-from tfckpt_hooks.training.patches import overriding
+from tfckpt_hooks.training.patches.global_patches import handling
 
 _NODE = 1  # Of a GraphDef.
 _GRAPH = 2  # Of a MetaGraphDef.
@@ -111,20 +110,18 @@ def _shapes_entry(present: bytes, *shapes: tuple[int | None, ...] | None) -> byt
     return bytes_field(_KEY, _SHAPES) + bytes_field(_VALUE, value.SerializeToString())
 
 
-@contextlib.contextmanager
-def _filtering_the_graph(change: Callable[[bytes], bytes]) -> Iterator[None]:
-    """The default graph's bytes pass through `change` on their way from C++ to Python."""
-    graph, buffers = tf.get_default_graph(), []
-    stock_fill, stock_read = c_api.TF_GraphToGraphDef, c_api.TF_GetBuffer
+def _filtering_the_graph(
+    change: Callable[[bytes], bytes],
+) -> contextlib.AbstractContextManager[None]:
+    """Passes a graph's bytes through `change` on their way from C++ to this thread's Python."""
+    buffers = []
 
-    def fill(c_graph: Any, buffer: Any) -> None:
-        if tf.get_default_graph() is graph:  # Another thread may be exporting a graph of its own.
-            buffers.append(buffer)
-        stock_fill(c_graph, buffer)
+    def fill(stock: Any, c_graph: Any, buffer: Any) -> None:
+        buffers.append(buffer)
+        stock(c_graph, buffer)
 
-    def read(buffer: Any) -> Any:
-        data = stock_read(buffer)
+    def read(stock: Any, buffer: Any) -> Any:
+        data = stock(buffer)
         return change(data) if any(buffer is ours for ours in buffers) else data
 
-    with overriding(c_api, "TF_GraphToGraphDef", fill), overriding(c_api, "TF_GetBuffer", read):
-        yield
+    return handling(TF_GraphToGraphDef=fill, TF_GetBuffer=read)

@@ -15,10 +15,9 @@ import types
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.training import monitored_session
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.training.patches import named, overriding
+from tfckpt_hooks.training.patches import named, overriding, running_calls
 from tfckpt_hooks.training.patches.tpu import share_reads
 
 _EVAL_FOLDER = re.compile("eval(_.*)?")
@@ -31,13 +30,7 @@ class TrainingLoop:
     def __init__(self, listener: object) -> None:
         self.saver_hook, self._monitored, self.creator = _find_callers(listener)
         self._listener = listener
-        self.is_chief = not isinstance(self.creator, tf.train.WorkerSessionCreator)
-        if self.is_chief and not isinstance(self.creator, tf.train.ChiefSessionCreator):
-            raise CheckpointError(
-                f"StagedCheckpointListener cannot work with a {type(self.creator).__name__}. "
-                "Train through Estimator or MonitoredTrainingSession."
-            )
-        self.target: str = self.creator._master or ""
+        self.target: str = getattr(self.creator, "_master", None) or ""
         self.save_dir: str = os.fspath(self.saver_hook._checkpoint_dir)
         self.basename: str = os.path.basename(self.saver_hook._save_path)
         self.saves_graph: bool = getattr(self.saver_hook, "_save_graph_def", True)
@@ -135,6 +128,11 @@ class TrainingLoop:
         saver = self.saver_hook._get_saver()
         saver.build()
         return saver
+
+    def other_prefixes(self, saver: Any) -> list[tuple[str, str]]:
+        """Returns the folder and the basename of each saver hook that has another Saver."""
+        hooks = named(self.hooks, "CheckpointSaverHook")
+        return [os.path.split(hook._save_path) for hook in hooks if hook._get_saver() is not saver]
 
     def sharing_readiness_checks(self) -> contextlib.AbstractContextManager[None]:
         """Each new session makes two, which only read. As one signature they cost one pass."""
@@ -262,7 +260,7 @@ class TrainingLoop:
 
     def file_writers(self) -> list[Any]:
         """Less an eval's, which early stopping and exporters read back as soon as it is written."""
-        cached = tf.summary.FileWriterCache._cache.items()
+        cached = list(tf.summary.FileWriterCache._cache.items())  # Other threads add to it.
         every = [w for path, w in cached if not _EVAL_FOLDER.fullmatch(os.path.basename(path))]
         every += (getattr(hook, "_summary_writer", None) for hook in self.hooks)
         return list({id(w): w for w in every if isinstance(w, tf.summary.FileWriter)}.values())
@@ -280,15 +278,13 @@ def adding_our_ops() -> Iterator[None]:
 
 
 def _find_callers(listener: object) -> tuple[Any, Any, Any]:
-    hook, frame = None, inspect.currentframe()
-    while frame is not None:
-        caller = frame.f_locals.get("self") if frame.f_code.co_argcount else None
-        if hook is None and isinstance(caller, tf.train.CheckpointSaverHook):
-            hook = caller if any(other is listener for other in caller._listeners) else None
-        elif hook is not None and isinstance(caller, monitored_session._MonitoredSession):
-            return hook, caller, frame.f_locals.get("session_creator")
-        frame = frame.f_back
-    raise CheckpointError(
-        "StagedCheckpointListener must be begun by a CheckpointSaverHook in a MonitoredSession. "
-        "Pass it to Estimator.train in saving_listeners, or use attach(estimator)."
-    )
+    """Returns the saver hook that is beginning `listener`, its session, and the creator of that."""
+    hooks = (call["self"] for call in running_calls("CheckpointSaverHook", "begin"))
+    hook = next((hook for hook in hooks if listener in hook._listeners), None)
+    session = next(running_calls("_MonitoredSession", "__init__"), None)
+    if hook is None or session is None:
+        raise CheckpointError(
+            "StagedCheckpointListener must be begun by a CheckpointSaverHook in a MonitoredSession."
+            " Pass it to Estimator.train in saving_listeners, or use attach(estimator)."
+        )
+    return hook, session["self"], session["session_creator"]

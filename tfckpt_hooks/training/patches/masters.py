@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable, Iterator
+from typing import Any, Iterable, Iterator
+
+from tfckpt_hooks.training.patches.graph_edits import reach
 
 _VARIABLES = ("VariableV2", "VarHandleOp")
 _ASSIGNMENTS = ("Assign", "AssignVariableOp")
@@ -59,13 +61,3 @@ def _awaited(op: Any) -> Iterable[Any]:
 
 def _dependants(op: Any) -> Iterable[Any]:
     return [*op._control_outputs, *(c for output in op.outputs for c in output.consumers())]
-
-
-def reach(start: Iterable[Any], neighbours: Callable[[Any], Iterable[Any]]) -> set[Any]:
-    unvisited, seen = list(start), set()
-    while unvisited:
-        op = unvisited.pop()
-        if op not in seen:
-            seen.add(op)
-            unvisited += neighbours(op)
-    return seen

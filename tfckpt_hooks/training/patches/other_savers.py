@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
-import traceback
 from typing import Any, Callable, Iterator
 
-import tensorflow.compat.v1 as tf
-
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.training.patches import named, overriding
+from tfckpt_hooks.training.patches import named, overriding, running_calls
+from tfckpt_hooks.training.patches.global_patches import handling
 
 # TensorFlow's does nothing, mesh's only logs, and train_and_evaluate's has a gate of its own.
 _HARMLESS = (
@@ -19,6 +16,7 @@ _HARMLESS = (
     "MtfCheckpointSaverListener",
     "_NewCheckpointListenerForEvaluate",
 )
+_UPDATE_PARAMETERS = ("save_dir", "path", "all_paths", "latest_filename")
 
 
 def acts_after_save(listener: Any) -> bool:
@@ -38,50 +36,34 @@ def _is_stock(cls: type) -> bool:
 
 
 def listeners_of_calling_hook() -> list[Any] | None:
-    """None unless one of TensorFlow's hooks is what has called the Saver."""
-    for frame, _ in traceback.walk_stack(None):
-        method = frame.f_code.co_name
-        caller = frame.f_locals.get("self") if method in ("_save", "after_run") else None
-        if method == "_save" and isinstance(caller, tf.train.CheckpointSaverHook):
-            return list(caller._listeners)
-        if named([caller], "GracefulShutdownHook"):
-            return []
-    return None
+    """Returns None unless it is one of TensorFlow's hooks that has called the Saver."""
+    for call in running_calls("CheckpointSaverHook", "_save"):
+        return list(call["self"]._listeners)
+    return [] if any(running_calls("GracefulShutdownHook", "after_run")) else None
 
 
-def prefixes_of_other_savers(hooks: list[Any], saver: Any) -> list[str]:
-    return [
-        os.fspath(hook._save_path)
-        for hook in hooks
-        if isinstance(hook, tf.train.CheckpointSaverHook) and hook._get_saver() is not saver
-    ]
-
-
-@contextlib.contextmanager
 def around_the_state_file(
     is_ours: Callable[[str], bool],
     before_use: Callable[[], None],
     around: Callable[[Callable[[], None]], None],
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Has TensorFlow rewrite the state file of a folder that `is_ours` by `around(stock)`."""
-    module: Any = inspect.getmodule(tf.train.latest_checkpoint)
-    stock, stock_name = module.update_checkpoint_state_internal, module._GetCheckpointFilename
 
-    def name(folder: Any, latest_filename: str | None) -> Any:
-        if latest_filename in (None, names.STATE) and is_ours(folder):
+    def name(stock: Any, save_dir: Any, latest_filename: str | None) -> Any:
+        if latest_filename in (None, names.STATE) and is_ours(save_dir):
             before_use()
-        return stock_name(folder, latest_filename)
+        return stock(save_dir, latest_filename)
 
-    def update(*args: Any, **kwargs: Any) -> None:
-        given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    def update(stock: Any, *args: Any, **kwargs: Any) -> None:
+        given = {**dict(zip(_UPDATE_PARAMETERS, args)), **kwargs}
         if given.get("latest_filename") in (None, names.STATE) and is_ours(given["save_dir"]):
             around(lambda: stock(*args, **kwargs))
         else:
             stock(*args, **kwargs)
 
-    with overriding(module, "update_checkpoint_state_internal", update):  # noqa: SIM117
-        with overriding(module, "_GetCheckpointFilename", name):
-            yield
+    return handling(
+        on_any_thread=True, update_checkpoint_state_internal=update, _GetCheckpointFilename=name
+    )
 
 
 class InputHook:

@@ -6,48 +6,43 @@ import contextlib
 import functools
 import inspect
 import os
-import threading
-import traceback
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
-from tensorflow.python.summary.writer import writer
-from tensorflow.python.training import checkpoint_utils, monitored_session
 
-from tfckpt_hooks.training.patches import overriding
-from tfckpt_hooks.training.patches.estimator import attachment_of
+from tfckpt_hooks.training.patches import overriding, running_calls
+from tfckpt_hooks.training.patches.estimator import reader_of
+from tfckpt_hooks.training.patches.global_patches import Handler, handle_always, handling
 from tfckpt_hooks.training.patches.restore_ops import restoring_through
 
-# Gets the attached reader, and the call that it is to change and make by `stock()`.
-Handler = Callable[[Any, "dict[str, Any]", Callable[[], Any]], Any]
-
-_MARK = "_tfckpt_reader"
-_this_thread = threading.local()
+# It is given our reader and the call's arguments, which it may change before it calls `stock()`.
+Reading = Callable[[Any, "dict[str, Any]", Callable[[], Any]], Any]
 
 
-def route_readers(evaluate: Handler, predict: Handler, export: Handler) -> None:
-    """On the class, so that it also covers the copies that `add_metrics` and the like make."""
-    base = tf.estimator.Estimator
-    if not hasattr(base.evaluate, _MARK):
-        base.evaluate, base.predict = (
-            _routed(base.evaluate, evaluate),
-            _routed(base.predict, predict),
-        )
-        base._export_all_saved_models = _routed(base._export_all_saved_models, export)
+def route_readers(evaluate: Reading, predict: Reading, export: Reading) -> None:
+    """Has every Estimator that is attached, or that we have trained, read in these ways."""
+
+    def find(estimator: Any, *args: Any) -> Any:
+        return reader_of(estimator)
+
+    handle_always(
+        evaluate=through_reader(evaluate, find),
+        predict=through_reader(predict, find),
+        _export_all_saved_models=through_reader(export, find),
+    )
 
 
-def _routed(stock: Any, handle: Handler) -> Any:
-    @functools.wraps(stock)
-    def read(self: Any, *args: Any, **kwargs: Any) -> Any:
-        attachment = attachment_of(self)
-        if attachment is None:
-            return stock(self, *args, **kwargs)
-        call = inspect.signature(stock).bind(self, *args, **kwargs)
-        call.apply_defaults()
-        return handle(attachment.reader, call.arguments, lambda: stock(*call.args, **call.kwargs))
+def through_reader(read: Reading, find_reader: Callable[..., Any]) -> Handler:
+    """Returns a handler that calls `read`, or goes the stock way if there is no reader."""
 
-    setattr(read, _MARK, True)
-    return read
+    def handle(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        reader = find_reader(*args)
+        if reader is None:
+            return stock(*args, **kwargs)
+        call = inspect.signature(stock).bind_partial(*args, **kwargs)  # Gin may give the rest.
+        return read(reader, call.arguments, lambda: stock(*call.args, **call.kwargs))
+
+    return handle
 
 
 class SessionMaker(tf.train.SessionRunHook):  # type: ignore[misc]
@@ -61,42 +56,30 @@ class SessionMaker(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def begin(self) -> None:
         self.has_begun = True
-        for frame, _ in traceback.walk_stack(inspect.currentframe()):
-            caller = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-            if isinstance(caller, monitored_session._MonitoredSession):
-                creator = frame.f_locals.get("session_creator")
-                if isinstance(creator, tf.train.ChiefSessionCreator):
-                    self._patches.enter_context(restoring_through(creator, self._prepare))
-                    make = functools.partial(self._make, creator.create_session)
-                    self._patches.enter_context(overriding(creator, "create_session", make))
-                return
+        creator = next(running_calls("_MonitoredSession", "__init__"))["session_creator"]
+        if isinstance(creator, tf.train.ChiefSessionCreator):
+            self._patches.enter_context(restoring_through(creator, self._prepare))
+            make = functools.partial(self._make, creator.create_session)
+            self._patches.enter_context(overriding(creator, "create_session", make))
 
 
-@contextlib.contextmanager
-def opening_event_files(make: Callable[[str, Callable[[], Any]], Any]) -> Iterator[None]:
-    """A FileWriter that this thread makes gets `make(logdir, stock)` for its inside."""
-    with overriding(_this_thread, "make", make):
-        yield
+def opening_event_files(
+    make: Callable[[str, Callable[[], Any]], Any],
+) -> contextlib.AbstractContextManager[None]:
+    """Gives each FileWriter that this thread makes the event writer `make(logdir, stock)`."""
+
+    def open_file(stock: Any, logdir: Any, *args: Any, **kwargs: Any) -> Any:
+        return make(str(logdir), lambda: stock(logdir, *args, **kwargs))
+
+    return handling(EventFileWriter=open_file)
 
 
-def _open_event_file(logdir: Any, *args: Any, **kwargs: Any) -> Any:
-    stock = functools.partial(_stock_event_file, logdir, *args, **kwargs)
-    return _this_thread.make(str(logdir), stock) if hasattr(_this_thread, "make") else stock()
+def finding_checkpoints(
+    find: Callable[[str, Callable[[], Any]], Any],
+) -> contextlib.AbstractContextManager[None]:
+    """Has `find(path, stock)` tell this thread's warm starts which checkpoint a path stands for."""
 
+    def find_checkpoint(stock: Any, path: Any) -> Any:
+        return stock(path) if path is None else find(os.fsdecode(path), lambda: stock(path))
 
-@contextlib.contextmanager
-def finding_checkpoints(find: Callable[[str, Callable[[], Any]], Any]) -> Iterator[None]:
-    """`find(path, stock)` tells this thread's warm starts which checkpoint a path stands for."""
-    with overriding(_this_thread, "find", find):
-        yield
-
-
-def _find_checkpoint(path: Any) -> Any:
-    stock = functools.partial(_stock_find, path)
-    is_ours = hasattr(_this_thread, "find") and path is not None
-    return _this_thread.find(os.fsdecode(path), stock) if is_ours else stock()
-
-
-_stock_find = checkpoint_utils._get_checkpoint_filename
-checkpoint_utils._get_checkpoint_filename = _find_checkpoint
-_stock_event_file, writer.EventFileWriter = writer.EventFileWriter, _open_event_file
+    return handling(_get_checkpoint_filename=find_checkpoint)

@@ -12,10 +12,10 @@ from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from tensorflow.python.training import saver as saver_module
 
 from tfckpt_hooks.training.patches import overriding
-from tfckpt_hooks.training.patches.masters import reach
+from tfckpt_hooks.training.patches.global_patches import handling
+from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by
 from tfckpt_hooks.training.patches.quick_ops import add_op
 
 # Given a session, it brings the values there and yields the feeds that make the graph use them.
@@ -65,24 +65,46 @@ def restoring_through(
         yield
 
 
+def reads_to_resume(creator: Any) -> list[Read]:
+    """Returns what a resume must find in its checkpoint; none for a Saver that restores by hand."""
+    saver = creator._scaffold.saver
+    if getattr(saver.restore, "__func__", None) is not tf.train.Saver.restore:
+        return []
+    target = tf.get_default_graph().as_graph_element(saver.saver_def.restore_op_name)
+    return _find_reads(target).get(None, [])
+
+
+def assigned_shape(read: Read) -> tuple[int, ...] | None:
+    """Returns the shape of the variable that it goes into unchanged, if that is fixed."""
+    tensor = read.tensor
+    while len(tensor.consumers()) == 1:
+        (op,) = tensor.consumers()
+        if op.type == "Identity":
+            tensor = op.outputs[0]
+            continue
+        if op.type == "Assign" and op.get_attr("validate_shape"):
+            shape = op.inputs[0].shape
+        elif op.type == "AssignVariableOp" and op.inputs[0].op.type == "VarHandleOp":
+            shape = tf.TensorShape(op.inputs[0].op.get_attr("shape"))
+        else:
+            break
+        return tuple(shape.as_list()) if shape.is_fully_defined() else None
+    return None
+
+
 def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
     """Their consumers get `values`. Their own ops then run only when the op `unless` does."""
     for op in {read.tensor.op: None for read in reads}:
         op._add_control_input(unless)
     for read, value in zip(reads, values):
         users = read.tensor.consumers()
-        either = add_op("Merge", [read.tensor, value])
-        for user in users:
-            for position, tensor in enumerate(user.inputs):
-                if tensor is read.tensor:
-                    user._update_input(position, either)
+        move_consumers(read.tensor, add_op("Merge", [read.tensor, value]), users)
 
 
 def _find_reads(target: Any) -> dict[str | None, list[Read]]:
     """By checkpoint; under None, those whose path is fed."""
     start = target if isinstance(target, tf.Operation) else target.op
-    upstream = reach([start], lambda op: [*op.control_inputs, *(t.op for t in op.inputs)])
-    ops = [op for op in upstream if op.type == "RestoreV2"]
+    ops = [op for op in needed_by([start]) if op.type == "RestoreV2"]
     # A diverted op never runs, and nor would one that has it as a control input.
     ops = [op for op in ops if not (op._control_flow_context or op._control_outputs)]
     found: dict[str | None, list[Read]] = {}
@@ -125,25 +147,17 @@ def _loading_first(
             return watch(session), is_restored
         stock_restore = saver.restore
         with overriding(saver, "restore", lambda sess, at: stock_restore(watch(sess), at)):  # noqa: SIM117
-            with _seen(path):
+            with _known_to_exist(path):
                 return stock(master, saver, **options)
 
     with overriding(manager, "_restore_checkpoint", restore_checkpoint):
         yield
 
 
-@contextlib.contextmanager
-def _seen(path: str) -> Iterator[None]:
-    """Or the Saver would list all of `model_dir` to find what we have just found."""
-    _paths_seen.append(path)
-    try:
-        yield
-    finally:
-        _paths_seen.remove(path)
-
-
-_paths_seen: list[str] = []
-_stock_exists = saver_module.checkpoint_management.checkpoint_exists_internal
-saver_module.checkpoint_management.checkpoint_exists_internal = lambda checkpoint_prefix: (
-    checkpoint_prefix in _paths_seen or _stock_exists(checkpoint_prefix)
-)
+def _known_to_exist(path: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps the Saver from listing all of `model_dir` to find what we have just found."""
+    return handling(
+        checkpoint_exists_internal=lambda stock, checkpoint_prefix: (
+            checkpoint_prefix == path or stock(checkpoint_prefix)
+        )
+    )

@@ -15,6 +15,8 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.training.patches.graph_edits import move_consumers
+
 QUEUED_TYPES = [tf.float64, tf.int64, tf.string, tf.string]  # Time, step, kind, serialised proto.
 SUMMARY, GRAPH, EVENT = "summary", "graph", "event"
 
@@ -76,7 +78,7 @@ def replace_with_queues(graph: Any, writers: list[Any]) -> list[Any]:
             queue = tf.FIFOQueue(
                 2**31 - 1, QUEUED_TYPES, [[]] * len(QUEUED_TYPES), name="summaries"
             )
-        _move_consumers(writer.outputs[0], queue.queue_ref)
+        move_consumers(writer.outputs[0], queue.queue_ref, writer.outputs[0].consumers())
         queues.append(queue)
     for op in graph.get_operations():
         if op.type in _REPLACED:
@@ -169,7 +171,7 @@ def _replace_op(graph: Any, old: Any, nodes: list[Any]) -> None:
                 new._set_attr(name, value)
             made[node.name] = new
     for old_output, new_output in zip(old.outputs, new.outputs):
-        _move_consumers(old_output, new_output)
+        move_consumers(old_output, new_output, old_output.consumers())
     for user in old._control_outputs:
         others = [op for op in user.control_inputs if op is not old]
         user._remove_all_control_inputs()
@@ -206,13 +208,6 @@ def _cut_off(op: Any) -> None:
     op._remove_all_control_inputs()
     for position, tensor in enumerate(op.inputs):
         op._update_input(position, tf.placeholder(tensor.dtype))
-
-
-def _move_consumers(old: Any, new: Any) -> None:
-    for user in old.consumers():
-        for position, tensor in enumerate(user.inputs):
-            if tensor is old:
-                user._update_input(position, new)
 
 
 def _functions(graph: Any) -> dict[str, Any]:

@@ -6,92 +6,62 @@ Their own logic stays. It is only shown other answers, or given a local file.
 from __future__ import annotations
 
 import functools
-import inspect
 import os
-import sys
 import tempfile
 from pathlib import Path
 from typing import Any, Callable
 
-from mesh_tensorflow.transformer import utils
-
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage.store import Body
-from tfckpt_hooks.training.patches import overriding
-from tfckpt_hooks.training.patches.readers import opening_event_files
+from tfckpt_hooks.training.patches.global_patches import handle_always, handling
+from tfckpt_hooks.training.patches.readers import Reading, opening_event_files, through_reader
 from tfckpt_hooks.training.readers.estimator import patient_event_files
 from tfckpt_hooks.training.readers.event_writer import ScoringEventWriter
 from tfckpt_hooks.training.readers.patient import PatientReader
 
 
-def route_helpers(listener: Callable[[], Any]) -> None:
-    """They act as before whenever `listener()` is None."""
-    model, t5_utils = sys.modules.get("t5.models.mtf_model"), sys.modules.get("t5.models.utils")
-    helpers: list[tuple[Any, str, Callable[..., Any]]] = [
-        (utils, "get_checkpoint_iterator", functools.partial(_choose, utils)),
-        (utils, "write_lines_to_file", _write_lines),
-        (utils, "get_inputs_from_file", _read_lines),
-        (utils, "eval_model", _evaluate),
-        (t5_utils, "get_checkpoints_iterator", functools.partial(_choose_steps, t5_utils)),
-        (t5_utils, "get_latest_checkpoint_from_dir", functools.partial(_choose, t5_utils)),
-        (t5_utils, "write_lines_to_file", _write_lines),
-        (model, "_get_latest_checkpoint_from_dir", functools.partial(_choose, model)),
-        (getattr(model, "MtfModel", None), "eval", _evaluate),
-    ]
-    for owner, name, handle in helpers:
-        if hasattr(owner, name):
-            setattr(owner, name, _routed(getattr(owner, name), handle, listener))
+def route_helpers(find_listener: Callable[[], Any]) -> None:
+    """Has the helpers go through the reader of `find_listener()`, unless that is None."""
+
+    def find_reader(*args: Any) -> PatientReader | None:
+        listener = find_listener()
+        return listener._trainer.reader if listener else None
+
+    readings: dict[str, Reading] = {
+        "get_checkpoint_iterator": _choose,
+        "get_checkpoints_iterator": _choose_steps,
+        "get_latest_checkpoint_from_dir": _choose,
+        "_get_latest_checkpoint_from_dir": _choose,
+        "write_lines_to_file": _write_lines,
+        "get_inputs_from_file": _read_lines,
+        "eval_model": _evaluate,
+        "eval": _evaluate,
+    }
+    handle_always(**{name: through_reader(read, find_reader) for name, read in readings.items()})
 
 
-def _routed(stock: Any, handle: Callable[..., Any], listener: Callable[[], Any]) -> Any:
-    @functools.wraps(stock)
-    def helper(*args: Any, **kwargs: Any) -> Any:
-        ours = listener()
-        if ours is None:
-            return stock(*args, **kwargs)
-        call = inspect.signature(stock).bind_partial(*args, **kwargs)  # Gin may give the rest.
-        return handle(ours._reader, call.arguments, lambda: stock(*call.args, **call.kwargs))
-
-    return helper
-
-
-class _Overlay:
-    """A module with some of its names replaced."""
-
-    def __init__(self, module: Any, **replaced: Any) -> None:
-        vars(self).update(replaced, _module=module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-
-def _choose(module: Any, reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
-    """Stock takes any file with `model.ckpt-N` in its name for a checkpoint."""
-    tf, whole = module.tf, functools.lru_cache(None)(reader.whole)
+def _choose(reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
+    """Shows a helper only whole checkpoints. It would take any `model.ckpt-N*` file for one."""
+    whole = functools.lru_cache(None)(reader.whole)
 
     def glob(pattern: str) -> list[str]:
         folder = os.path.dirname(pattern)
         return [os.path.join(folder, prefix) for prefix in whole(folder)]
 
-    view = _Overlay(
-        tf,
-        io=_Overlay(tf.io, gfile=_Overlay(tf.io.gfile, listdir=whole)),
-        gfile=_Overlay(tf.gfile, Glob=glob),
-        train=_Overlay(
-            tf.train,
-            latest_checkpoint=reader.latest,
-            checkpoints_iterator=reader.follow,
-            checkpoint_exists=lambda path: path in glob(path),
-        ),
-    )
-    with overriding(module, "tf", view):
+    with handling(
+        listdir=lambda _, folder: whole(folder),
+        Glob=lambda _, pattern: glob(pattern),
+        latest_checkpoint=lambda _, folder: reader.latest(folder),
+        checkpoints_iterator=lambda _, folder: reader.follow(folder),
+        checkpoint_exists=lambda _, path: path in glob(path),
+    ):
         return stock()
 
 
-def _choose_steps(module: Any, reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
+def _choose_steps(reader: PatientReader, call: dict[str, Any], stock: Any) -> Any:
     if call["checkpoint_steps"] is None and call["model_dir"]:  # Stock would look only later.
-        return map(module.get_step_from_checkpoint_path, reader.follow(call["model_dir"]))
-    return _choose(module, reader, call, stock)
+        return map(names.step_of, reader.follow(call["model_dir"]))
+    return _choose(reader, call, stock)
 
 
 def _write_lines(reader: PatientReader, call: dict[str, Any], stock: Any) -> None:

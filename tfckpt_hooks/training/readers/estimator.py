@@ -25,7 +25,7 @@ def evaluate(reader: PatientReader, call: dict[str, Any], stock: Callable[[], An
         # While it is still held, since its score may be what keeps it.
         folder, prefix = names.split_path(os.fsdecode(call["checkpoint_path"] or ""))
         if folder_within(parse_location(model_dir), folder) == "":
-            stem = f"{call['name']}/" if call["name"] else ""
+            stem = f"{call['name']}/" if call.get("name") else ""
             scalars = ((key, value) for key, value in results.items() if key != "global_step")
             scores = {stem + key: float(v) for key, v in scalars if isinstance(v, numbers.Real)}
             reader.record_scores(model_dir, prefix, scores)
@@ -45,7 +45,7 @@ def predict(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any
 
 def export(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any]) -> Any:
     """From a download, since any op that we added would be exported too."""
-    path = os.fsdecode(call["checkpoint_path"] or reader.latest(call["self"].model_dir) or "")
+    path = os.fsdecode(call.get("checkpoint_path") or reader.latest(call["self"].model_dir) or "")
     with reader.reading(path), reader.local_copy(path, is_checkpoint=True) as call[
         "checkpoint_path"
     ]:
@@ -64,7 +64,7 @@ def _restoring(
 ) -> Iterator[Callable[[Callable[[], Any]], Any]]:
     """Yields a way to make the call, which builds the graph anew if an outage stops that."""
     model_dir = call["self"].model_dir
-    path = call["checkpoint_path"] = call["checkpoint_path"] or reader.latest(model_dir)
+    path = call["checkpoint_path"] = call.get("checkpoint_path") or reader.latest(model_dir)
     path = os.fsdecode(path or "")
     folder = names.split_path(path)[0] if path.startswith("gs://") else model_dir
     with reader.reading(path), reader.connected(folder) as connection:
@@ -72,5 +72,5 @@ def _restoring(
         maker = SessionMaker(
             restorer.prepare, lambda create: start_reader(connection, path, restorer, create)
         )
-        call["hooks"] = [*(call["hooks"] or ()), maker]
+        call["hooks"] = [*(call.get("hooks") or ()), maker]
         yield lambda run: keep_trying(connection, attempt_at(run, lambda: maker.has_begun, reader))
