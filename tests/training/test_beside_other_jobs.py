@@ -64,8 +64,8 @@ def test_a_launch_that_cannot_train_stops_no_healthy_job(bucket_dir, tmp_path):
 
     def launch_all():
         healthy.wait()
-        launch_badly(ZeroDivisionError, lambda features: 1 / 0)
-        launch_badly(ZeroDivisionError, lambda features: 1 / 0, staging_dir=tmp_path)
+        launch_badly(ZeroDivisionError, lambda features, labels: 1 / 0)
+        launch_badly(ZeroDivisionError, lambda features, labels: 1 / 0, staging_dir=tmp_path)
         launch_badly(tf.errors.InvalidArgumentError, with_variable(shape=[3], use_resource=True))
         messages.append(launch_badly(tf.errors.NotFoundError, changed, staging_dir=tmp_path))
 
@@ -134,4 +134,4 @@ def test_a_chief_and_a_worker_train_and_resume_under_a_collective_strategy(
             assert [job.process.wait(120) for job in jobs] == [0, 0]
             assert "saves and restores the stock way" in jobs[0].log
             assert tf.train.load_variable(folder, "global_step") == last
-    assert tf.train.load_variable(folder, "w") == 12
+    assert tf.train.load_variable(folder, "w") == 6

@@ -249,7 +249,7 @@ def two_saver_hooks(bench):
             tf.train.CheckpointSaverHook(bench.folder, save_steps=every, checkpoint_basename=name)
             for name, every in [("model.ckpt", 10), ("epoch.ckpt", 25)]
         ]
-        bench.train(hooks=hooks, max_steps=last)
+        bench.estimator(keep_checkpoint_max=None).train(input_fn, hooks, max_steps=last)
     return os.path.basename(tf.train.latest_checkpoint(bench.folder))
 
 
