@@ -11,7 +11,7 @@ from tests.publish.rig.scheduler import EPOCH, Killed, Scheduler
 from tests.publish.rig.volatile_disk import scratch_folder
 from tests.publish.rig.world import World
 from tests.threads.trainer import Trainer
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 
 _GRACE = 25
 
@@ -93,7 +93,7 @@ class _Simulation:
                 weather = rng.choice(["storm_until", "outage_until"])
                 setattr(self.network, weather, clock.now + rng.uniform(5, 200))
             step += 10
-            job.saver.extra = Extra(0, timed=True) if rng.random() < 0.3 else None
+            job.saver.unscheduled = UnscheduledSave(0, timed=True) if rng.random() < 0.3 else None
             job.save(step)
             clock.sleep(rng.choice([0, 3, 30]))
             if rng.random() < 0.15:

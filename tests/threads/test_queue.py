@@ -4,7 +4,7 @@ import pytest
 
 from tests.threads.gates import down, slow
 from tfckpt_hooks import CheckpointError, RetryPolicy
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 
 ROOM_FOR_TWO = 6000
 
@@ -47,13 +47,13 @@ def test_the_wait_for_room_ends_with_the_deadline_and_loses_no_staged_step(world
 @pytest.mark.parametrize(("room", "timed"), [(3500, []), (ROOM_FOR_TWO, [1]), (9000, [1, 4])])
 def test_in_an_outage_timed_steps_leave_room_for_a_regular_one(world, start, room, timed):
     job = start(max_bytes=room)
-    job.gate, job.saver.extra = down(world, 1000), Extra(0, timed=True)
+    job.gate, job.saver.unscheduled = down(world, 1000), UnscheduledSave(0, timed=True)
     for step in (1, 2, 3, 4):
         if job.queue.has_room_to_spare(2500):
             job.save(step)
         job.run_until(100 * step)
     assert [staged.save.step for staged in job.queue.steps] == timed
-    job.saver.extra = None
+    job.saver.unscheduled = None
     job.save(5)
     job.run_until(403)
     assert job.told("staged")[-1] == (402, "staged", 5)

@@ -10,10 +10,10 @@ from tests.publish.rig.world import connect
 from tests.threads.gates import down
 from tfckpt_hooks import CheckpointError, CheckpointStatus, Retention, RetryPolicy
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.operations.status import read_status, request_save
 from tfckpt_hooks.policy.retention import SaverRetention
-from tfckpt_hooks.publish.heartbeat import Heart
+from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import add_scores
@@ -35,10 +35,12 @@ def beating(job):
             committed, (), job.session.step - (committed or 0)
         )
 
-    heart = Heart(job.connection, job.world.host.stage, job.queue, job.publisher, look)
-    job.connection.events.describe_stakes = heart.describe_stakes
-    heart.start(None)
-    return heart
+    heartbeat = HeartbeatWriter(
+        job.connection, job.world.host.stage, job.queue, job.publisher, look
+    )
+    job.connection.events.describe_stakes = heartbeat.describe_stakes
+    heartbeat.start(None)
+    return heartbeat
 
 
 def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
@@ -57,11 +59,11 @@ def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
 
 def test_a_job_that_was_taken_over_leaves_the_heartbeat_alone(world, start):
     job = start()
-    heart = beating(job)
+    heartbeat = beating(job)
     job.run_until(1)
     connection, reader = elsewhere(world)
     take_over(reader, connection)
-    heart.stop("failed", "taken over")
+    heartbeat.stop("failed", "taken over")
     assert reader.heartbeat().state == "running"
 
 
@@ -117,7 +119,7 @@ def test_an_outage_is_told_with_its_stakes_and_the_stage_answers_for_the_bucket(
 def test_timed_saves_take_the_room_of_one_in_the_run_and_of_two_in_the_stage(world, start):
     job = start(keep=2)
     for step in range(1, 10):
-        job.saver.extra = None if step in (1, 2) else Extra(2, timed=True)
+        job.saver.unscheduled = None if step in (1, 2) else UnscheduledSave(2, timed=True)
         job.gate = down(world, 100) if step == 5 else job.gate
         job.save(step)
         job.run_until(10 * step)

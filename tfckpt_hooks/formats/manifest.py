@@ -9,7 +9,7 @@ from typing import Any, Callable, NamedTuple, TypeVar
 
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
-from tfckpt_hooks.formats.state import Extra, parse_extra
+from tfckpt_hooks.formats.state import UnscheduledSave, parse_unscheduled
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy.retry import retry_at_once
 
@@ -40,12 +40,12 @@ class SaveAttempt(NamedTuple):
     part_size: int
     folder: Path
     stem: str = ""  # What the names of the files in `folder` have before their suffixes.
-    extra: Extra | None = None  # If it was out of turn.
+    unscheduled: UnscheduledSave | None = None  # If it was out of turn.
     index_name: str = names.INDEX
 
     @property
     def is_timed(self) -> bool:
-        return bool(self.extra and self.extra.timed)
+        return bool(self.unscheduled and self.unscheduled.timed)
 
     @property
     def aside(self) -> str:
@@ -108,7 +108,7 @@ def serialize_manifest(staged: StagedCheckpoint) -> bytes:
         part_size=save.part_size,
         files=[file._asdict() for file in staged.files],
         companions=[file._asdict() for file in staged.companions],
-        **({"extra": save.extra} if save.extra else {}),
+        **({"extra": save.unscheduled} if save.unscheduled else {}),
     )
 
 
@@ -136,7 +136,7 @@ def _build_manifest(folder: Path, record: dict[str, Any]) -> StagedCheckpoint:
         time=records.seconds(record["time"]),
         part_size=records.count(record["part_size"]),
         folder=folder,
-        extra=parse_extra(record["extra"]) if "extra" in record else None,
+        unscheduled=parse_unscheduled(record["extra"]) if "extra" in record else None,
     )
     files, companions = (
         tuple(

@@ -24,7 +24,7 @@ _MIN_PADDED_SIZE = 4096
 _PRESERVED = "last_preserved_timestamp"
 
 
-class Extra(NamedTuple):
+class UnscheduledSave(NamedTuple):
     """Marks a save that was out of turn: timed, requested, or at SIGTERM."""
 
     after: int  # The last regular save's step, from which the next is counted.
@@ -39,7 +39,7 @@ class State(NamedTuple):
     retiring: tuple[tuple[str, float], ...] = ()  # (prefix, when it was unlisted): to delete.
     discarding: tuple[str, ...] = ()  # Prefixes that an operator rolled back: to set aside.
     keep_through: int = -1  # Steps up to here were listed by a rebuild, and are never deleted.
-    extras: tuple[tuple[str, Extra], ...] = ()  # By prefix.
+    unscheduled: tuple[tuple[str, UnscheduledSave], ...] = ()  # By prefix.
 
     @property
     def listed(self) -> set[str]:
@@ -91,7 +91,7 @@ def serialize_state(state: State) -> bytes:
         "retiring": state.retiring,
         "discarding": state.discarding,
         "keep_through": state.keep_through,
-        **({"extras": state.extras} if state.extras else {}),
+        **({"extras": state.unscheduled} if state.unscheduled else {}),
     }
     text = "\n".join([*lines, _LEDGER + records.encode(**ledger).decode()]).encode()
     return text.ljust(max(_MIN_PADDED_SIZE, 1 << len(text).bit_length()) - 1) + b"\n"
@@ -152,16 +152,16 @@ def _with_ledger(state: State, ledger: dict[str, Any]) -> State:
         ),
         discarding=tuple(map(records.text, ledger["discarding"])),
         keep_through=records.count(ledger["keep_through"], least=-1),
-        extras=tuple(
-            (records.text(p), parse_extra(extra)) for p, extra in ledger.get("extras", ())
+        unscheduled=tuple(
+            (records.text(p), parse_unscheduled(save)) for p, save in ledger.get("extras", ())
         ),
     )
 
 
-def parse_extra(value: Any) -> Extra:
+def parse_unscheduled(value: Any) -> UnscheduledSave:
     after, timed = value
     records.require(isinstance(timed, bool))
-    return Extra(records.count(after), timed)
+    return UnscheduledSave(records.count(after), timed)
 
 
 def _quote(path: str) -> str:

@@ -30,7 +30,7 @@ from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.storage.store import read_file_range
 from tfckpt_hooks.transfer.download import Downloader, require_room
-from tfckpt_hooks.transfer.scan import Stretch
+from tfckpt_hooks.transfer.scan import ByteRange
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # Without it a tf.train.Checkpoint restores nothing.
 _SAFETENSORS = ".safetensors"
@@ -47,16 +47,16 @@ class _File(NamedTuple):
     name: str
     header: bytes
     tensors: Sequence[tuple[Tensor, int]] = ()  # With their offsets.
-    stretches: Sequence[Stretch] = ()  # In the order of the file.
+    ranges: Sequence[ByteRange] = ()  # In the order of the file.
 
     @property
     def size(self) -> int:
-        return len(self.header) + sum(stretch.size for stretch in self.stretches)
+        return len(self.header) + sum(byte_range.size for byte_range in self.ranges)
 
     def describe(self, work: Path | None = None) -> NewFile:
         """Gives its size and CRC. Where slices are joined, the CRC takes the file in `work`."""
-        if not any(stretch.scatter for stretch in self.stretches):
-            pieces = [(stretch.crc, stretch.size) for stretch in self.stretches]
+        if not any(byte_range.scatter for byte_range in self.ranges):
+            pieces = [(byte_range.crc, byte_range.size) for byte_range in self.ranges]
             checksum = crc.concatenate([(crc.crc32c(self.header), len(self.header)), *pieces])
             return NewFile(self.name, self.size, checksum)
         found = _crc_in(work / self.name, 0, self.size) if work else None
@@ -140,21 +140,21 @@ class Export:
         header: bytes,
         placed: list[tuple[Tensor, int]],
     ) -> _File:
-        ranges = ranges_of(self._reader, checkpoint, index, [tensor for tensor, _ in placed])
-        stretches = []
+        stored = ranges_of(self._reader, checkpoint, index, [tensor for tensor, _ in placed])
+        ranges = []
         for tensor, offset in placed:
             is_joined = tensor.entry.slices and tensor.is_joinable
             for part in tensor.parts:
                 scatter = functools.partial(tensor.runs, part) if is_joined else None
-                stretches.append(ranges[part.key]._replace(offset=offset, scatter=scatter))
+                ranges.append(stored[part.key]._replace(offset=offset, scatter=scatter))
                 offset += 0 if is_joined else part.entry.size
-        return _File(name, header, placed, stretches)
+        return _File(name, header, placed, ranges)
 
     def _make(self, destination: Destination, files: Sequence[_File]) -> None:
         """Writes, in the work folder, those that the destination does not hold yet."""
         connection, work = self._connection, destination.work
         missing = [file for file in files if not destination.has_same(file.describe())]
-        destination.keep_only([file.name for file in missing if file.stretches])
+        destination.keep_only([file.name for file in missing if file.ranges])
         size = sum(file.size for file in missing)
         require_room(work, size, (work / file.name for file in missing))
         for file in missing:
@@ -162,11 +162,11 @@ class Export:
             with open(work / file.name, "rb+") as output:
                 output.write(file.header)
                 output.truncate(file.size)
-        stretches = [s._replace(path=work / file.name) for file in missing for s in file.stretches]
-        size = sum(stretch.size for stretch in stretches)
+        ranges = [s._replace(path=work / file.name) for file in missing for s in file.ranges]
+        size = sum(byte_range.size for byte_range in ranges)
         with reporting(connection.clock, self._progress, "Downloading", size) as progress:
             downloader = Downloader(connection.store, connection.pool, progress)
-            downloader.fetch(stretches, destination.journal)
+            downloader.fetch(ranges, destination.journal)
 
 
 def require_folder_name(out: Location) -> None:

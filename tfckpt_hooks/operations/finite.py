@@ -83,9 +83,9 @@ class FiniteScan:
     def _scan(self, checkpoint: Checkpoint, wanted: set[str]) -> dict[str, int]:
         index, tensors = read_tensors(self._view.reader, checkpoint)
         chosen = [t for t in tensors if t.name in wanted and t.dtype in floats.FLOATS]
-        ranges = ranges_of(self._view.reader, checkpoint, index, chosen)
-        stretches = [
-            ranges[part.key]._replace(number=position)
+        stored = ranges_of(self._view.reader, checkpoint, index, chosen)
+        ranges = [
+            stored[part.key]._replace(number=position)
             for position, tensor in enumerate(chosen)
             for part in tensor.parts
         ]
@@ -93,13 +93,15 @@ class FiniteScan:
 
         def judge(arrived: list[tuple[Piece, memoryview]]) -> None:
             for piece, data in arrived:
-                values[piece] = floats.worst_value(bytes(data), chosen[piece.stretch.number].dtype)
+                values[piece] = floats.worst_value(
+                    bytes(data), chosen[piece.byte_range.number].dtype
+                )
 
-        connection, size = self._connection, sum(stretch.size for stretch in stretches)
+        connection, size = self._connection, sum(byte_range.size for byte_range in ranges)
         activity = f"Reading {checkpoint.prefix}"
         with reporting(connection.clock, self._progress, activity, size) as progress:
             scanner = Scanner(connection.store, connection.pool, progress, judge)
             with holding(connection, [checkpoint.prefix]):
-                scanner.scan(stretches, "Run `tfckpt repair` first")
+                scanner.scan(ranges, "Run `tfckpt repair` first")
         by_value = sorted(values.items(), key=lambda item: item[1])
-        return {chosen[piece.stretch.number].name: value for piece, value in by_value}
+        return {chosen[piece.byte_range.number].name: value for piece, value in by_value}

@@ -19,7 +19,7 @@ from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.store import GZIPPED, ObjectInfo
-from tfckpt_hooks.transfer.scan import Stretch
+from tfckpt_hooks.transfer.scan import ByteRange
 
 
 def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list[Tensor]]:
@@ -36,7 +36,7 @@ def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list
 
 def ranges_of(
     reader: RunReader, checkpoint: Checkpoint, index: Index, tensors: Sequence[Tensor]
-) -> dict[bytes, Stretch]:
+) -> dict[bytes, ByteRange]:
     """Finds the stored bytes of each part of the tensors, by the part's key."""
 
     def stored_crcs(shard: ObjectInfo, contents: ShardContents, seen: Evidence) -> list[int]:
@@ -62,7 +62,7 @@ def ranges_of(
             raise CheckpointError(f"{url} is damaged: {error}. {remedy}") from error
         for (key, entry), checksum in zip(contents, checksums):
             label = f"Tensor {tensor_name(key)}"
-            found[key] = Stretch(label, shard, entry.offset, entry.size, checksum)
+            found[key] = ByteRange(label, shard, entry.offset, entry.size, checksum)
     return found
 
 

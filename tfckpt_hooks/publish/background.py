@@ -14,7 +14,7 @@ from tfckpt_hooks.formats.manifest import MANIFEST, StagedCheckpoint
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish.commit_loop import CommitLoop
 from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.publish.publisher import Outlook, Publisher, Recovery
+from tfckpt_hooks.publish.publisher import Publisher, Recovery, RecoveryPreview
 from tfckpt_hooks.publish.side_files import SideFiles, SideFileSender
 from tfckpt_hooks.publish.stager import Stager, StagingRequest
 from tfckpt_hooks.run.reader import RunReader
@@ -62,7 +62,7 @@ class BackgroundPublisher:
         """The time from the latest checkpoint's snapshot to its commit, if this job made both."""
         return self._commits.commit_seconds
 
-    def look(self, basename: str | None = None) -> Outlook:
+    def look(self, basename: str | None = None) -> RecoveryPreview:
         """Before the first `recover`. It takes nothing over, and waits out any outage."""
         self._has_looked = True
         return self._open_run(lambda: self._publisher.look(basename, not self._stage.is_in_use()))

@@ -13,7 +13,7 @@ from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.publisher import CheckpointLost, Publisher
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import ThreadPool, Turns
+from tfckpt_hooks.runtime.threads import FairSemaphore, ThreadPool
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.transfer.upload import Superseded, Uploader
@@ -33,7 +33,7 @@ class CommitLoop:
 
     def __post_init__(self) -> None:
         self.on_lost: Callable[[int], None] = lambda step: None
-        self._committing, self._cleaning = Turns(self._clock), Turns(self._clock)
+        self._committing, self._cleaning = FairSemaphore(self._clock), FairSemaphore(self._clock)
         self.commit_seconds: float | None = None
         self._has_spent_parts = False
         self._staged_before_loss: float = math.inf

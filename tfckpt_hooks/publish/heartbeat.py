@@ -30,7 +30,7 @@ _MAX_ERROR_LENGTH = 2000
 
 
 @dataclasses.dataclass(eq=False)
-class Heart:
+class HeartbeatWriter:
     """The bucket and the disk have a thread each, since either can hang.
 
     `look()` gives the current step, if training has begun, and the job's status.

@@ -51,7 +51,7 @@ class Recovery(NamedTuple):
     last_regular: int | None = None  # If that step was saved out of turn.
 
 
-class Outlook(NamedTuple):
+class RecoveryPreview(NamedTuple):
     """What a recovery would find, as seen before the takeover."""
 
     has_staged_steps: bool
@@ -114,7 +114,7 @@ class Publisher:
         state = self.state
         return set(map(step_of, state.paths if state else ()))
 
-    def look(self, basename: str | None, with_stage: bool) -> Outlook:
+    def look(self, basename: str | None, with_stage: bool) -> RecoveryPreview:
         """Finds where training would go on from, or refuses. It disturbs no running job."""
         reader, stage, folder = self._reader, self._stage, self._store.url("")
         self._store.list_page(names.OWNER, True, None)
@@ -134,7 +134,7 @@ class Publisher:
             require_no_guess(diagnosis, folder)
         self._state_seen = diagnosis.sound_state(0) if diagnosis.newest else None
         self._note_start(diagnosis)
-        return Outlook(has_steps, has_leftovers or diagnosis.misleads_tensorflow)
+        return RecoveryPreview(has_steps, has_leftovers or diagnosis.misleads_tensorflow)
 
     def take_over(self) -> None:
         """Becomes the run's owner. A later call only confirms, or two jobs would trade places."""
@@ -164,9 +164,11 @@ class Publisher:
         self._finished, self._problems = [], []
         self._recover(basename, defer)
         self._connection.wait_for_permissions()
-        extra = dict(self.state.extras).get(self.state.latest) if self.state else None
+        unscheduled = dict(self.state.unscheduled).get(self.state.latest) if self.state else None
         path, step = self.latest_path, self.committed_step
-        return Recovery(path, step, self._finished, self._problems, extra.after if extra else None)
+        return Recovery(
+            path, step, self._finished, self._problems, unscheduled.after if unscheduled else None
+        )
 
     def publish(
         self,
@@ -222,9 +224,9 @@ class Publisher:
     def make_latest_regular(self) -> None:
         """Has the latest count as a regular save, since stock keeps the step that ends a run."""
         state = self.state
-        if state and state.latest in dict(state.extras):
-            extras = tuple(item for item in state.extras if item[0] != state.latest)
-            self._writer.write_state(state._replace(extras=extras))
+        if state and state.latest in dict(state.unscheduled):
+            unscheduled = tuple(item for item in state.unscheduled if item[0] != state.latest)
+            self._writer.write_state(state._replace(unscheduled=unscheduled))
 
     def note_foreign_save(self) -> None:
         """Follows a state file that another Saver of this job has rewritten."""
@@ -344,8 +346,8 @@ class Publisher:
         if plan.unsealed or plan.spent or plan.refused:
             return self._mend(self.basename)  # The parts of what was set aside are not fenced yet.
         placed = plan.placed.save if plan.placed else None
-        extras = [(placed.prefix, placed.extra)] if placed and placed.extra else []
-        writer.repair_state(diagnosis, extras=extras)
+        unscheduled = [(placed.prefix, placed.unscheduled)] if placed and placed.unscheduled else []
+        writer.repair_state(diagnosis, unscheduled=unscheduled)
         for staged in plan.done:
             stage.discard(staged.save.folder)
         if plan.placed:

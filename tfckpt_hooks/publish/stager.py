@@ -10,7 +10,7 @@ from typing import Callable, NamedTuple, Sequence
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedFile
 from tfckpt_hooks.formats.segments import SegmentId
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.run.ownership import new_id
@@ -38,7 +38,7 @@ class StagingRequest(NamedTuple):
     meta_graph: bytes | None
     fill: Callable[[PendingCheckpoint], bool]  # Returns whether the weights are finite.
     check: Callable[[], None]  # Raises once it can no longer be staged.
-    extra: Extra | None = None
+    unscheduled: UnscheduledSave | None = None
     needs_room_for_tensors: bool = True
 
 
@@ -80,7 +80,7 @@ class Stager:
         """Stages it, or returns False if the disk fills up under it."""
         stage, step, size = self._stage, request.step, self._pacer.part_size(request.tensor_bytes)
         save = stage.new_save(request.prefix, step, new_id(self._rng), request.time, size)
-        save = save._replace(extra=request.extra)
+        save = save._replace(unscheduled=request.unscheduled)
         reserve = functools.partial(self._reserve, request)
         try:
             reserve(request.other_bytes, to_follow=request.tensor_bytes)
@@ -130,7 +130,7 @@ class Stager:
 
     def _reserve(self, request: StagingRequest, size: int, to_follow: int = 0) -> None:
         whole = request.tensor_bytes + request.other_bytes
-        is_essential = not (request.needs_room_for_tensors or self._queue.could_hold(whole))
+        is_essential = not (request.needs_room_for_tensors or self._queue.could_fit(whole))
         reserve = functools.partial(self._queue.try_reserve, size, to_follow, is_essential)
         if not reserve():
             self._wait_for_room(request, self._room_limit(request), reserve)

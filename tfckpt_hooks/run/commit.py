@@ -56,8 +56,8 @@ class Committer:
         leaving = {*plan.preserved, *plan.retired}
         state = state.without({path for path in state.paths if step_of(path) in leaving})
         listed = state.listed
-        extras = tuple(item for item in state.extras if item[0] in listed)
-        self._writer.write_state(state._replace(retiring=tuple(ledger), extras=extras))
+        unscheduled = tuple(item for item in state.unscheduled if item[0] in listed)
+        self._writer.write_state(state._replace(retiring=tuple(ledger), unscheduled=unscheduled))
 
     def doomed_on_arrival(
         self, passed: Sequence[SaveAttempt], retention: SaverRetention
@@ -101,8 +101,13 @@ class Committer:
         added = [(s.prefix, s.time + (skew if abs(skew) > _CLOCK_PRECISION else 0)) for s in saves]
         every = sorted([*zip(old.paths, old.timestamps), *added], key=lambda item: step_of(item[0]))
         paths, times = zip(*every[-_MAX_LISTED:])
-        extras = (*old.extras, *((save.prefix, save.extra) for save in saves if save.extra))
-        state = old._replace(latest=paths[-1], paths=paths, timestamps=times, extras=extras)
+        unscheduled = (
+            *old.unscheduled,
+            *((save.prefix, save.unscheduled) for save in saves if save.unscheduled),
+        )
+        state = old._replace(
+            latest=paths[-1], paths=paths, timestamps=times, unscheduled=unscheduled
+        )
         facts = gather_facts(self._reader, self._pool, state, rules, warn)
         since = added[0][1] if old.last_preserved is None else old.last_preserved
         plan = apply_retention(rules, facts, zip(map(step_of, paths), times), since)

@@ -87,7 +87,9 @@ class Diagnosis(NamedTuple):
             last_preserved=now if old.last_preserved is None else old.last_preserved,
             retiring=tuple(retiring),
             keep_through=max(-1, min(old.keep_through, newest.step - 1)),
-            extras=tuple(item for item in old.extras if item[0] in {s.prefix for s in listed}),
+            unscheduled=tuple(
+                item for item in old.unscheduled if item[0] in {s.prefix for s in listed}
+            ),
         )
         return state.landed_at(self.stored.info.updated) if self.stored.info else state
 

@@ -30,7 +30,7 @@ def facts_of(
         unlisted=set(map(step_of, prefixes)) - listed,
         retiring={step_of(prefix) for prefix, _ in state.retiring} - listed,
         pinned={step_of(prefix) for prefix in prefixes | state.listed if prefix in pinned},
-        timed={step_of(prefix) for prefix, extra in state.extras if extra.timed},
+        timed={step_of(prefix) for prefix, save in state.unscheduled if save.timed},
         scores={
             step_of(p): scores[p][metric]
             for p in prefixes
@@ -44,8 +44,8 @@ def gather_facts(
 ) -> Facts:
     """Reads only what a job's rules need, since each request holds up a commit."""
     rules = retention.rules
-    state = state if rules else state._replace(extras=())
-    has_timed = any(extra.timed for _, extra in state.extras)
+    state = state if rules else state._replace(unscheduled=())
+    has_timed = any(save.timed for _, save in state.unscheduled)
     if not (retention.max_to_keep or has_timed):
         return facts_of(state, (), (), {}, None)
     pins, metric = reader.pins(), retention.metric

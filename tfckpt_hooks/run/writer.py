@@ -10,7 +10,7 @@ from tfckpt_hooks.errors import NotFound, PreconditionFailed, StoreError, Writer
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.names import prefix_of, split_prefix
-from tfckpt_hooks.formats.state import Extra, State, serialize_state
+from tfckpt_hooks.formats.state import State, UnscheduledSave, serialize_state
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, index_first
 from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.owner import Ownership
@@ -97,7 +97,10 @@ class RunWriter:
         self._remember(current)
 
     def repair_state(
-        self, diagnosis: Diagnosis, ordered: bool = False, extras: Sequence[tuple[str, Extra]] = ()
+        self,
+        diagnosis: Diagnosis,
+        ordered: bool = False,
+        unscheduled: Sequence[tuple[str, UnscheduledSave]] = (),
     ) -> None:
         """Points the state file at the checkpoint to go on from, and carries out any rollback.
 
@@ -108,7 +111,7 @@ class RunWriter:
             self.state = None
             return
         state = diagnosis.sound_state(self._store.now())
-        state = state._replace(extras=tuple(dict([*state.extras, *extras]).items()))
+        state = state._replace(unscheduled=tuple(dict([*state.unscheduled, *unscheduled]).items()))
         if rolled_back or not diagnosis.state_names_newest:
             self.fence(newest)
         if rolled_back:

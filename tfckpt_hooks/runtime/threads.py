@@ -88,7 +88,7 @@ class ThreadPool:
             self._clock.wake()
 
 
-class Turns:
+class FairSemaphore:
     """A lock for so many threads `at_once`. They enter in order, but for `urgent` ones."""
 
     def __init__(self, clock: Clock, at_once: Callable[[], int] = lambda: 1) -> None:

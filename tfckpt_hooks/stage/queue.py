@@ -191,12 +191,12 @@ class StageQueue:
         room, replaced = self._room(), sum(step.local_size for step in self._replaceable())
         return room >= size and room + replaced >= 2 * size
 
-    def could_hold(self, size: int, is_essential: bool = False) -> bool:
+    def could_fit(self, size: int, is_essential: bool = False) -> bool:
         """Whether `size` bytes would fit once the queue is empty."""
         return self._room(is_essential=is_essential) + self.staged_bytes - self.aside_bytes >= size
 
     def require_room_for(self, size: int, is_essential: bool = False, remedy: str = "") -> None:
-        if not self.could_hold(size, is_essential):
+        if not self.could_fit(size, is_essential):
             raise CheckpointError(
                 f"A checkpoint needs {format_size(size)}, but {self.describe_room()}. "
                 f"Free some space, or change staging_dir or max_staged_bytes.{remedy}"

@@ -12,7 +12,7 @@ from typing import Callable, Iterator, TypeVar
 from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.policy.pacing import MIN_PACED_CHUNK, Congestion, RateLimit, Schedule, part_size
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import Turns
+from tfckpt_hooks.runtime.threads import FairSemaphore
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, Chunk, ObjectInfo, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
@@ -32,12 +32,12 @@ class Pacer:
         self._congestion = Congestion()
         self._requests = Schedule(limit.requests_per_second)
         self._bytes = Schedule(limit.bytes_per_second)
-        self._turns = Turns(clock, self._slots)
+        self._turns = FairSemaphore(clock, self._slots)
 
     def with_turns_of_its_own(self) -> Pacer:
         """Shares the rates and the push-back, for requests that may never give their turn back."""
         other = copy.copy(self)
-        other._turns = Turns(self._clock, self._slots)
+        other._turns = FairSemaphore(self._clock, self._slots)
         return other
 
     def part_size(self, total_bytes: int) -> int:

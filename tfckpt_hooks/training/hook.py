@@ -10,10 +10,10 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.save_requests import SaveRequests
-from tfckpt_hooks.training.neighbours import Neighbours
+from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
@@ -32,7 +32,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _spares: Spares
     _sessions: Sessions
     _host_summaries: HostSummaries
-    _neighbours: Neighbours
+    _other_hooks: OtherHooks
     _board: StatusBoard
     _steps: Steps
     _health: Health
@@ -90,11 +90,13 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         if step == self._saver.last_step:
             return False
         self._spares.require_sound_input(session)
-        self._saver.extra = Extra(self._loop.last_regular_save(self._steps.first), timed)
+        self._saver.unscheduled = UnscheduledSave(
+            self._loop.last_regular_save(self._steps.first), timed
+        )
         try:
             return self._loop.save_now(session, step)
         finally:
-            self._saver.extra = None
+            self._saver.unscheduled = None
 
     def save_and_stage(self, session: Any) -> None:
         """For a session that is about to go."""
@@ -111,7 +113,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def evaluate(self, stock: Callable[[], None]) -> None:
         if not self._sigterm.requested:
-            self._neighbours.read_after_commit("evaluate", stock)
+            self._other_hooks.read_after_commit("evaluate", stock)
 
     def before_save(self, session: Any, step: int) -> None:
         self._announced_in = session
@@ -120,15 +122,15 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     def after_save(self) -> None:
         self._announced_in = None
         self._board.record()
-        self._neighbours.before_their_after_save()
+        self._other_hooks.before_their_after_save()
 
     def after_last_save(self, session: Any, step: int) -> None:
         """Comes before the other listeners' `end`, which may read the last checkpoint."""
         self._steps.current = int(step)
         self._host_summaries.fetch_last(session)  # Now, since closing the session has a time limit.
-        if not self._neighbours.wait_for_commit():
+        if not self._other_hooks.wait_for_commit():
             self._loop.save_now(session, step)
-            if not self._neighbours.wait_for_commit():
+            if not self._other_hooks.wait_for_commit():
                 raise CheckpointError(
                     f"The last step, {step}, was lost before it was staged or committed; the log "
                     "says why. Start the job again to go on from the newest committed step."
@@ -138,16 +140,16 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self, session: Any, path: Any, global_step: Any, stock: Callable[[bool], str]
     ) -> str | None:
         """Stands in for `Saver.save`. Returns None to leave it to TensorFlow."""
-        if global_step is None or not self._neighbours.is_our_prefix(os.fsdecode(path)):
+        if global_step is None or not self._other_hooks.is_our_prefix(os.fsdecode(path)):
             return None
         step = int(session.run(global_step) if tf.is_tensor(global_step) else global_step)
         prefix = self._loop.prefix_of(step)
-        is_direct = self._announced_in is not session and self._neighbours.is_called_by_the_user()
+        is_direct = self._announced_in is not session and self._other_hooks.is_called_by_the_user()
         # Its weights may differ from those saved under this step, as after averaging.
         if is_direct and (
             step == self._saver.last_step or step != session.run(self._loop.global_step)
         ):
-            return self._neighbours.save_the_stock_way(prefix, stock)
+            return self._other_hooks.save_the_stock_way(prefix, stock)
         self._steps.current = max(self._steps.current, step)
         if self._announced_in is session:
             self._saver.save(session, prefix, step)
@@ -160,8 +162,8 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                     mesh_listener.before_save(session, step)
             self._saver.save(session, prefix, step)
             self._saver.wait_until_staged()
-            self._neighbours.after_direct_save()
-        return self._neighbours.path_of(prefix)
+            self._other_hooks.after_direct_save()
+        return self._other_hooks.path_of(prefix)
 
     def _save_if_wanted(self, session: Any) -> bool:
         if self._requests.take(lambda: int(session.run(self._loop.global_step))):

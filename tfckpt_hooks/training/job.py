@@ -14,7 +14,7 @@ from tfckpt_hooks.events import CheckpointStatus, EventLog, logger, make_visible
 from tfckpt_hooks.formats import records
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.background import assemble
-from tfckpt_hooks.publish.heartbeat import Heart
+from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.reader import RunReader
@@ -31,7 +31,7 @@ from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.fit import require_fit
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.neighbours import Neighbours
+from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
@@ -60,7 +60,7 @@ class TrainingJob:
         self._sessions: Sessions | None = None
         self._saver: SnapshotSaver | None = None
         self._board: StatusBoard | None = None
-        self._neighbours: Neighbours | None = None
+        self._other_hooks: OtherHooks | None = None
         self._unused_recovery: Recovery | None = None
         self._settings, self._deadline = settings, settings.retry.deadline
         retry, rate, project = settings.retry, settings.rate, settings.user_project
@@ -78,8 +78,10 @@ class TrainingJob:
         self._connection, self._reader, self._parts = connection, reader, parts
         self._publisher, self._background = parts.publisher, parts.background
         self._health, self._sender = parts.health, parts.sender
-        self._heart = Heart(connection, stage, queue, parts.publisher, self._look_at_progress)
-        events.describe_stakes = self._heart.describe_stakes
+        self._heartbeat = HeartbeatWriter(
+            connection, stage, queue, parts.publisher, self._look_at_progress
+        )
+        events.describe_stakes = self._heartbeat.describe_stakes
         self._requests = SaveRequests(
             connection.single_attempts, clock, lambda: parts.publisher.committed_step
         )
@@ -103,8 +105,8 @@ class TrainingJob:
 
     def latest(self) -> tuple[str | None, int | None]:
         """What TensorFlow would restore, and the global step in it if that is known."""
-        if self._neighbours:
-            self._neighbours.before_a_look_at_the_latest()
+        if self._other_hooks:
+            self._other_hooks.before_a_look_at_the_latest()
         return self._publisher.latest_path, self._publisher.latest_step
 
     def prepare(self, max_steps: int | None, doubled_slash: bool) -> bool:
@@ -209,11 +211,11 @@ class TrainingJob:
         is_clean_exit = isinstance(cause, SystemExit) and not cause.code
         cause = (self._saver and self._saver.diverged) or cause  # It tells more than a NaN loss.
         if self._sigterm.requested or is_clean_exit or isinstance(cause, KeyboardInterrupt):
-            self._heart.stop(records.STOPPED)
+            self._heartbeat.stop(records.STOPPED)
         elif failed:
-            self._heart.stop(records.FAILED, brief(cause) if cause else "")
+            self._heartbeat.stop(records.FAILED, brief(cause) if cause else "")
         else:
-            self._heart.stop(records.FINISHED)
+            self._heartbeat.stop(records.FINISHED)
 
     def _require_trainable(self, loop: TrainingLoop) -> None:
         """Refuses a launch that is bound to fail, before its takeover stops a healthy job."""
@@ -235,7 +237,7 @@ class TrainingJob:
         if self.location.bucket:  # The disk may hang, which recovery then reports.
             wait_until(self._clock, in_background(self._clock, "stat", keep).done, _BRIEF_TIDYING)
         recovery = self._background.recover(basename)
-        self._heart.start(self._publisher.latest_step if recovery.path else None)
+        self._heartbeat.start(self._publisher.latest_step if recovery.path else None)
         return recovery
 
     def _look_at_progress(self) -> tuple[int | None, CheckpointStatus]:
@@ -256,7 +258,7 @@ class TrainingJob:
             self.wait,
             lambda: bool(self.status().pending_steps),
         )
-        self.hook, self._sessions, self._saver, self._board, self._neighbours = (
+        self.hook, self._sessions, self._saver, self._board, self._other_hooks = (
             self._patches.enter_context(parts)
         )
         in_background(self._clock, "requests", self._requests.run)

@@ -16,7 +16,7 @@ from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy import schedule
 from tfckpt_hooks.publish.outage import OutageWatch
 from tfckpt_hooks.runtime.clock import Clock
@@ -100,7 +100,7 @@ class Spares:
 
     def require_sound_input(self, session: Any) -> None:
         """Ends the session once the input is bound to fail, since no later step could be kept."""
-        if any(pipeline.holds_an_error(session) for pipeline in self._graph.input_pipelines):
+        if any(pipeline.contains_an_error(session) for pipeline in self._graph.input_pipelines):
             self.fall_back("the input has failed")
             raise tf.errors.AbortedError(None, None, "The input could not read from its bucket.")
 
@@ -109,6 +109,8 @@ class Spares:
         step, round_trip = int(session.run(loop.global_step)), self._clock.monotonic() - began
         self.require_sound_input(session)
         if not self._saver.is_saving and step != self._saver.last_step:
-            extra = Extra(loop.last_regular_save(self._steps.first), timed=True)
-            self._saver.take_spare(session, loop.prefix_of(step), step, extra, loop.copy_to_masters)
+            unscheduled = UnscheduledSave(loop.last_regular_save(self._steps.first), timed=True)
+            self._saver.take_spare(
+                session, loop.prefix_of(step), step, unscheduled, loop.copy_to_masters
+            )
         self._budget.note_pause(began, self._clock.monotonic(), round_trip)

@@ -46,7 +46,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with adding_our_ops():
-            self._inputs.hold_the_step_still()
+            self._inputs.freeze_the_step()
         whole = showing_whole_loops(self._loop.hooks, self)
         self._loop.add_hook(self, first=True)
         with self._setter.deciding(self._choose), whole, self._loop.sharing_readiness_checks():

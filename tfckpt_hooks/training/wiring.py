@@ -21,7 +21,7 @@ from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.neighbours import TRAIN_AND_EVALUATE, Neighbours
+from tfckpt_hooks.training.other_hooks import TRAIN_AND_EVALUATE, OtherHooks
 from tfckpt_hooks.training.patches import summaries, tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
@@ -58,15 +58,15 @@ def install(
     requests: SaveRequests,
     wait_for_commit: Callable[[], bool],
     has_pending_steps: Callable[[], bool],
-) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard, Neighbours]]:
+) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard, OtherHooks]]:
     reader, stage, queue, _, publisher, health, commits, sender, background = parts
     location, clock, grace = connection.location, connection.clock, settings.shutdown_grace
     stock_saver, steps = loop.build_saver(), Steps()
     with contextlib.ExitStack() as undo:
-        neighbours = Neighbours(
+        other_hooks = OtherHooks(
             loop, connection, publisher, settings.after_save, wait_for_commit, has_pending_steps
         )
-        undo.enter_context(neighbours.in_step())
+        undo.enter_context(other_hooks.in_step())
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
         undo.enter_context(summaries.staging_side_files(loop, location, event_files, sender))
         event_writer, meta_graph = event_files.writer_for(loop.save_dir), None
@@ -78,7 +78,7 @@ def install(
         saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)
         placer = plan.Placer(is_remote(loop.target), loop.master_task)
         sizes, to_bucket, rate = placer.host_sizes(saved), bool(location.bucket), settings.rate
-        fits = queue.could_hold(_with_records(sum(sizes)))
+        fits = queue.could_fit(_with_records(sum(sizes)))
         route_name, reason = choose_route(settings.route, loop.target, sizes, to_bucket, rate, fits)
         with adding_our_ops():
             graph = SnapshotGraph(
@@ -92,7 +92,7 @@ def install(
                 settings.on_nonfinite == "stop",
             )
             route = build_route(
-                route_name, graph, rate, connection, reader, health, queue.could_hold
+                route_name, graph, rate, connection, reader, health, queue.could_fit
             )
             switchboard = graph.board if graph.is_cheap_to_call else Switchboard()
             host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
@@ -127,7 +127,7 @@ def install(
             return queue.has_room_to_spare(graph.tensor_bytes + graph.other_bytes)
 
         # The user's listeners would not hear of a spare, and may change or add to what is saved.
-        is_on = graph.copies and set(neighbours.called_at_each_save()) <= {TRAIN_AND_EVALUATE}
+        is_on = graph.copies and set(other_hooks.called_at_each_save()) <= {TRAIN_AND_EVALUATE}
         spares = Spares(loop, graph, saver, steps, outage, clock, has_room, is_on, bool(setter))
         sessions = Sessions(
             loop,
@@ -143,7 +143,7 @@ def install(
             health,
             grace,
         )
-        schedule = SaveClock(_save_interval(settings.save_every, loop, neighbours))
+        schedule = SaveClock(_save_interval(settings.save_every, loop, other_hooks))
 
         def is_time_to_save() -> bool:
             seconds = background.commit_seconds or graph.tensor_bytes / SLOWEST_SOUND_SPEED
@@ -157,7 +157,7 @@ def install(
             spares,
             sessions,
             host_summaries,
-            neighbours,
+            other_hooks,
             board,
             steps,
             health,
@@ -186,7 +186,7 @@ def install(
         undo.enter_context(repeating(clock, "spares", _TICK, spares.stage_if_overdue, health.fail))
         undo.callback(sessions.close)
         loop.add_hook(hook)
-        yield hook, sessions, saver, board, neighbours
+        yield hook, sessions, saver, board, other_hooks
 
 
 def _with_records(tensor_bytes: int) -> int:
@@ -199,7 +199,7 @@ def _check_room(queue: StageQueue, graph: SnapshotGraph, route: str, to_bucket: 
     if route != "direct":
         remedy = ' Or set route="direct", which needs no room for the weights.'
         queue.require_room_for(size, remedy=remedy if to_bucket else "")
-    elif not queue.could_hold(size):
+    elif not queue.could_fit(size):
         queue.require_room_for(graph.other_bytes, is_essential=True)
         logger.warning(
             "A checkpoint needs %s, but %s. So the hosts write each one straight to the bucket. "
@@ -210,13 +210,13 @@ def _check_room(queue: StageQueue, graph: SnapshotGraph, route: str, to_bucket: 
 
 
 def _save_interval(
-    setting: float | str | None, loop: TrainingLoop, neighbours: Neighbours
+    setting: float | str | None, loop: TrainingLoop, other_hooks: OtherHooks
 ) -> float | None:
     if setting != AUTO:
         return None if setting is None else float(setting)
     if (loop.save_seconds or math.inf) <= AUTO_SAVE_SECONDS:
         return None
-    theirs = neighbours.called_at_each_save()
+    theirs = other_hooks.called_at_each_save()
     if not theirs:
         return AUTO_SAVE_SECONDS
     logger.warning(

@@ -22,9 +22,7 @@ from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.disk import Disk, sync_path
 from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import ReadableStore
-from tfckpt_hooks.transfer.scan import Piece, Scanner, Stretch
-
-__all__ = ["Downloader", "Stretch", "require_room"]
+from tfckpt_hooks.transfer.scan import ByteRange, Piece, Scanner
 
 JOURNAL = ".journal"
 _JOURNAL_LINE = 64
@@ -34,9 +32,9 @@ class Downloader:
     def __init__(self, store: ReadableStore, pool: ThreadPool, progress: Progress) -> None:
         self._scanner = functools.partial(Scanner, store, pool, progress, _write)
 
-    def fetch(self, stretches: Sequence[Stretch], journal: Path) -> None:
+    def fetch(self, ranges: Sequence[ByteRange], journal: Path) -> None:
         """Downloads, checks and syncs ranges. The caller owns the files, and removes `journal`."""
-        paths = {stretch.path for stretch in stretches}
+        paths = {byte_range.path for byte_range in ranges}
         for path in (journal, *paths):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
@@ -52,13 +50,13 @@ class Downloader:
                 lines.write(b"".join(itertools.starmap(_line, checksums.items())))
 
         scanner = self._scanner(recall=recall, note=note)
-        scanner.scan(stretches, "Choose another checkpoint with --step")
+        scanner.scan(ranges, "Choose another checkpoint with --step")
         for path in paths:
             sync_path(path)
 
 
 def _write(arrived: list[tuple[Piece, memoryview]]) -> None:
-    for path, pieces in itertools.groupby(arrived, lambda item: item[0].stretch.path):
+    for path, pieces in itertools.groupby(arrived, lambda item: item[0].byte_range.path):
         with open(path, "rb+") as file:
             for piece, rest in pieces:
                 for offset, count in piece.runs():
@@ -68,12 +66,12 @@ def _write(arrived: list[tuple[Piece, memoryview]]) -> None:
 
 
 def _crc_on_disk(piece: Piece) -> int:
-    with open(piece.stretch.path, "rb") as file:
+    with open(piece.byte_range.path, "rb") as file:
         return crc.crc32c_of_chunks(os.pread(file.fileno(), n, at) for at, n in piece.runs())
 
 
 def _line(piece: Piece, checksum: int) -> bytes:
-    place = crc.crc32c(os.fsencode(f"{piece.stretch.path.name} {piece.stretch.source.name}"))
+    place = crc.crc32c(os.fsencode(f"{piece.byte_range.path.name} {piece.byte_range.source.name}"))
     return f"{place:x} {piece.start:x} {checksum:x}".ljust(_JOURNAL_LINE).encode()
 
 

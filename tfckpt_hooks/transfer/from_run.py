@@ -15,6 +15,7 @@ from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, Store, generation_of
 from tfckpt_hooks.transfer import download
+from tfckpt_hooks.transfer.scan import ByteRange
 
 _JOURNAL = "journal"
 # A job's parts have other names: those of a byte range, or of a worker's shard.
@@ -41,12 +42,12 @@ class Pull:
         download.require_room(self._root, sum(one.size for one in checkpoints), begun)
 
     def finish(self, save: SaveAttempt, files: Sequence[StagedFile]) -> dict[str, list[ObjectInfo]]:
-        folder, stretches = self._root / save.parts, []
+        folder, ranges = self._root / save.parts, []
         for file in files:
             info = _original(self._source, save, file)
             path = folder / file.suffix
-            stretches.append(download.Stretch("A file", info, 0, file.size, file.crc, path))
-        self._downloader.fetch(stretches, folder / _JOURNAL)
+            ranges.append(ByteRange("A file", info, 0, file.size, file.crc, path))
+        self._downloader.fetch(ranges, folder / _JOURNAL)
         found = {info.name: info for info in self._store.list(save.parts)}
         return {f.suffix: [found[save.parts + f.suffix]._replace(crc=f.crc)] for f in files}
 

@@ -18,7 +18,7 @@ from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore
 
 
-class Stretch(NamedTuple):
+class ByteRange(NamedTuple):
     """A range of a stored object that has one checksum: a file, or a tensor."""
 
     label: str
@@ -40,13 +40,13 @@ class Stretch(NamedTuple):
 class Piece(NamedTuple):
     """As much of a range as one request brings."""
 
-    stretch: Stretch
+    byte_range: ByteRange
     at: int
     length: int
 
     @property
     def start(self) -> int:
-        return self.stretch.start + self.at
+        return self.byte_range.start + self.at
 
     @property
     def end(self) -> int:
@@ -54,9 +54,9 @@ class Piece(NamedTuple):
 
     def runs(self) -> Iterator[tuple[int, int]]:
         """Yields where its bytes belong in the range's `path`, as (offset, length)."""
-        scatter, whole = self.stretch.scatter, (self.at, self.length)
+        scatter, whole = self.byte_range.scatter, (self.at, self.length)
         for offset, count in scatter(*whole) if scatter else [whole]:
-            yield self.stretch.offset + offset, count
+            yield self.byte_range.offset + offset, count
 
 
 @dataclasses.dataclass(eq=False)
@@ -75,9 +75,9 @@ class Scanner:
     recall: Callable[[Piece], int | None] = lambda piece: None
     note: Callable[[dict[Piece, int]], None] = lambda checksums: None
 
-    def scan(self, stretches: Sequence[Stretch], remedy: str) -> None:
+    def scan(self, ranges: Sequence[ByteRange], remedy: str) -> None:
         """Delivers every range, and reads those again that fail their checksums."""
-        wanted, is_first = list(stretches), True
+        wanted, is_first = list(ranges), True
 
         def attempt(evidence: Evidence) -> None:
             nonlocal wanted, is_first
@@ -99,8 +99,8 @@ class Scanner:
             where = f"{wanted[0].label} in {self.store.url(wanted[0].source.name)}"
             raise CheckpointError(f"{where} is damaged: it fails its checksum. {remedy}.") from None
 
-    def _read_all(self, wanted: list[Stretch], is_first: bool) -> dict[Piece, int]:
-        pieces = (piece for stretch in wanted for piece in stretch.pieces())
+    def _read_all(self, wanted: list[ByteRange], is_first: bool) -> dict[Piece, int]:
+        pieces = (piece for byte_range in wanted for piece in byte_range.pieces())
         tasks = (functools.partial(self._read, batch, is_first) for *_, batch in _batches(pieces))
         return {piece: c for found in self.pool.run_all(tasks) for piece, c in found.items()}
 
@@ -132,7 +132,7 @@ def read_range(store: ReadableStore, source: ObjectInfo, start: int, end: int) -
 def _batches(pieces: Iterable[Piece]) -> Iterator[tuple[ObjectInfo, int, int, list[Piece]]]:
     by_source = collections.defaultdict(list)
     for piece in pieces:
-        by_source[piece.stretch.source].append(piece)
+        by_source[piece.byte_range.source].append(piece)
     for source in sorted(by_source, key=lambda source: source.name):
         for start, end, batch in in_batches(by_source[source], lambda p: (p.start, p.end)):
             yield source, start, end, batch

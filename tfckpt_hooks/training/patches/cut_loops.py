@@ -41,7 +41,7 @@ class LoopInputs:
         self.others = sorted(op.name for op in stateful if op not in self._step_reads)
         self._steps_done: Any = None
 
-    def hold_the_step_still(self) -> None:
+    def freeze_the_step(self) -> None:
         """Changes the graph, so that with `feed` they see the step at which the whole began."""
         if self._step_reads:
             dtype = self._step_reads[0].outputs[0].dtype

@@ -21,7 +21,7 @@ class Masters:
         writers = (op for variable in self._variables for op in _writers(variable.outputs[0]))
         self._overwriting = {op.name for op in reach(writers, _dependants)}
 
-    def hold(self, tensor: Any) -> bool:
+    def include(self, tensor: Any) -> bool:
         """Whether `tensor` is a plain read of one."""
         op = variable_read_by(tensor)
         return op.type in _VARIABLES and op in self._variables

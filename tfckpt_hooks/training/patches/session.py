@@ -73,7 +73,7 @@ class SessionGuard:
         Closing the session does not end that step, and a timeout on it could cut a sound one
         short. So it runs on a thread that can be left behind.
         """
-        if self._saver.holds_a_snapshot and self._overwrites_snapshot(fetches):
+        if self._saver.has_a_snapshot and self._overwrites_snapshot(fetches):
             self._saver.let_go_of_the_snapshot()
         run = functools.partial(self._stock_run, fetches, *args, **kwargs)
         if threading.current_thread() is not self._trainer:

@@ -30,7 +30,8 @@ from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import Body
 from tfckpt_hooks.training.settings import Settings
-from tfckpt_hooks.transfer.download import JOURNAL, Downloader, Stretch, remove_abandoned
+from tfckpt_hooks.transfer.download import JOURNAL, Downloader, remove_abandoned
+from tfckpt_hooks.transfer.scan import ByteRange
 
 if TYPE_CHECKING:
     from tfckpt_hooks.training.job import TrainingJob
@@ -177,7 +178,7 @@ def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Pa
     size = sum(info.size for info in files)
     if not files or any(info.gzipped for info in files) or 2 * size > Disk().space(folder)[0]:
         return False
-    stretches = [Stretch("A file", i, 0, i.size, store.crc_of(i), folder / i.name) for i in files]
+    ranges = [ByteRange("A file", i, 0, i.size, store.crc_of(i), folder / i.name) for i in files]
     downloader = Downloader(store, connection.pool, Progress(connection.clock))
-    downloader.fetch(stretches, folder / JOURNAL)
+    downloader.fetch(ranges, folder / JOURNAL)
     return True

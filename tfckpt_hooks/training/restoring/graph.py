@@ -36,7 +36,7 @@ class RestoreGraph:
         hosts = collections.defaultdict(list)
         for number in sorted(range(len(reads)), key=self._file_order):
             hosts[reads[number].tensor.device].append(number)
-        sizes = [sum(stored[number].stretch.size for number in own) for own in hosts.values()]
+        sizes = [sum(stored[number].byte_range.size for number in own) for own in hosts.values()]
         feeds = restoring.should_feed(sizes, connections)
         for host, numbers in hosts.items():
             with tf.device(host):
@@ -48,8 +48,8 @@ class RestoreGraph:
         return all(stored[n].is_plain and stored[n].form == self._stored[n].form for n in self.fed)
 
     def _file_order(self, number: int) -> tuple[str, int]:
-        stretch = self._stored[number].stretch
-        return stretch.source.name, stretch.start
+        byte_range = self._stored[number].byte_range
+        return byte_range.source.name, byte_range.start
 
     def _add_host(self, host: str, numbers: list[int], fed: list[int]) -> None:
         is_on = tf.not_equal(self.ticket, 0)
@@ -58,7 +58,7 @@ class RestoreGraph:
         values = self.buffers.add_host(forms, on) if fed else {}
         self.fed += fed
         others = [number for number in numbers if number not in values]
-        sizes = [self._stored[number].stretch.size for number in others]
+        sizes = [self._stored[number].byte_range.size for number in others]
         for run in restoring.share_out(sizes, self._connections):
             own = [others[position] for position in run]
             line = self.board.add_line(host)

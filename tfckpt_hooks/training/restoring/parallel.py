@@ -139,14 +139,14 @@ class _Load:
         logger.info("Restored %s: %s in %s, in %s.", path, size, tensors, elapsed())
 
     def _size_of(self, numbers: Iterable[int]) -> int:
-        return sum(self._stored[number].stretch.size for number in numbers)
+        return sum(self._stored[number].byte_range.size for number in numbers)
 
     def _feed(self) -> None:
         graph, path = self._graph, self._path
 
         def write(arrived: list[tuple[Piece, memoryview]]) -> None:
             if not self._has_failed:
-                pieces = [(piece.stretch.offset, piece.at, data) for piece, data in arrived]
+                pieces = [(piece.byte_range.offset, piece.at, data) for piece, data in arrived]
                 graph.buffers.write(self._session, self._ticket, pieces)
 
         def deliver(arrived: list[tuple[Piece, memoryview]]) -> None:
@@ -158,7 +158,7 @@ class _Load:
         with self._connection.patient_store(names.split_path(path)[0]) as store:
             scanner = Scanner(store, pool, self._progress, deliver, self._staged.read)
             try:
-                scanner.scan([self._stored[n].stretch for n in graph.fed], damage_remedy(path))
+                scanner.scan([self._stored[n].byte_range for n in graph.fed], damage_remedy(path))
             except CheckpointError as error:
                 if isinstance(error.__cause__, NotFound):  # As stock's restore would say.
                     raise tf.errors.NotFoundError(None, None, str(error)) from error

@@ -13,12 +13,12 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.restore_ops import Read
 from tfckpt_hooks.training.restoring.buffers import Form
-from tfckpt_hooks.transfer.scan import Stretch
+from tfckpt_hooks.transfer.scan import ByteRange
 
 
 class Stored(NamedTuple):
     form: Form
-    stretch: Stretch  # Its `offset` is the number of the read.
+    byte_range: ByteRange  # Its `offset` is the number of the read.
     is_plain: bool  # Numbers, stored as they are in memory.
 
 
@@ -55,8 +55,8 @@ def locate(reader: RunReader, checkpoint: Checkpoint, reads: Sequence[Read]) -> 
             raise FormatError(f"the shard of {name} is missing or cut short")
         is_number = dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool
         is_plain = is_number and "float8" not in dtype.name and entry.size == form.size
-        stretch = Stretch(f"Tensor {name}", shard, entry.offset, entry.size, entry.crc)
+        byte_range = ByteRange(f"Tensor {name}", shard, entry.offset, entry.size, entry.crc)
         if part.extents != extents:  # It is partitioned anew, which its host does as it reads.
-            is_plain, stretch = False, stretch._replace(size=form.size)
-        found.append(Stored(form, stretch._replace(offset=number), is_plain))
+            is_plain, byte_range = False, byte_range._replace(size=form.size)
+        found.append(Stored(form, byte_range._replace(offset=number), is_plain))
     return found

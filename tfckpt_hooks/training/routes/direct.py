@@ -26,7 +26,7 @@ from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.runtime.threads import ThreadPool, Turns, in_background
+from tfckpt_hooks.runtime.threads import FairSemaphore, ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
@@ -65,7 +65,7 @@ class DirectRoute(Route):
         self._clock, self._retry = self._connection.clock, self._connection.retry
         self._rng = self._connection.rng
         self._session: Any = None
-        self._hosts: dict[tuple[str, bool], Turns] = {}  # Each is taken while its host writes.
+        self._hosts: dict[tuple[str, bool], FairSemaphore] = {}  # Taken while its host writes.
         self._fell_back = False
         self._probing: Future[bool] | None = None
         self._probed = -math.inf
@@ -77,7 +77,7 @@ class DirectRoute(Route):
     def fill(self, pending: PendingCheckpoint, snapshot: Snapshot) -> None:
         if snapshot.session is not self._session:  # Its workers may be new ones.
             self._session = snapshot.session
-            self._hosts = collections.defaultdict(lambda: Turns(self._clock))
+            self._hosts = collections.defaultdict(lambda: FairSemaphore(self._clock))
         # Their segments wait, or in an outage each save would add to a host's hung writes.
         busy = {host for host, turns in self._hosts.items() if turns.taken}
         if self._health.failure and self._can_gather(pending, snapshot):
@@ -219,7 +219,7 @@ class DirectRound:
         self._pacer = pacer.with_turns_of_its_own()
         self._doubted_attempts = min(_DOUBTED_ATTEMPTS, retry.max_attempts or _DOUBTED_ATTEMPTS)
         self._checkers = ThreadPool(clock, pacer.max_concurrency, "check")
-        self._booking = Turns(clock)
+        self._booking = FairSemaphore(clock)
         self._being_paced: set[int] = set()
         self._over = False
         # With an object in the folder, no host makes a marker for it, a name that all would share.
@@ -234,7 +234,7 @@ class DirectRound:
         """Whether a write waits for our own byte limit, which is no lack of progress."""
         return bool(self._being_paced)
 
-    def start(self, segment: Segment, host: HostWriter, host_turns: Turns) -> Future[None]:
+    def start(self, segment: Segment, host: HostWriter, host_turns: FairSemaphore) -> Future[None]:
         """Adds the segment to the pending checkpoint, in the background."""
         return in_background(
             self._clock, "direct", functools.partial(self._add, segment, host, host_turns)
@@ -243,7 +243,7 @@ class DirectRound:
     def close(self) -> None:
         self._over = True
 
-    def _add(self, segment: Segment, host: HostWriter, host_turns: Turns) -> None:
+    def _add(self, segment: Segment, host: HostWriter, host_turns: FairSemaphore) -> None:
         wanted = functools.partial(self._require_wanted, segment)
         wait_until(self._clock, self._begun.done, LIMITED_ELSEWHERE, wanted)
         self._begun.result()
@@ -265,7 +265,7 @@ class DirectRound:
         self,
         segment: Segment,
         host: HostWriter,
-        host_turns: Turns,
+        host_turns: FairSemaphore,
         arrived: dict[int, _Piece],
         attempt: int,
     ) -> None:

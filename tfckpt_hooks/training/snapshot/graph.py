@@ -42,10 +42,12 @@ class SnapshotGraph:
         self.tensor_bytes = sum(item.fixed_size for item in saved)
         index_bytes = sum(2 * len(item.name) + _INDEX_BYTES_PER_TENSOR for item in saved)
         self.other_bytes = index_bytes + _MANIFEST_BYTES + len(meta_graph or b"")
-        live = sum(item.fixed_size for item in saved if not (copies or masters.hold(item.tensor)))
+        live = sum(
+            item.fixed_size for item in saved if not (copies or masters.include(item.tensor))
+        )
         self.is_cheap_to_call = live < MIB  # Every call on the board reads what has no copy.
         groups = placer.segments(saved, route_name)
-        self.shards = still.add(groups, lambda item: copies and not masters.hold(item.tensor))
+        self.shards = still.add(groups, lambda item: copies and not masters.include(item.tensor))
         self.find_nonfinite = FiniteCheck(self.shards if checks_weights else [], self.board).find
         self.input_pipelines = []
         for hook in input_hooks:

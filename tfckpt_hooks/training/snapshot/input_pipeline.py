@@ -54,7 +54,7 @@ class InputPipeline:
         self._hook = hook
         self._fetchers = [(segment, Fetcher(segment, board)) for segment in segments]
 
-    def holds_an_error(self, session: Any) -> bool:
+    def contains_an_error(self, session: Any) -> bool:
         """Whether the live state holds a failed read. The snapshot stays as it is."""
         states = session.run(
             [item.tensor for segment, _ in self._fetchers for item in segment.items]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.manifest import SaveAttempt
-from tfckpt_hooks.formats.state import Extra
+from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.units import format_seconds, some_of
 from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.health import Health
@@ -38,7 +38,7 @@ class _Taken(NamedTuple):
     snapshot: Snapshot
     prefix: str
     time: float
-    extra: Extra | None
+    unscheduled: UnscheduledSave | None
 
 
 @dataclasses.dataclass(eq=False)
@@ -57,7 +57,7 @@ class SnapshotSaver:
         self.last_was_lost = False
         self.stuck: CheckpointError | None = None
         self.diverged: CheckpointError | None = None
-        self.extra: Extra | None = None  # Set while a save is out of turn.
+        self.unscheduled: UnscheduledSave | None = None  # Set while a save is out of turn.
         self.pause = self.staging_seconds = self.saved_at = 0.0
         self._first_step = 0
         self._exempt: frozenset[str] = frozenset()  # Not finite when the session began.
@@ -73,7 +73,7 @@ class SnapshotSaver:
         return self._snapshot is not None
 
     @property
-    def holds_a_snapshot(self) -> bool:
+    def has_a_snapshot(self) -> bool:
         return self.is_saving or self._spare is not None
 
     @property
@@ -145,7 +145,7 @@ class SnapshotSaver:
         if snapshot is None:
             return
         snapshot.measures = self._graph.take(session)
-        self._begin_staging(_Taken(snapshot, prefix, self._clock.time(), self.extra))
+        self._begin_staging(_Taken(snapshot, prefix, self._clock.time(), self.unscheduled))
         if not self._graph.copies:
             self.wait_until_staged()
         self.pause = self._clock.monotonic() - self._paused_at
@@ -154,14 +154,19 @@ class SnapshotSaver:
         self._events.tell("snapshot", message, step=step, seconds=self.pause)
 
     def take_spare(
-        self, session: Any, prefix: str, step: int, extra: Extra, prepare: Callable[[Any], None]
+        self,
+        session: Any,
+        prefix: str,
+        step: int,
+        unscheduled: UnscheduledSave,
+        prepare: Callable[[Any], None],
     ) -> None:
         """Takes a snapshot that stays in memory, unless `stage_spare` comes before the next."""
         self.let_go_of_the_snapshot()
         prepare(session)
         snapshot = Snapshot(session, step, self._clock)
         snapshot.measures = self._graph.take(session)
-        self._spare = _Taken(snapshot, prefix, self._clock.time(), extra)
+        self._spare = _Taken(snapshot, prefix, self._clock.time(), unscheduled)
 
     def stage_spare(self, reason: str) -> None:
         """Begins to stage the spare snapshot, if there is one."""
@@ -283,7 +288,7 @@ class SnapshotSaver:
             meta_graph=graph.meta_graph,
             fill=fill,
             check=snapshot.check,
-            extra=taken.extra,
+            unscheduled=taken.unscheduled,
             needs_room_for_tensors=self._route.needs_room,
         )
         try:

@@ -22,7 +22,7 @@ TRAIN_AND_EVALUATE = "train_and_evaluate"
 
 
 @dataclasses.dataclass(eq=False)
-class Neighbours:
+class OtherHooks:
     _loop: TrainingLoop
     _connection: Connection
     _publisher: Publisher
