@@ -350,11 +350,19 @@ class Run:
         include: str | Sequence[str] = (),
         exclude: str | Sequence[str] = (),
         slots: bool = True,
+        format: str | None = None,
+        vocabulary: str | os.PathLike[str] | None = None,
+        dtype: str | None = None,
         progress: OnProgress = None,
     ) -> ExportResult:
-        """Writes the tensors that match those globs to a folder, or to a .safetensors file."""
+        """Writes the tensors that match those globs to a folder, or to a .safetensors file.
+
+        With `format="huggingface"` it writes a T5 for transformers, whose tokenizer comes from the
+        SentencePiece model `vocabulary`. `dtype` casts the floating-point weights.
+        """
         place, selection = parse_location(out, "OUT"), tensors.Selection(include, exclude, slots)
-        return export.Export(self._public(), selection, progress).write(place, _choice(step), all)
+        work = export.Export(self._public(), selection, progress, format, vocabulary, dtype)
+        return work.write(place, _choice(step), all)
 
     def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout`.

@@ -64,7 +64,15 @@ class _File(NamedTuple):
 
 
 class Export:
-    def __init__(self, connection: Connection, selection: Selection, progress: OnProgress) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        selection: Selection,
+        progress: OnProgress,
+        format: str | None = None,
+        vocabulary: str | os.PathLike[str] | None = None,
+        dtype: str | None = None,
+    ) -> None:
         self._connection, self._reader = connection, reader_of(connection, integrity.SIZES)
         self._selection = selection
         self._progress = progress
