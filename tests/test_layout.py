@@ -61,6 +61,25 @@ def test_a_layer_is_imported_only_by_itself_and_later_ones(layer):
     assert {layer_of(path) for path in importers_of(f"tfckpt_hooks.{layer}")} <= set(allowed)
 
 
+def test_no_files_import_each_other_in_a_circle():
+    """Imports inside functions, and those for annotations alone, count too."""
+    names = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in MODULES
+    }
+    names = {name.replace(".__init__", ""): path for name, path in names.items()}
+
+    def module_of(name):
+        return name if name in names else name.rpartition(".")[0]
+
+    waiting = {
+        name: {module_of(one) for one in imports_of(path)} & names.keys() - {name}
+        for name, path in names.items()
+    }
+    while free := [name for name, imported in waiting.items() if imported.isdisjoint(waiting)]:
+        waiting = {name: imported for name, imported in waiting.items() if name not in free}
+    assert sorted(waiting) == []
+
+
 def test_every_module_is_in_a_known_layer():
     assert {layer_of(path) for path in MODULES} == {*SHARED, *LAYERS}
 

@@ -399,7 +399,8 @@ class Run:
                 stall_timeout=min(60, max(2, deadline / 4)),
             )
             requests = _BUCKET_REQUESTS_PER_SECOND if location.bucket else None
-            rate, events = unbound_rate_limit(requests), EventLog(clock.time)
+            rate, events = unbound_rate_limit(requests), EventLog(clock)
+            events.tell_of_retries()
             self._opened[public] = connect(
                 location, retry, rate, self._user_project, clock, events, public=public
             )

@@ -1,4 +1,4 @@
-"""What users are told: the log, events as they happen, and the status on request."""
+"""The typed events by which a job's parts tell each other and the user, and the log."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ import logging
 import math
 import re
 import threading
-from typing import Any, Callable, Optional, Tuple
+from typing import Any, Callable, Literal, NamedTuple, Optional, Protocol, Tuple, TypeVar
 
 from tfckpt_hooks.errors import escape
+
+Event = TypeVar("Event")
+Activity = Literal["startup", "restore", "training", "saving", "evaluating", "ending"]
+EndCause = Literal["signal", "diverged", "taken_over", "refused", "bucket", "error"]
 
 logger = logging.getLogger("tfckpt_hooks")
 _LEVELS = {
@@ -20,8 +24,6 @@ _LEVELS = {
     "failed": logging.ERROR,
 }
 _RETRY_REPORT_INTERVAL = 30.0
-_CALM_SECONDS = 600.0
-_LONGEST_BACKOFF = 120.0
 _OUR_OBJECT = re.compile(r"(/)\.tfckpt/[^\s:]*")
 
 
@@ -74,51 +76,72 @@ class CheckpointStatus:
     error: Optional[str] = None
 
 
+class Retried(NamedTuple):
+    """A request has failed, and will be tried again."""
+
+    error: str
+    failing_for: float  # Seconds since a failed request last got through.
+
+
+class StagedStepLost(NamedTuple):
+    """A checkpoint's files have gone from the stage or the bucket before its commit."""
+
+    step: int
+
+
+class ActivityChanged(NamedTuple):
+    """The training thread has turned to something else."""
+
+    activity: Activity
+
+
+class JobEnded(NamedTuple):
+    """A `train()` call is over."""
+
+    state: str  # "finished", "stopped" or "failed".
+    cause: Optional[EndCause] = None  # Unless it has finished.
+    error: str = ""
+
+
 class EventLog:
-    def __init__(
-        self,
-        now: Callable[[], float],
-        listener: Callable[[CheckpointEvent], object] = lambda event: None,
-    ) -> None:
-        self._now = now
-        self._listener = listener
+    """Hands each event to those who have subscribed to its type, on the thread that publishes."""
+
+    def __init__(self, clock: _Clock) -> None:
+        self._clock = clock
+        self._subscribers: dict[type, list[Callable[[Any], object]]] = {}
         self._lock = threading.Lock()
         self._retry_reported = -math.inf
-        self.retries = 0
-        self.last_error: str | None = None  # While requests are failing.
-        self.on_retry: Callable[[], None] = lambda: None
-        self.describe_stakes: Callable[[float], str] = lambda lasted: ""
-        self._failing_since = self._last_retry = -math.inf
+
+    def subscribe(self, kind: type[Event], callback: Callable[[Event], object]) -> None:
+        self._subscribers.setdefault(kind, []).append(callback)
+
+    def publish(self, event: object) -> None:
+        for callback in self._subscribers.get(type(event), ()):
+            callback(event)
 
     def tell(self, kind: str, message: str, **details: Any) -> None:
+        """Logs a line, and publishes it as a CheckpointEvent."""
         logger.log(_LEVELS.get(kind, logging.INFO), "%s", message)
-        self._listener(CheckpointEvent(kind, escape(message), self._now(), **details))
+        self.publish(CheckpointEvent(kind, escape(message), self._clock.time(), **details))
 
-    def note_retry(self, error: Exception) -> None:
-        """Counts every retry, but in a storm tells of only one now and then."""
-        self.on_retry()
-        with self._lock:
-            self.retries += 1
-            now = self._now()
-            if self.last_error is None or now - self._last_retry > _CALM_SECONDS:
-                self._failing_since = now
-            self.last_error, self._last_retry = str(error), now
-            lasted = now - self._failing_since
-            if now - self._retry_reported < _RETRY_REPORT_INTERVAL:
-                return
-            self._retry_reported = now
-        cause = _OUR_OBJECT.sub(r"\1", str(error)).rstrip(".")
-        self.tell("retrying", f"{cause}. Retrying.{self.describe_stakes(lasted)}")
+    def tell_of_retries(self, describe_stakes: Callable[[float], str] = lambda lasted: "") -> None:
+        """Tells of retries from now on. In a storm it tells of only one every 30 s."""
 
-    def failing_for(self) -> float:
-        """Returns for how long requests have been retried without one getting through."""
-        now = self._now()
-        is_failing = self.last_error is not None and now - self._last_retry < _LONGEST_BACKOFF
-        return now - self._failing_since if is_failing else 0.0
+        def hear(retried: Retried) -> None:
+            with self._lock:
+                if self._clock.monotonic() - self._retry_reported < _RETRY_REPORT_INTERVAL:
+                    return
+                self._retry_reported = self._clock.monotonic()
+            cause = _OUR_OBJECT.sub(r"\1", retried.error).rstrip(".")
+            self.tell("retrying", f"{cause}. Retrying.{describe_stakes(retried.failing_for)}")
 
-    def note_recovery(self) -> None:
-        """A request that had failed has got through."""
-        self.last_error = None
+        self.subscribe(Retried, hear)
+
+
+class _Clock(Protocol):
+    def time(self) -> float: ...
+
+    def monotonic(self) -> float: ...
 
 
 def _tag_and_escape(record: logging.LogRecord) -> bool:

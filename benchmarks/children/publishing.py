@@ -71,7 +71,7 @@ def resend(
 
 def _open(work: Path, retry: RetryPolicy) -> Publishing:
     clock, stage = Clock(), Stage(work / "stage", Disk())
-    events = EventLog(clock.time)
+    events = EventLog(clock)
     connection = connect(parse_location(MODEL_DIR), retry, RateLimit(), None, clock, events)
     reader, queue = RunReader(connection.store), StageQueue(stage, clock, events)
     job = assemble(connection, reader, stage, queue, connection.pool, retire_grace=0)

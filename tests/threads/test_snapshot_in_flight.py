@@ -11,7 +11,7 @@ def test_a_save_pauses_training_only_until_the_one_before_is_staged(start, secon
     job.save(1)
     job.run_until(second_at)
     job.save(2)
-    assert job.saver.pause == pytest.approx(pause, abs=1e-3)
+    assert job.progress.pause == pytest.approx(pause, abs=1e-3)
     job.wait()
     assert job.told("staged") == [(2, "staged", 1), (second_at + pause + 2, "staged", 2)]
 

@@ -8,7 +8,8 @@ from tests.publish.rig.memory_store import Wire
 from tests.publish.rig.scheduler import ProcessClock
 from tests.publish.rig.world import connect
 from tests.threads.gates import down
-from tfckpt_hooks import CheckpointError, CheckpointStatus, Retention, RetryPolicy
+from tfckpt_hooks import CheckpointError, Retention, RetryPolicy
+from tfckpt_hooks.events import JobEnded
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.operations.status import read_status, request_save
@@ -28,26 +29,19 @@ def elsewhere(world, gate=lambda operation: operation.apply()):
 
 def beating(job):
     job.world.oracle.unjudged = (names.STATUS,)
-
-    def look():
-        committed = job.publisher.committed_step
-        return job.session.step, CheckpointStatus(
-            committed, (), job.session.step - (committed or 0)
-        )
-
+    job.progress.has_begun = True
     heartbeat = HeartbeatWriter(
-        job.connection, job.world.host.stage, job.queue, job.publisher, look
+        job.connection, job.world.host.stage, job.queue, job.publisher, job.progress
     )
-    job.connection.events.describe_stakes = heartbeat.describe_stakes
+    job.connection.events.tell_of_retries(heartbeat.describe_stakes)
     heartbeat.start(None)
-    return heartbeat
 
 
 def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
     job = start()
     beating(job)
     job.save(5)
-    job.session.step = 9
+    job.progress.current_step = 9
     job.run_until(31)
     job.clock.cancel()
     for time, state in [(32, "running"), (149, "running"), (151, "silent")]:
@@ -59,11 +53,11 @@ def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
 
 def test_a_job_that_was_taken_over_leaves_the_heartbeat_alone(world, start):
     job = start()
-    heartbeat = beating(job)
+    beating(job)
     job.run_until(1)
     connection, reader = elsewhere(world)
     take_over(reader, connection)
-    heartbeat.stop("failed", "taken over")
+    job.connection.events.publish(JobEnded("failed", "taken_over"))
     assert reader.heartbeat().state == "running"
 
 

@@ -14,6 +14,7 @@ from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.background import assemble
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.runtime.waiting import wait_until
@@ -155,8 +156,10 @@ class Trainer:
         if route == "direct":
             chosen = DirectRoute(graph.shards, self.hosts, chosen, connection, reader, self.health)
         stalls = StallDetector(clock, retry.deadline, graph.shards, stage.steps)
-        self.saver = SnapshotSaver(graph, chosen, self.background, self.health, stalls, connection)
-        parts.commits.on_lost = self.saver.forget
+        self.progress = JobProgress("job", self.background, connection.events)
+        self.saver = SnapshotSaver(
+            graph, chosen, self.background, self.health, stalls, connection, self.progress
+        )
         self.sigterm = SigtermHandler(grace, clock, self._report_losses, self._exit)
         self._closing = contextlib.ExitStack()
         self._closing.callback(self.background.close)
@@ -182,7 +185,7 @@ class Trainer:
         self.world.clock.sleep(EPOCH + time - self.world.clock.now)
 
     def save(self, step):
-        self.session.step = step
+        self.session.step = self.progress.current_step = step
         self.saver.save(self.session, prefix(step), step)
 
     def wait(self):

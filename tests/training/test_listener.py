@@ -310,7 +310,7 @@ def test_bare_gin_bindings_take_effect(tmp_path, folder, log):
         assert RateLimit().bytes_per_second == 1.5e9
     finally:
         gin.clear_config()
-    assert listener._settings.retry.deadline == 12 * 3600
+    assert listener._trainer._settings.retry.deadline == 12 * 3600
     train(estimator(folder), listener, 2)
     assert f"stage {tmp_path}/by gin/" in log.text
     assert not Path(folder, "graph.pbtxt").exists()

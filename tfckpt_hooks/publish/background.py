@@ -32,7 +32,7 @@ _STAT_LIMIT = 0.5
 
 @dataclasses.dataclass(eq=False)
 class BackgroundPublisher:
-    """Its threads commit checkpoints, delete old ones, and send and spool side files."""
+    """Runs the threads that commit checkpoints, delete old ones, and send and spool side files."""
 
     _connection: Connection
     _stage: Stage
@@ -47,8 +47,7 @@ class BackgroundPublisher:
 
     def __post_init__(self) -> None:
         self._location, self._retry = self._connection.location, self._connection.retry
-        self._clock, self._events = self._connection.clock, self._connection.events
-        self._replies = self._connection.replies
+        self._clock, self._bucket = self._connection.clock, self._connection.health
         self._loops: list[Future[None]] = []
         self._task: Future[Any] | None = None
         self._has_looked = False
@@ -63,12 +62,12 @@ class BackgroundPublisher:
         return self._commits.commit_seconds
 
     def look(self, basename: str | None = None) -> RecoveryPreview:
-        """Before the first `recover`. It takes nothing over, and waits out any outage."""
+        """Returns what `recover` would find. It takes nothing over, and waits out any outage."""
         self._has_looked = True
         return self._open_run(lambda: self._publisher.look(basename, not self._stage.is_in_use()))
 
     def recover(self, basename: str | None) -> Recovery:
-        """Call before every session. It commits the newest staged step, despite any outage."""
+        """Commits the newest staged step, despite any outage. Call it before every session."""
         if self._loops:
             self.drain()
         elif not self._has_looked:
@@ -76,7 +75,7 @@ class BackgroundPublisher:
         return self._open_run(functools.partial(self._recover, basename))
 
     def submit(self, request: StagingRequest) -> None:
-        """Returns once it is staged."""
+        """Stages a checkpoint, and returns once that is done."""
         self._stager.stage(request, self._publisher.run_id)
 
     def drain(self, idle_limit: float = math.inf, timeout: float = math.inf) -> bool:
@@ -94,11 +93,11 @@ class BackgroundPublisher:
         return is_drained()
 
     def make_latest_regular(self) -> None:
-        """Once training has ended, and the queue is drained."""
+        """Has the latest count as a regular save. Call it once the queue is drained."""
         self._open_run(self._publisher.make_latest_regular)
 
     def tidy_up(self, limit: float | None = None) -> None:
-        """After the last commit. With a `limit`, only parts are deleted, and only for that long."""
+        """Deletes what the last commit left. With a `limit`, only parts, and for that long."""
         if not self._loops or self._health.failure:
             return
         tidy = functools.partial(self._commits.tidy_up, retire=limit is None)
@@ -118,12 +117,12 @@ class BackgroundPublisher:
             pending_steps=tuple(sorted(steps and steps - self._publisher.listed_steps())),
             staged_bytes=self._queue.staged_bytes,
             upload_bytes_per_second=self._uploader.current.speed,
-            retries=self._events.retries,
+            retries=self._bucket.retries,
             error=str(failure) if failure else None,
         )
 
     def close(self) -> None:
-        """Call once the connection is closed. What is not committed stays in the stage."""
+        """Ends the threads, once the connection is closed. What is staged stays in the stage."""
         threads = [*self._loops, *filter(None, [self._task])]
         wait_until(self._clock, lambda: all(thread.done() for thread in threads), JOIN_LIMIT)
         if self._loops:
@@ -133,7 +132,7 @@ class BackgroundPublisher:
         wait_until(self._clock, self._disk_work.submit(self._stage.unlock).done, JOIN_LIMIT)
 
     def surviving_steps(self) -> list[StagedCheckpoint]:
-        """Of the queue, those that nobody has deleted; all, if the disk hangs."""
+        """Returns the queued steps that nobody has deleted, or all if the disk hangs."""
         steps = [staged for staged in self._queue.sealed_steps if staged.is_finite]
         found = in_background(
             self._clock, "stat", lambda: [s for s in steps if s.save.path_of(MANIFEST).exists()]
@@ -165,10 +164,10 @@ class BackgroundPublisher:
             raise CheckpointError(f"Cannot open the run in {self._location}: {error}.") from error
 
     def _despite_hangs(self, doing: str, task: Callable[[], T]) -> T:
-        """A mount can hold a read for ever."""
+        """Runs a task on a thread that can be left behind, as a mount can hold a read for ever."""
 
         def last_progress() -> float:
-            return max(self._replies.last_advance, self._health.last_progress())
+            return max(self._bucket.replies.last_advance, self._health.last_progress())
 
         limit = StallLimit(self._clock, self._health.hang_limit, lambda: doing, last_progress)
         future = in_background(self._clock, "recover", task)
@@ -245,19 +244,17 @@ def assemble(
     retire_grace: float,
     disk_threads: int = 1,
 ) -> Publishing:
-    """Starts nothing. With no `disk_threads`, whoever needs the disk's work does it."""
+    """Builds the parts, and starts none. With no `disk_threads`, callers do the disk's work."""
     clock, events, retry = connection.clock, connection.events, connection.retry
 
     def describe_hang() -> str:
         return f"{queue.describe()}. Check that disk and {connection.location}, and restart."
 
-    uploader = Uploader(connection.store, connection.pool, clock)
+    uploader = Uploader(connection.store, connection.pool, clock, queue.note_progress)
     publisher = Publisher(connection, reader, uploader, stage, retire_grace, deleters)
     health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
     disk_work = ThreadPool(clock, disk_threads, "disk")
     commits = CommitLoop(publisher, queue, uploader, health, clock, disk_work)
-    uploader.is_superseded, uploader.on_part = commits.is_superseded, queue.note_progress
-    events.on_retry = queue.note_failure
     files = SideFiles(connection, stage, publisher.confirm_ownership, queue.try_charge_side_file)
     sender = SideFileSender(files, clock, publisher.confirm_ownership, health)
     stager = Stager(connection, stage, queue, uploader, health, disk_work)

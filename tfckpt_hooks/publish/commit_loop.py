@@ -9,7 +9,7 @@ import math
 from typing import Callable, Iterator
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint
+from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.publisher import CheckpointLost, Publisher
 from tfckpt_hooks.runtime.clock import Clock
@@ -32,7 +32,6 @@ class CommitLoop:
     _disk_work: ThreadPool
 
     def __post_init__(self) -> None:
-        self.on_lost: Callable[[int], None] = lambda step: None
         self._committing, self._cleaning = FairSemaphore(self._clock), FairSemaphore(self._clock)
         self.commit_seconds: float | None = None
         self._has_spent_parts = False
@@ -54,7 +53,7 @@ class CommitLoop:
                 self._health.committing_since = math.inf
 
     def run_cleaning(self) -> None:
-        """Beside the commits, so that no number of deletes holds one up."""
+        """Deletes old checkpoints beside the commits, so that no number of deletes holds one up."""
         clock, more = self._clock, False
         while True:
             idle = 0 if more else _IDLE_SECONDS
@@ -64,7 +63,7 @@ class CommitLoop:
                 more = not clock.hurried and self._publisher.retire_some()
 
     def commit_next(self) -> None:
-        """Or stops short, where a newer step comes to be more urgent."""
+        """Commits the most urgent step, or stops short if a newer one comes to be more urgent."""
         staged = self._next()
         if staged and staged.save.step < (self._publisher.committed_step or 0):
             for doomed in self._publisher.superfluous(self._queue.steps):
@@ -74,6 +73,11 @@ class CommitLoop:
             staged = self._next()
         if staged is None or not self._queue.claim(staged):
             return
+        queue = self._queue
+        if staged.is_finite:
+            self._uploader.give_way(
+                staged.save, lambda: queue.sending is staged and self._next() is not staged
+            )
         try:
             clear_away = functools.partial(self._clear_away, staged)
             self._publisher.publish(staged, self._queue.confirm, clear_away)
@@ -89,19 +93,15 @@ class CommitLoop:
         self._done_with(staged)
 
     def tidy_up(self, retire: bool) -> None:
-        """After the last commit. Retired checkpoints go without waiting out their grace."""
+        """Cleans up after the last commit. Retired checkpoints do not wait out their grace."""
         self._disk_work.wait_until_idle(_LAST_CLEARING_SECONDS)
         with self._cleaning.take():
             self._collect_parts()
             if retire:
                 self._publisher.retire(waive_grace=True)
 
-    def is_superseded(self, save: SaveAttempt) -> bool:
-        sending = self._queue.sending
-        return sending is not None and sending.save.id == save.id and self._next() is not sending
-
     def _clear_away(self, staged: StagedCheckpoint, remove: Callable[[], None]) -> None:
-        """In turn with the syncs, so that the stage knows its parent before the next is sealed."""
+        """Removes its files in turn with the syncs, so the next is sealed with the right parent."""
 
         def clear() -> None:
             try:
@@ -121,7 +121,7 @@ class CommitLoop:
             self._publisher.collect_parts()
 
     def _next(self) -> StagedCheckpoint | None:
-        """After SIGTERM, an upload that can finish is not given up for one that cannot."""
+        """Chooses a step. After SIGTERM, one that can finish never yields to one that cannot."""
         chosen = self._queue.next(self._publisher.committed_step, self._clock.hurried)
         sending, progress = self._queue.sending, self._uploader.current
         reach = progress.speed * self._clock.time_left()
@@ -134,10 +134,9 @@ class CommitLoop:
         self._queue.remove(staged)
 
     def _give_up(self, staged: StagedCheckpoint, loss: CheckpointLost) -> None:
-        """Training goes on, unless what it stages after a loss is lost too."""
+        """Drops a lost step. Training goes on, unless what it stages after that is lost too."""
         save = staged.save
         self._publisher.report_lost(staged, loss)
-        self.on_lost(save.step)
         if save.time >= self._staged_before_loss:
             self._done_with(staged)
             raise CheckpointError(

@@ -9,10 +9,11 @@ import socket
 from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
-from tfckpt_hooks.events import CheckpointStatus, logger
+from tfckpt_hooks.events import JobEnded, logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.records import Heartbeat
 from tfckpt_hooks.policy.units import count, format_seconds, format_size
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import in_background
@@ -31,42 +32,40 @@ _MAX_ERROR_LENGTH = 2000
 
 @dataclasses.dataclass(eq=False)
 class HeartbeatWriter:
-    """The bucket and the disk have a thread each, since either can hang.
-
-    `look()` gives the current step, if training has begun, and the job's status.
-    """
+    """Writes the heartbeat to the bucket and the disk, on a thread each, since either can hang."""
 
     _connection: Connection
     _stage: Stage
     _queue: StageQueue
     _publisher: Publisher
-    _look: Callable[[], tuple[int | None, CheckpointStatus]]
+    _progress: JobProgress
 
     def __post_init__(self) -> None:
         self._clock, self._store = self._connection.clock, self._connection.single_attempts
-        self._events, self._retry = self._connection.events, self._connection.retry
+        self._bucket, self._retry = self._connection.health, self._connection.retry
         self._state, self._error = records.RUNNING, ""
         self._room: int | None = None
         self._threads: list[Callable[[], bool]] = []
+        self._connection.events.subscribe(JobEnded, self._stop)
 
     def start(self, resumes_from: int | None) -> None:
-        """After the takeover. Later calls do nothing."""
+        """Starts the heartbeat, after the takeover. Later calls do nothing."""
         if not self._threads:
             local = self._stage.heartbeat()
             loops = [lambda: self._beat_in_the_run(local, resumes_from), self._beat_in_the_stage]
             self._threads = [in_background(self._clock, "heartbeat", loop).done for loop in loops]
 
-    def stop(self, state: str, error: str = "") -> None:
-        self._error, self._state = error, state
+    def _stop(self, end: JobEnded) -> None:
+        self._error, self._state = end.error, end.state
         self._clock.wake()
         limit = max(0.2, min(_LAST_BEAT_LIMIT, self._clock.time_left()))
-        if self._threads and self._events.last_error:  # The bucket is down.
+        if self._threads and self._bucket.last_error:  # The bucket is down.
             limit = min(limit, _RETRY_SECONDS)
         wait_until(self._clock, lambda: all(done() for done in self._threads), limit)
 
     def describe_stakes(self, lasted: float) -> str:
-        """For the warning of an outage. It asks neither the bucket nor the disk."""
-        status, left = self._look()[1], max(0.0, self._retry.deadline - lasted)
+        """Says what an outage puts at stake. It asks neither the bucket nor the disk."""
+        status, left = self._progress.status(), max(0.0, self._retry.deadline - lasted)
         committed = "none" if status.committed_step is None else status.committed_step
         outage = f" This has lasted {format_seconds(lasted)}." if lasted >= 1 else ""
         at_risk = count(status.steps_at_risk, "step")
@@ -79,8 +78,8 @@ class HeartbeatWriter:
         return self._state != records.RUNNING
 
     def _beat(self) -> Heartbeat:
-        step, status = self._look()
-        failing = None if self._is_over() else self._events.last_error
+        step, status = self._progress.step, self._progress.status()
+        failing = None if self._is_over() else self._bucket.last_error
         error = self._error or status.error or failing
         return Heartbeat(
             self._state,

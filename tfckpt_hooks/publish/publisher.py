@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable, Collection, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterConflictError
-from tfckpt_hooks.events import logger
+from tfckpt_hooks.events import StagedStepLost, logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.manifest import Parent, StagedCheckpoint
 from tfckpt_hooks.formats.names import prefix_of, step_of
@@ -220,6 +220,7 @@ class Publisher:
         if folder.is_dir():
             message += f" What is left of it is in {self._stage.set_aside(folder)}."
         self._events.tell("lost", message, step=staged.save.step)
+        self._events.publish(StagedStepLost(staged.save.step))
 
     def make_latest_regular(self) -> None:
         """Has the latest count as a regular save, since stock keeps the step that ends a run."""

@@ -8,7 +8,7 @@ import threading
 from typing import Collection, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.events import EventLog, Retried
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import format_seconds, format_size
@@ -19,7 +19,7 @@ _FAILURES_OF_AN_OUTAGE = 3
 
 
 class CommitOrder:
-    """Oldest first, but after an outage or in a hurry the newest, which saves the most work.
+    """Chooses the oldest step, but after an outage or in a hurry the newest, to save most work.
 
     Always sending the newest would never finish one while uploads are slower than saves. So a step
     jumps the queue only if nothing has arrived since it was staged, and requests are failing.
@@ -41,7 +41,7 @@ class CommitOrder:
         self._failures, self._staged_since_progress = 0, -math.inf
 
     def next(self, queued: Collection[int], committed: int | None, hurried: bool) -> int:
-        """Steps that were passed come last, and oldest first, as retention expects them."""
+        """Returns the step to commit. Passed ones come last, in order, as retention expects."""
         ahead = [step for step in queued if committed is None or step > committed]
         urgent = [step for step in ahead if hurried or step <= self._urgent_through]
         return max(urgent) if urgent else min(ahead or queued)
@@ -53,7 +53,7 @@ class CommitOrder:
 
 @dataclasses.dataclass(eq=False)
 class StageQueue:
-    """A queue, shared by threads. The step being sent is never dropped."""
+    """Keeps the queue, which threads share. The step being sent is never dropped."""
 
     _stage: Stage
     _clock: Clock
@@ -70,6 +70,7 @@ class StageQueue:
         self._reserved = 0
         self._side_bytes = self._leaving_bytes = 0
         self.aside_bytes = 0
+        self._events.subscribe(Retried, self._note_failure)
 
     @property
     def steps(self) -> tuple[StagedCheckpoint, ...]:
@@ -90,7 +91,7 @@ class StageQueue:
         return steps + self._reserved + self._side_bytes + self._leaving_bytes + self.aside_bytes
 
     def add(self, staged: StagedCheckpoint, is_sealed: bool = True) -> None:
-        """The step takes the place of its reservation. Unless it `is_sealed`, `confirm` follows."""
+        """Queues a step in place of its reservation. Unless it `is_sealed`, `confirm` follows."""
         with self._lock:
             self._unsealed = self._unsealed if is_sealed else (staged, len(self._steps))
             self._steps.append(staged)
@@ -124,16 +125,12 @@ class StageQueue:
             return self._sending is not None
 
     def next(self, committed: int | None, hurried: bool) -> StagedCheckpoint | None:
-        """An unsealed step overtakes none. After a power cut, those would fit the run no more."""
+        """Returns the step to commit. An unsealed one overtakes none, in case of a power cut."""
         with self._lock:
             sealed = [staged for staged in self.sealed_steps if staged.is_finite]
             urgent = sealed or self._steps
             by_step = {staged.save.step: staged for staged in reversed(urgent)}
             return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
-
-    def note_failure(self) -> None:
-        with self._lock:
-            self._order.failed()
 
     def note_progress(self) -> None:
         with self._lock:
@@ -167,7 +164,7 @@ class StageQueue:
             self._reserved = 0
 
     def try_charge_side_file(self, size: int, force: bool = False) -> bool:
-        """A negative size gives room back."""
+        """Takes room for a side file, if there is any. A negative size gives room back."""
         with self._lock:
             # The disk does not show a reservation that is not written yet.
             if size > 0 and not force and self._room(unwritten=self._reserved) < size:
@@ -217,8 +214,12 @@ class StageQueue:
             f"of {format_size(total)}, and {rule}"
         )
 
+    def _note_failure(self, retried: Retried) -> None:
+        with self._lock:
+            self._order.failed()
+
     def _replaceable(self) -> list[StagedCheckpoint]:
-        """The one being sent may yet be committed, and recovery must then find its manifest."""
+        """Returns the timed steps but the one being sent, whose manifest recovery may need."""
         timed = (one for one in self._steps if one.save.is_timed and one.is_finite)
         return [one for one in timed if one is not self._sending]
 
@@ -229,7 +230,7 @@ class StageQueue:
         self._events.tell("dropped", f"step {step} dropped: {reason}.", step=step)
 
     def _room(self, unwritten: int = 0, is_essential: bool = False) -> int:
-        """What `is_essential`, as an index is, may take from the share that is left free."""
+        """Returns the bytes left. What `is_essential` may take from the share that is left free."""
         free, total = self._stage.space()
         total = 0 if is_essential else total
         return room_left(self._max_bytes, self.staged_bytes, free - unwritten, total)

@@ -13,8 +13,8 @@ from tfckpt_hooks.policy.pacing import RateLimit, unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.folder import FolderStore
+from tfckpt_hooks.storage.health import BucketHealth
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.storage.pacing import PacedStore, Pacer
 from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
@@ -43,7 +43,7 @@ class Connection:
     public: bool = False  # It, and the folders that it looks into, may be read anonymously.
 
     def __post_init__(self) -> None:
-        self.replies = Progress(self.clock)
+        self.health = BucketHealth(self.clock, self.events)
         self._retrier = self.new_retrier()
         self.store = RetryingStore(self.single_attempts, self._retrier, self.clock)
         brief = self.new_retrier(
@@ -53,12 +53,7 @@ class Connection:
 
     def new_retrier(self, **changes: Any) -> Retrier:
         policy = dataclasses.replace(self.retry, **changes)
-        return Retrier(policy, self.clock, self.rng, self.events.note_retry, self._note_reply)
-
-    def _note_reply(self, had_failed: bool) -> None:
-        self.replies.advance()
-        if had_failed:
-            self.events.note_recovery()
+        return Retrier(policy, self.clock, self.rng, self.health.note_retry, self.health.note_reply)
 
     def wait_for_permissions(self) -> None:
         """From now on. What was allowed at the start may soon be again."""

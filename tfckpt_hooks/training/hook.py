@@ -12,6 +12,7 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.patches.loop import TrainingLoop
@@ -19,13 +20,12 @@ from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
-from tfckpt_hooks.training.status import StatusBoard, Steps
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
 
 @dataclasses.dataclass(eq=False)
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
-    """The loop's last hook. Every save goes through the saver hook, so that mesh copies first."""
+    """Runs as the loop's last hook. It saves through the saver hook, so that mesh copies first."""
 
     _loop: TrainingLoop
     _saver: SnapshotSaver
@@ -33,38 +33,38 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _sessions: Sessions
     _host_summaries: HostSummaries
     _other_hooks: OtherHooks
-    _board: StatusBoard
-    _steps: Steps
+    _progress: JobProgress
     _health: Health
     _sigterm: SigtermHandler
     _requests: SaveRequests
     _is_time_to_save: Callable[[], bool]
+    _first_save: Callable[[Any, object], None] | None  # If it is put off until the input is ready.
 
     def __post_init__(self) -> None:
-        self.first_save: Callable[[Any, object], None] | None = None  # If it was put off.
         self._session: Any = None
+        self._before_the_save = self._progress.activity
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
 
     def after_create_session(self, session: Any, coord: object) -> None:
         self._session = session
         self._sessions.restore_inputs(session)
-        if self.first_save:
-            self.first_save(session, coord)
+        if self._first_save:
+            self._first_save(session, coord)
         self._sessions.note_start(session)
 
     def before_run(self, run_context: Any) -> Any:
         return tf.train.SessionRunArgs(self._loop.global_step)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        session, steps, read = run_context.session, self._steps, run_values.results
+        session, progress, read = run_context.session, self._progress, run_values.results
         # What came with the run was read before or after its increment. A TPU runs a whole loop.
-        step = read + (read <= steps.current)
+        step = read + (read <= progress.current_step)
         if self._sessions.is_on_tpu:
             step = session.run(self._loop.global_step)
-        steps.current = max(steps.current, int(step))
-        steps.furthest = max(steps.furthest, steps.current)
+        progress.current_step = max(progress.current_step, int(step))
+        progress.furthest_step = max(progress.furthest_step, progress.current_step)
         self._saver.require_finite()
-        if not steps.may_save:
+        if not progress.may_save:
             if self._sessions.dead_feed:
                 raise self._sessions.dead_feed
             return
@@ -85,13 +85,13 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             self._spares.after_step(session)
 
     def save(self, session: Any, timed: bool = False) -> bool:
-        """Out of turn, unless this step is saved already. Returns whether a listener says stop."""
+        """Saves out of turn, unless this step is saved. Returns whether a listener says stop."""
         step = session.run(self._loop.global_step)
         if step == self._saver.last_step:
             return False
         self._spares.require_sound_input(session)
         self._saver.unscheduled = UnscheduledSave(
-            self._loop.last_regular_save(self._steps.first), timed
+            self._loop.last_regular_save(self._progress.first_step), timed
         )
         try:
             return self._loop.save_now(session, step)
@@ -99,34 +99,37 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             self._saver.unscheduled = None
 
     def save_and_stage(self, session: Any) -> None:
-        """For a session that is about to go."""
+        """Saves, and waits until that is staged, since the session is about to go."""
         self.save(session)
         self._saver.wait_until_staged()
 
     def save_after_hangup(self) -> None:
         """Makes SIGTERM's save after a hook has failed, as by printing to a dead terminal."""
         with contextlib.suppress(CheckpointError, tf.errors.OpError, OSError):
-            if self._steps.running or not self._steps.may_save:
+            if self._progress.running_steps or not self._progress.may_save:
                 self._spares.fall_back("a hook has failed")
             else:
                 self.save(self._session)
 
     def evaluate(self, stock: Callable[[], None]) -> None:
         if not self._sigterm.requested:
-            self._other_hooks.read_after_commit("evaluate", stock)
+            with self._progress.doing("evaluating"):
+                self._other_hooks.read_after_commit("evaluate", stock)
 
     def before_save(self, session: Any, step: int) -> None:
-        self._announced_in = session
+        self._announced_in, self._before_the_save = session, self._progress.activity
+        self._progress.begin("saving")
         self._saver.begin_pause(session, int(step))
 
     def after_save(self) -> None:
         self._announced_in = None
-        self._board.record()
         self._other_hooks.before_their_after_save()
+        self._progress.begin(self._before_the_save)
 
     def after_last_save(self, session: Any, step: int) -> None:
-        """Comes before the other listeners' `end`, which may read the last checkpoint."""
-        self._steps.current = int(step)
+        """Waits for the last commit, before the other listeners' `end`, which may read it."""
+        self._progress.current_step = int(step)
+        self._progress.begin("ending")
         self._host_summaries.fetch_last(session)  # Now, since closing the session has a time limit.
         if not self._other_hooks.wait_for_commit():
             self._loop.save_now(session, step)
@@ -150,14 +153,14 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             step == self._saver.last_step or step != session.run(self._loop.global_step)
         ):
             return self._other_hooks.save_the_stock_way(prefix, stock)
-        self._steps.current = max(self._steps.current, step)
+        self._progress.current_step = max(self._progress.current_step, step)
         if self._announced_in is session:
             self._saver.save(session, prefix, step)
         else:
             # A direct call skips the listeners, and its caller may end the session next.
             is_new = self._saver.begin_pause(session, step) is not None
             # Before the first step the masters are right, and the slices may not be filled yet.
-            if is_new and step > self._steps.first:
+            if is_new and step > self._progress.first_step:
                 for mesh_listener in self._loop.mesh_listeners:
                     mesh_listener.before_save(session, step)
             self._saver.save(session, prefix, step)
@@ -173,7 +176,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         return is_due and not self._saver.is_saving and self.save(session, timed=True)
 
     def _stop_if_failed(self, session: Any) -> None:
-        """Where only the bucket has failed, the current step is staged first, for the restart."""
+        """Raises the background's failure. If only the bucket failed, it stages this step first."""
         try:
             self._health.check()
         except CheckpointError:

@@ -9,14 +9,24 @@ import math
 import sys
 from typing import Any, Callable
 
-from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import CheckpointStatus, EventLog, logger, make_visible
+from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError, WriterConflictError
+from tfckpt_hooks.events import (
+    CheckpointEvent,
+    CheckpointStatus,
+    EndCause,
+    EventLog,
+    JobEnded,
+    logger,
+    make_visible,
+)
 from tfckpt_hooks.formats import records
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.publish.save_requests import SaveRequests
+from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import ThreadPool, in_background
@@ -31,19 +41,15 @@ from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.fit import require_fit
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.routes.choice import choose_route
-from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
-from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
-from tfckpt_hooks.training.status import StatusBoard
-from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief
-from tfckpt_hooks.training.wiring import install
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
+from tfckpt_hooks.training.wiring import Installed, install
 
 _BRIEF_TIDYING = 2.0
 
@@ -56,17 +62,14 @@ class TrainingJob:
         require_restorable(location)
         self.location = location
         self.finished = self._failed = False
-        self.hook: CheckpointHook | None = None  # These come with the graph.
-        self._sessions: Sessions | None = None
-        self._saver: SnapshotSaver | None = None
-        self._board: StatusBoard | None = None
-        self._other_hooks: OtherHooks | None = None
+        self._installed: Installed | None = None  # It comes with the graph.
         self._unused_recovery: Recovery | None = None
         self._settings, self._deadline = settings, settings.retry.deadline
         retry, rate, project = settings.retry, settings.rate, settings.user_project
         clock = self._clock = Clock()
         callbacks = Callbacks(clock, settings.on_event)
-        events = EventLog(clock.time, callbacks.deliver)
+        events = self._events = EventLog(clock)
+        events.subscribe(CheckpointEvent, callbacks.deliver)
         stage = Stage(stage_folder(settings.staging_dir, location), Disk())
         connection = connect(location, retry, rate, project, clock, events, low_priority=True)
         reader = RunReader(connection.store, connection.open_folder)
@@ -78,10 +81,9 @@ class TrainingJob:
         self._connection, self._reader, self._parts = connection, reader, parts
         self._publisher, self._background = parts.publisher, parts.background
         self._health, self._sender = parts.health, parts.sender
-        self._heartbeat = HeartbeatWriter(
-            connection, stage, queue, parts.publisher, self._look_at_progress
-        )
-        events.describe_stakes = self._heartbeat.describe_stakes
+        progress = self.progress = JobProgress(new_id(connection.rng), parts.background, events)
+        self._heartbeat = HeartbeatWriter(connection, stage, queue, parts.publisher, progress)
+        events.tell_of_retries(self._heartbeat.describe_stakes)
         self._requests = SaveRequests(
             connection.single_attempts, clock, lambda: parts.publisher.committed_step
         )
@@ -90,7 +92,7 @@ class TrainingJob:
             settings.shutdown_grace,
             clock,
             self._report_losses,
-            _describe_stakes=self._describe_risk,
+            _describe_stakes=progress.describe_risk,
         )
         attempts.warn_if_tensorflow_cannot_pay(project)
         self._closing = contextlib.ExitStack()
@@ -103,10 +105,14 @@ class TrainingJob:
         self._patches = self._closing.enter_context(contextlib.ExitStack())
         atexit.register(self._finish_at_exit)
 
+    @property
+    def hook(self) -> CheckpointHook | None:
+        return self._installed.hook if self._installed else None
+
     def latest(self) -> tuple[str | None, int | None]:
-        """What TensorFlow would restore, and the global step in it if that is known."""
-        if self._other_hooks:
-            self._other_hooks.before_a_look_at_the_latest()
+        """Returns what TensorFlow would restore, and the global step in it if that is known."""
+        if self._installed:
+            self._installed.other_hooks.before_a_look_at_the_latest()
         return self._publisher.latest_path, self._publisher.latest_step
 
     def prepare(self, max_steps: int | None, doubled_slash: bool) -> bool:
@@ -114,6 +120,7 @@ class TrainingJob:
 
         The run is taken over only if this cannot wait, so that a bad launch stops no healthy job.
         """
+        self.progress.max_steps = max_steps
         preview = self._background.look()
         if preview.has_staged_steps or doubled_slash:
             self._recover_early()
@@ -132,24 +139,24 @@ class TrainingJob:
 
     def open_session(self, loop: TrainingLoop, create: Callable[[], Any]) -> Any:
         try:
-            if self._sessions:
+            if self._installed:
                 # First, or recovery would clear the stage under a save that is still going on.
-                self._sessions.close_and_pause()
+                self._installed.sessions.close_and_pause()
             else:
                 self._require_trainable(loop)
             recovery, self._unused_recovery = self._unused_recovery, None
             if recovery is None or self._publisher.basename != loop.basename:
                 recovery = self._recover(loop.basename)
-            if self._sessions and self._sigterm.requested:
+            if self._installed and self._sigterm.requested:
                 raise SystemExit(EXIT_STATUS)  # What could be saved is committed.
-            sessions = self._sessions or self._install(loop)
+            sessions = (self._installed or self._install(loop)).sessions
             with contextlib.closing(self._staged_shards):
                 return sessions.open(recovery, create)
         except PREEMPTION_ERRORS:
             raise  # TensorFlow comes straight back for another session.
         except BaseException:
             # If it is MonitoredSession's constructor that fails, no close follows.
-            if not (self._sessions and self._sessions.has_worked):
+            if not self.progress.has_begun:
                 self.finish(failed=True)
             raise
 
@@ -170,7 +177,9 @@ class TrainingJob:
         self.finish(failed)
 
     def wait(self, timeout: float = math.inf) -> bool:
-        give_up, saver = self._clock.monotonic() + timeout, self._saver
+        """Waits until every step saved so far is committed, and returns whether it is."""
+        give_up = self._clock.monotonic() + timeout
+        saver = self._installed.saver if self._installed else None
         if self.finished:
             self._health.check()
             if saver:
@@ -185,7 +194,7 @@ class TrainingJob:
         return staged and not (saver and saver.last_was_lost)
 
     def status(self) -> CheckpointStatus:
-        return (self._board or self._background).status()
+        return self.progress.status()
 
     def finish(self, failed: bool) -> None:
         """Drains and lets go of everything. After a failure it keeps that failure's error."""
@@ -193,6 +202,7 @@ class TrainingJob:
             return
         atexit.unregister(self._finish_at_exit)
         self._failed = failed
+        self.progress.begin("ending")
         with self._closing:
             self._closing.callback(setattr, self, "finished", True)
             cause = sys.exc_info()[1] if failed else None
@@ -205,17 +215,17 @@ class TrainingJob:
                 failed, cause = True, cause or error
                 raise
             finally:
-                self._note_end(failed, cause)
+                self._events.publish(self._describe_end(failed, cause))
 
-    def _note_end(self, failed: bool, cause: BaseException | None) -> None:
-        is_clean_exit = isinstance(cause, SystemExit) and not cause.code
-        cause = (self._saver and self._saver.diverged) or cause  # It tells more than a NaN loss.
-        if self._sigterm.requested or is_clean_exit or isinstance(cause, KeyboardInterrupt):
-            self._heartbeat.stop(records.STOPPED)
-        elif failed:
-            self._heartbeat.stop(records.FAILED, brief(cause) if cause else "")
-        else:
-            self._heartbeat.stop(records.FINISHED)
+    def _describe_end(self, failed: bool, error: BaseException | None) -> JobEnded:
+        is_clean_exit = isinstance(error, SystemExit) and not error.code
+        error = self.progress.diverged or error  # It tells more than a NaN loss.
+        if self._sigterm.requested or is_clean_exit or isinstance(error, KeyboardInterrupt):
+            return JobEnded(records.STOPPED, None if is_clean_exit else "signal")
+        if not failed:
+            return JobEnded(records.FINISHED)
+        cause: EndCause = "diverged" if self.progress.diverged else _cause_of(error)
+        return JobEnded(records.FAILED, cause, brief(error) if error else "")
 
     def _require_trainable(self, loop: TrainingLoop) -> None:
         """Refuses a launch that is bound to fail, before its takeover stops a healthy job."""
@@ -240,11 +250,7 @@ class TrainingJob:
         self._heartbeat.start(self._publisher.latest_step if recovery.path else None)
         return recovery
 
-    def _look_at_progress(self) -> tuple[int | None, CheckpointStatus]:
-        has_begun = self._board and self._sessions and self._sessions.has_worked
-        return self._board.step if self._board and has_begun else None, self.status()
-
-    def _install(self, loop: TrainingLoop) -> Sessions:
+    def _install(self, loop: TrainingLoop) -> Installed:
         if has_doubled_slash(loop.save_dir):
             clear_doubled_slash(self.location, self._reader, self._publisher)
         parts = install(
@@ -256,13 +262,11 @@ class TrainingJob:
             ParallelRestore(self._connection, self._settings.rate, self._staged_shards),
             self._requests,
             self.wait,
-            lambda: bool(self.status().pending_steps),
+            self.progress,
         )
-        self.hook, self._sessions, self._saver, self._board, self._other_hooks = (
-            self._patches.enter_context(parts)
-        )
+        installed = self._installed = self._patches.enter_context(parts)
         in_background(self._clock, "requests", self._requests.run)
-        return self._sessions
+        return installed
 
     def _complete(self) -> None:
         self.wait()
@@ -271,14 +275,14 @@ class TrainingJob:
         self._clock.hurry()
         self._send_last_side_files(self._deadline)
         self._background.tidy_up(_BRIEF_TIDYING if self._sigterm.requested else None)
-        if self._saver:
-            self._saver.let_hosts_finish()
+        if self._installed:
+            self._installed.saver.let_hosts_finish()
 
     def _salvage(self) -> None:
         grace = self._settings.shutdown_grace
         self._clock.hurry()
-        if self._sessions:
-            self._sessions.close()
+        if self._installed:
+            self._installed.sessions.close()
         try:
             self._background.drain(grace)
             self._send_last_side_files(grace)
@@ -299,24 +303,33 @@ class TrainingJob:
 
     def _send_last_side_files(self, limit: float) -> None:
         self._patches.close()  # Nothing adds to them after this.
-        if self._board:
-            self._board.record()
+        if self._installed:
+            self._installed.status_summaries.record()
         self._sender.send(limit)
 
-    def _describe_risk(self) -> str:
-        return self._board.describe_risk() if self._board else ""
-
     def _report_losses(self) -> None:
-        """At an exit after SIGTERM. It may be called while every other thread hangs."""
-        if self._saver and self._board:
-            self._saver.give_up("the process is exiting")
-            self._board.report_unsaved_steps()
+        """Logs what an exit after SIGTERM loses. Every other thread may be hanging."""
+        if self._installed:
+            self._installed.saver.give_up("the process is exiting")
+            self.progress.report_unsaved_steps()
         if not self.finished:
             self._background.report_uncommitted()
 
     def _finish_at_exit(self) -> None:
-        """For a MonitoredSession that was never closed."""
+        """Finishes a job whose MonitoredSession was never closed."""
         try:
             self.finish(failed=False)
         except CheckpointError as error:
             logger.error("%s", error)
+
+
+def _cause_of(error: BaseException | None) -> EndCause:
+    while error:
+        if isinstance(error, WriterConflictError):
+            return "taken_over"
+        if isinstance(error, SettingError):
+            return "refused"
+        if isinstance(error, StoreError) or is_from_bucket(error):
+            return "bucket"
+        error = error.__cause__
+    return "error"

@@ -11,6 +11,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Publisher
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
@@ -28,7 +29,7 @@ class OtherHooks:
     _publisher: Publisher
     _after_save: str
     wait_for_commit: Callable[[], bool]
-    _has_pending_steps: Callable[[], bool]
+    _progress: JobProgress
 
     def __post_init__(self) -> None:
         self._location = self._connection.location
@@ -67,8 +68,8 @@ class OtherHooks:
         self._wait_for([*_acting(self._loop.other_listeners), *subclass])
 
     def before_a_look_at_the_latest(self) -> None:
-        """By a hook, which with stock would find the last save there."""
-        if threading.current_thread() is self._trainer and self._has_pending_steps():
+        """Waits for the commit if a hook asks, since with stock it would find the last save."""
+        if threading.current_thread() is self._trainer and self._progress.status().pending_steps:
             with contextlib.suppress(tf.errors.AbortedError):  # A loss is reported elsewhere.
                 self._wait_for(["a hook that asks for the latest checkpoint"])
 
@@ -92,7 +93,7 @@ class OtherHooks:
         return path
 
     def after_direct_save(self) -> None:
-        """Whoever calls `Saver.save` gets a path, and may read it next."""
+        """Waits for the commit, since whoever calls `Saver.save` gets a path and may read it."""
         listeners = other_savers.listeners_of_calling_hook()
         self._wait_for(["the caller of Saver.save"] if listeners is None else _acting(listeners))
 

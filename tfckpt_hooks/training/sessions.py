@@ -12,6 +12,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Clock
@@ -28,7 +29,6 @@ from tfckpt_hooks.training.run_watch import RollCall, RunWatch
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
-from tfckpt_hooks.training.status import Steps
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
 from tfckpt_hooks.training.tpu_loops import TpuLoops
@@ -50,7 +50,7 @@ class Rebuilds:
         self._cause = error
 
     def pause(self, furthest_step: int, cause: Exception | None) -> None:
-        """Call before each new session. Waits if the last got no further than any before."""
+        """Waits before a new session, if the last got no further than any before it."""
         cause, self._cause = self._cause or cause, None
         now = self._clock.monotonic()
         if furthest_step > self._furthest_step:
@@ -77,7 +77,7 @@ class Sessions:
     _spares: Spares
     _host_summaries: HostSummaries
     _tpu_loops: TpuLoops | None
-    _steps: Steps
+    _progress: JobProgress
     _connection: Connection
     _reader: RunReader
     _restorer: ParallelRestore
@@ -85,7 +85,6 @@ class Sessions:
     _idle_limit: float
 
     def __post_init__(self) -> None:
-        self.has_worked = False
         self.is_on_tpu = self._tpu_loops is not None
         self._clock, self._retry = self._connection.clock, self._connection.retry
         self._rebuilds = Rebuilds(self._retry, self._clock, self._connection.rng)
@@ -99,7 +98,7 @@ class Sessions:
         return self._watch.dead_feed if self._watch else None
 
     def open(self, recovery: Recovery, create: Callable[[], Any]) -> Any:
-        """`create` is TensorFlow's own, which calls `restore` and then starts the hooks."""
+        """Makes a session with TensorFlow's `create`, which calls `restore`, then the hooks."""
         self._recovery, self._watch = recovery, None
         try:
             return create()
@@ -110,9 +109,11 @@ class Sessions:
     def restore(self, create: Callable[[str | None], Any]) -> Any:
         loop, clock, start, saver = self._loop, self._clock, self._recovery, self._saver
         remote, restorer = is_remote(loop.target), self._restorer
-        session = restore(
-            self._connection, self._health, start.path, create, restorer, self.has_worked
-        )
+        with self._progress.doing("restore"):
+            has_begun = self._progress.has_begun
+            session = restore(
+                self._connection, self._health, start.path, create, restorer, has_begun
+            )
         if self._tpu_loops:
             self._tpu_loops.share_reads(session)
         silent_hosts = RollCall(clock, loop.addresses).silent_hosts if remote else list
@@ -122,31 +123,34 @@ class Sessions:
         self._guard = SessionGuard(
             session, saver, self._spares, clock, limit, overwrites, self._watch, self._before_close
         )
-        self._steps.current = self._steps.first = int(session.run(loop.global_step))
-        require_step(start, self._steps.first, shared_workers=remote)
-        saver.start_session(start.step, silent_hosts, self._steps.first)
+        self._progress.current_step = self._progress.first_step = int(session.run(loop.global_step))
+        require_step(start, self._progress.first_step, shared_workers=remote)
+        saver.start_session(start.step, silent_hosts, self._progress.first_step)
         if self._tpu_loops and start.last_regular is not None:
-            self._tpu_loops.end_first_loop_as_if_unbroken(self._steps.first - start.last_regular)
+            self._tpu_loops.end_first_loop_as_if_unbroken(
+                self._progress.first_step - start.last_regular
+            )
         return session
 
     def restore_inputs(self, session: Any) -> None:
-        if self._steps.furthest and not self._saves_input:
+        if self._progress.furthest_step and not self._saves_input:
             logger.warning(
                 "The new session goes on from step %d, but reads its data from the beginning "
                 "again, as with stock TensorFlow. To have the data go on where it was, set T5's "
                 "utils.run.checkpoint_input_pipeline=True, or add a CheckpointInputPipelineHook.",
-                self._steps.first,
+                self._progress.first_step,
             )
         for pipeline in self._graph.input_pipelines:
-            pipeline.restore(session, self._steps.first, self._connection, self._reader)
+            pipeline.restore(session, self._progress.first_step, self._connection, self._reader)
 
     def note_start(self, session: Any) -> None:
-        """Once every hook has started."""
+        """Notes that the session works, once every hook has started."""
         if self._saver.last_step == self._recovery.step:  # Nothing has been saved in it.
-            self._saver.warm_up(session, self._steps.first)
+            self._saver.warm_up(session, self._progress.first_step)
         if self._recovery.last_regular is not None:
             self._loop.count_saves_from(self._recovery.last_regular)
-        self.has_worked = True
+        self._progress.has_begun = True
+        self._progress.begin("training")
 
     def watched(self, task: Callable[[], Any]) -> Any:
         return self._watch.outlive(task, self._saver.is_saving_still) if self._watch else task()
@@ -166,21 +170,22 @@ class Sessions:
         return False
 
     def close(self) -> None:
-        """TensorFlow leaves it open if a hook failed to start."""
+        """Closes the session, which TensorFlow leaves open if a hook failed to start."""
         guard, self._guard = self._guard, None
         if guard:
             guard.close()
 
     def close_and_pause(self) -> None:
+        self._progress.begin("startup")
         self.close()
-        self._rebuilds.pause(self._steps.furthest, self.dead_feed)
+        self._rebuilds.pause(self._progress.furthest_step, self.dead_feed)
 
     def _refill(self, session: Any) -> None:
         """Lets the starved loop end, since the weights cannot be read before that."""
-        hooks, steps, guard = self._loop.hooks, self._steps, self._guard
+        hooks, progress, guard = self._loop.hooks, self._progress, self._guard
 
         def is_wanted() -> bool:
-            return self._guard is guard and steps.running > 0
+            return self._guard is guard and progress.running_steps > 0
 
         feed = functools.partial(tpu.feed_from_the_beginning, hooks, session, is_wanted)
         read_patiently(self._connection, "read the training data", feed)

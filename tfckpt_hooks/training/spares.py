@@ -18,12 +18,12 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy import schedule
-from tfckpt_hooks.publish.outage import OutageWatch
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.storage.health import BucketHealth
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
-from tfckpt_hooks.training.status import Steps
 from tfckpt_hooks.training.tf_errors import is_from_bucket
 
 # A step is overdue after so many seconds, but only if it has also taken thrice the usual time.
@@ -33,13 +33,13 @@ _OVERDUE_AFTER_SIGTERM = 6.0  # Whatever the usual time. It is just over a loop'
 
 @dataclasses.dataclass(eq=False)
 class Spares:
-    """`has_room()` says whether the stage has room to spare for a timed checkpoint."""
+    """Takes and stages spares. `has_room()` says whether the stage has room to spare for one."""
 
     _loop: TrainingLoop
     _graph: SnapshotGraph
     _saver: SnapshotSaver
-    _steps: Steps
-    _outage: OutageWatch
+    _progress: JobProgress
+    _bucket: BucketHealth
     _clock: Clock
     _has_room: Callable[[], bool]
     _is_on: bool
@@ -52,13 +52,13 @@ class Spares:
         self._lock = threading.Lock()  # A spare is staged from another thread only during a run.
 
     def after_step(self, session: Any) -> None:
-        saver, now, is_down = self._saver, self._clock.monotonic(), self._outage.is_down
+        saver, now, is_down = self._saver, self._clock.monotonic(), self._bucket.is_down
         self._usual_seconds, self._longest_run = self._longest_run, 0.0
         if any(pipeline.has_failed for pipeline in self._graph.input_pipelines):
             self.require_sound_input(session)
-        if not self._is_on or self._steps.current == saver.last_step:
+        if not self._is_on or self._progress.current_step == saver.last_step:
             return
-        if saver.is_saving and self._is_on_tpu and self._outage.reads_fail and self._has_room():
+        if saver.is_saving and self._is_on_tpu and self._bucket.reads_fail and self._has_room():
             saver.wait_until_staged()  # The next loop may be the one that starves.
         if not saver.is_saving and self._budget.is_due(now, is_down):
             self._take(session)
@@ -84,8 +84,8 @@ class Spares:
             raise
 
     def stage_if_overdue(self) -> None:
-        """Call every second or so, from any thread."""
-        patience = _OVERDUE_IN_AN_OUTAGE if self._outage.is_down else _OVERDUE_SECONDS
+        """Stages the spare if the step stands still. Call it each second, from any thread."""
+        patience = _OVERDUE_IN_AN_OUTAGE if self._bucket.is_down else _OVERDUE_SECONDS
         patience = max(patience, 3 * self._usual_seconds)
         if math.isfinite(self._clock.exit_at):
             patience = min(patience, _OVERDUE_AFTER_SIGTERM)
@@ -109,7 +109,9 @@ class Spares:
         step, round_trip = int(session.run(loop.global_step)), self._clock.monotonic() - began
         self.require_sound_input(session)
         if not self._saver.is_saving and step != self._saver.last_step:
-            unscheduled = UnscheduledSave(loop.last_regular_save(self._steps.first), timed=True)
+            unscheduled = UnscheduledSave(
+                loop.last_regular_save(self._progress.first_step), timed=True
+            )
             self._saver.take_spare(
                 session, loop.prefix_of(step), step, unscheduled, loop.copy_to_masters
             )

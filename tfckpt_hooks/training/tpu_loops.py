@@ -11,12 +11,12 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import AUTO, format_seconds, some_of
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.cut_loops import LoopInputs, showing_whole_loops
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.tpu import LoopSetter
-from tfckpt_hooks.training.status import Steps
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +25,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     _loop: TrainingLoop
     _setter: LoopSetter
-    _steps: Steps
+    _progress: JobProgress
     _clock: Clock
     _max_loop_time: float | str | None
     _grace: float
@@ -71,16 +71,16 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
             )
 
     def after_create_session(self, session: Any, coord: object) -> None:
-        self._steps_left, self._steps.running, self._ended, self.is_last = 0, 0, None, True
+        self._steps_left, self._progress.running_steps, self._ended, self.is_last = 0, 0, None, True
 
     def before_run(self, run_context: Any) -> Any:
         self.is_first, self.is_last = self.is_last, self._steps_left == 0
-        self._steps.running, self._started = self._next_steps, self._clock.monotonic()
+        self._progress.running_steps, self._started = self._next_steps, self._clock.monotonic()
         return tf.train.SessionRunArgs(self._occasional, self._inputs.feed(self.steps_done))
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
-        steps, self._steps.running = max(1, self._steps.running), 0
-        self._steps.may_save = self.is_last or not self._is_steered
+        steps, self._progress.running_steps = max(1, self._progress.running_steps), 0
+        self._progress.may_save = self.is_last or not self._is_steered
         before, self._ended = self._ended, self._clock.monotonic()
         seconds = self._ended - self._started
         if before is not None:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from typing import Callable, Iterator
+from typing import Callable, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.policy.schedule import AUTO_SAVE_SECONDS, SaveClock
 from tfckpt_hooks.policy.units import AUTO, format_size
 from tfckpt_hooks.publish.background import Publishing
-from tfckpt_hooks.publish.outage import OutageWatch
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.runtime.threads import in_background, repeating
 from tfckpt_hooks.stage.queue import StageQueue
@@ -38,13 +40,23 @@ from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.snapshot.stalls import StallDetector
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 from tfckpt_hooks.training.spares import Spares
-from tfckpt_hooks.training.status import StatusBoard, Steps
 from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
+from tfckpt_hooks.training.summaries.status import StatusSummaries
 from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 _TICK = 0.5
 _GRAPH_BYTES_PER_OP = 1024
+
+
+class Installed(NamedTuple):
+    """The parts of a job that come with its graph."""
+
+    hook: CheckpointHook
+    sessions: Sessions
+    saver: SnapshotSaver
+    status_summaries: StatusSummaries
+    other_hooks: OtherHooks
 
 
 @contextlib.contextmanager
@@ -57,14 +69,14 @@ def install(
     restorer: ParallelRestore,
     requests: SaveRequests,
     wait_for_commit: Callable[[], bool],
-    has_pending_steps: Callable[[], bool],
-) -> Iterator[tuple[CheckpointHook, Sessions, SnapshotSaver, StatusBoard, OtherHooks]]:
-    reader, stage, queue, _, publisher, health, commits, sender, background = parts
+    progress: JobProgress,
+) -> Iterator[Installed]:
+    reader, stage, queue, _, publisher, health, _, sender, background = parts
     location, clock, grace = connection.location, connection.clock, settings.shutdown_grace
-    stock_saver, steps = loop.build_saver(), Steps()
+    stock_saver = loop.build_saver()
     with contextlib.ExitStack() as undo:
         other_hooks = OtherHooks(
-            loop, connection, publisher, settings.after_save, wait_for_commit, has_pending_steps
+            loop, connection, publisher, settings.after_save, wait_for_commit, progress
         )
         undo.enter_context(other_hooks.in_step())
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
@@ -112,23 +124,23 @@ def install(
         )
 
         stalls = StallDetector(clock, settings.retry.deadline, graph.shards, stage.steps)
-        saver = SnapshotSaver(graph, route, background, health, stalls, connection)
-        commits.on_lost = saver.forget
-        board = StatusBoard(background, saver, steps, clock, event_writer.add_status)
+        saver = SnapshotSaver(graph, route, background, health, stalls, connection, progress)
+        status = StatusSummaries(progress, connection, event_writer.add_status)
         setter, tpu_loops = tpu.LoopSetter.among(loop.hooks), None
         if setter:
-            tpu_loops = TpuLoops(loop, setter, steps, clock, settings.max_loop_time, grace)
+            tpu_loops = TpuLoops(loop, setter, progress, clock, settings.max_loop_time, grace)
             undo.enter_context(tpu_loops.installed())
-        outage = OutageWatch(connection)
+        bucket = connection.health
         if to_bucket:
-            in_background(clock, "outage", outage.run)
+            read = functools.partial(connection.single_attempts.stat, names.OWNER)
+            in_background(clock, "outage", lambda: bucket.watch_reads(read))
 
         def has_room() -> bool:
             return queue.has_room_to_spare(graph.tensor_bytes + graph.other_bytes)
 
         # The user's listeners would not hear of a spare, and may change or add to what is saved.
         is_on = graph.copies and set(other_hooks.called_at_each_save()) <= {TRAIN_AND_EVALUATE}
-        spares = Spares(loop, graph, saver, steps, outage, clock, has_room, is_on, bool(setter))
+        spares = Spares(loop, graph, saver, progress, bucket, clock, has_room, is_on, bool(setter))
         sessions = Sessions(
             loop,
             graph,
@@ -136,7 +148,7 @@ def install(
             spares,
             host_summaries,
             tpu_loops,
-            steps,
+            progress,
             connection,
             reader,
             restorer,
@@ -151,6 +163,8 @@ def install(
             # It must not push a regular checkpoint out of the stage, or make one wait.
             return is_due and (not queue.steps or has_room())
 
+        # One of the other hooks initialises the iterators.
+        first_save = undo.enter_context(loop.putting_off_the_first_save()) if inputs else None
         hook = CheckpointHook(
             loop,
             saver,
@@ -158,19 +172,17 @@ def install(
             sessions,
             host_summaries,
             other_hooks,
-            board,
-            steps,
+            progress,
             health,
             sigterm,
             requests,
             is_time_to_save,
+            first_save,
         )
         undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
         undo.enter_context(loop.without_graph_files())
         for input_hook in inputs:
             undo.enter_context(input_hook.silenced())
-        if inputs:  # One of the other hooks initialises the iterators.
-            hook.first_save = undo.enter_context(loop.putting_off_the_first_save())
         tpu.intercept_feed_errors(loop.hooks, sessions.handle_feed_error)
         undo.enter_context(
             tpu.watching_their_waits(loop.hooks, sessions.watched, sessions.wait_for_every_host)
@@ -182,11 +194,11 @@ def install(
         undo.enter_context(loop.saving_at_graceful_shutdown(hook.save_and_stage))
         # They use neither bucket nor disk, which can hang.
         undo.enter_context(repeating(clock, "stalls", _TICK, saver.supervise, health.fail))
-        undo.enter_context(repeating(clock, "status", _TICK, board.record_if_due, health.fail))
+        undo.enter_context(repeating(clock, "status", _TICK, status.record_if_due, health.fail))
         undo.enter_context(repeating(clock, "spares", _TICK, spares.stage_if_overdue, health.fail))
         undo.callback(sessions.close)
         loop.add_hook(hook)
-        yield hook, sessions, saver, board, other_hooks
+        yield Installed(hook, sessions, saver, status, other_hooks)
 
 
 def _with_records(tensor_bytes: int) -> int:

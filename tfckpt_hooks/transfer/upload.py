@@ -46,7 +46,7 @@ class Superseded(Exception):
 class _Upload:
     def __init__(self, clock: Clock) -> None:
         self.progress = Progress(clock)
-        self.forgotten = False
+        self.gives_way: Callable[[], bool] = bool
         self.parts: dict[str, list[Future[ObjectInfo]]] = {}
 
 
@@ -68,7 +68,9 @@ class Uploader:
 
     activity = "Uploading"
 
-    def __init__(self, store: Store, pool: ThreadPool, clock: Clock) -> None:
+    def __init__(
+        self, store: Store, pool: ThreadPool, clock: Clock, on_part: Callable[[], object] = bool
+    ) -> None:
         self._store = store
         self._pool = pool
         self._clock = clock
@@ -77,8 +79,7 @@ class Uploader:
         self._lock = threading.Lock()
         self._transfers: dict[str, _Upload] = {}
         self.total, self.current = Progress(clock), Progress(clock)
-        self.is_superseded: Callable[[SaveAttempt], bool] = lambda save: False
-        self.on_part: Callable[[], None] = lambda: None
+        self._on_part = on_part
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
         """Does nothing. A bucket has no limit, and a folder's disk says when it is full."""
@@ -108,11 +109,15 @@ class Uploader:
             for part in itertools.chain.from_iterable(started.values()):
                 part.cancel()
 
+    def give_way(self, save: SaveAttempt, when: Callable[[], bool]) -> None:
+        """Has the save's upload raise Superseded as soon as `when()` is true."""
+        self._transfer(save).gives_way = when
+
     def forget(self, save: SaveAttempt) -> None:
         with self._lock:
             transfer = self._transfers.pop(save.id, None)
         if transfer:
-            transfer.forgotten = True
+            transfer.gives_way = lambda: True
             for part in itertools.chain.from_iterable(transfer.parts.values()):
                 part.cancel()
 
@@ -152,7 +157,7 @@ class Uploader:
 
         def while_wanted() -> Iterator[Chunk]:
             for chunk in body.chunks():
-                if transfer.forgotten or self.is_superseded(save):
+                if transfer.gives_way():
                     raise Superseded
                 yield chunk
 
@@ -160,7 +165,7 @@ class Uploader:
         if info is None or info.size != body.size:
             part = body._replace(chunks=while_wanted, bulk=True, progress=transfer.progress)
             info = self._store.write(name, part, generation_of(info))
-            self.on_part()
+            self._on_part()
         transfer.progress.advance(body.size)
         self.total.advance(body.size)
         return info._replace(crc=self._store.crc_of(info))

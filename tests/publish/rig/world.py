@@ -12,7 +12,7 @@ from tests.publish.rig.scheduler import JobClock, Killed, VirtualClock
 from tests.publish.rig.versions import make_version, prefix
 from tests.publish.rig.volatile_disk import VolatileDisk
 from tfckpt_hooks.errors import PreconditionFailed
-from tfckpt_hooks.events import EventLog
+from tfckpt_hooks.events import CheckpointEvent, EventLog
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.records import serialize_owner
 from tfckpt_hooks.policy.pacing import RateLimit
@@ -123,7 +123,8 @@ class World:
 def connect(world, store, clock, retry=_RETRY, threads=0):
     """Without `threads`, requests go one at a time."""
     pool, rng = ThreadPool(clock, threads, "request"), random.Random(next(world.numbers))
-    pacer, events = Pacer(RateLimit(), clock), EventLog(clock.time, world.events.append)
+    pacer, events = Pacer(RateLimit(), clock), EventLog(clock)
+    events.subscribe(CheckpointEvent, world.events.append)
     return Connection(parse_location(ROOT), store, pacer, retry, clock, rng, pool, events)
 
 

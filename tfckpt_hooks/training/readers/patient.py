@@ -54,7 +54,8 @@ class PatientReader:
     def connected(self, folder: str) -> Iterator[Connection]:
         make_visible()
         settings, clock, location = self._settings, Clock(), parse_location(folder)
-        retry, project, events = settings.retry, settings.user_project, EventLog(clock.time)
+        retry, project, events = settings.retry, settings.user_project, EventLog(clock)
+        events.tell_of_retries()
         connection = connect(location, retry, self.rate, project, clock, events, public=True)
         with contextlib.closing(connection):
             yield connection

@@ -30,6 +30,7 @@ from tfckpt_hooks.runtime.threads import FairSemaphore, ThreadPool, in_backgroun
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.health import PROBE_INTERVAL, UNANSWERED_SECONDS
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
 from tfckpt_hooks.training.routes.base import Refused, Route
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
@@ -41,9 +42,6 @@ if TYPE_CHECKING:
     from tfckpt_hooks.training.snapshot.plan import Segment
 
 _SCALARS_BYTES = 256
-_PROBE_INTERVAL = 2.0
-_PROBE_LIMIT = 5.0
-_PROBE_ATTEMPTS = 5
 _PACED_SECONDS = 10.0  # Of the byte limit, booked at once. The client's own writes wait behind it.
 _DOUBTED_ATTEMPTS = 3  # One 401 may be no more than an expired token, and one reset a hiccup.
 
@@ -172,7 +170,7 @@ class DirectRoute(Route):
         """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
         now = self._clock.monotonic()
         if self._probing is None:
-            if now - self._probed >= _PROBE_INTERVAL or self._fell_back:
+            if now - self._probed >= PROBE_INTERVAL or self._fell_back:
                 probe = functools.partial(self._probe, pending.save.parts)
                 self._probed, self._probing = now, in_background(self._clock, "probe", probe)
             return False
@@ -180,16 +178,13 @@ class DirectRoute(Route):
             probing, self._probing, self._fell_back = self._probing, None, False
             return not probing.result()
         # The probe may only be queued behind an earlier step's parts.
-        return now - max(self._probed, self._health.last_progress()) >= _PROBE_LIMIT
+        return now - max(self._probed, self._health.last_progress()) >= UNANSWERED_SECONDS
 
     def _probe(self, parts: str) -> bool:
-        for _ in range(_PROBE_ATTEMPTS):
-            try:
-                self._store.write(f"{parts}probe-{new_id(self._rng)}", Body.of_bytes(b""), ABSENT)
-                return True
-            except CheckpointError:
-                self._clock.sleep(0.1)
-        return False
+        def write() -> None:
+            self._store.write(f"{parts}probe-{new_id(self._rng)}", Body.of_bytes(b""), ABSENT)
+
+        return self._connection.health.probe(write)
 
 
 class _Piece(NamedTuple):

@@ -10,12 +10,13 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import logger
+from tfckpt_hooks.events import StagedStepLost, logger
 from tfckpt_hooks.formats.manifest import SaveAttempt
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.units import format_seconds, some_of
 from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.health import Health
+from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.stager import StagingRequest
 from tfckpt_hooks.runtime.threads import in_background, yield_to_training
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, Stuck, wait_until
@@ -51,14 +52,14 @@ class SnapshotSaver:
     _health: Health
     _stalls: StallDetector
     _connection: Connection
+    _progress: JobProgress
 
     def __post_init__(self) -> None:
         self.last_step: int | None = None  # Restored, or saved and not lost.
         self.last_was_lost = False
         self.stuck: CheckpointError | None = None
-        self.diverged: CheckpointError | None = None
         self.unscheduled: UnscheduledSave | None = None  # Set while a save is out of turn.
-        self.pause = self.staging_seconds = self.saved_at = 0.0
+        self.staging_seconds = self.saved_at = 0.0
         self._first_step = 0
         self._exempt: frozenset[str] = frozenset()  # Not finite when the session began.
         self._clock, self._events = self._connection.clock, self._connection.events
@@ -67,6 +68,8 @@ class SnapshotSaver:
         self._spare: _Taken | None = None
         self._paused_at = math.nan
         self._losses_in_a_row = 0
+        self._silent_hosts: Callable[[], list[str]] = list  # Of the current session.
+        self._events.subscribe(StagedStepLost, self._forget)
 
     @property
     def is_saving(self) -> bool:
@@ -75,15 +78,6 @@ class SnapshotSaver:
     @property
     def has_a_snapshot(self) -> bool:
         return self.is_saving or self._spare is not None
-
-    @property
-    def staging_step(self) -> int | None:
-        snapshot = self._snapshot
-        return (
-            snapshot.step
-            if snapshot and snapshot.step == self.last_step and not self.diverged
-            else None
-        )
 
     @property
     def is_host_writing(self) -> bool:
@@ -99,8 +93,8 @@ class SnapshotSaver:
         return self.stuck is not None or self._clock.cancelled
 
     def require_finite(self) -> None:
-        if self.diverged:
-            raise self.diverged
+        if self._progress.diverged:
+            raise self._progress.diverged
 
     def start_session(
         self, restored: int | None, silent_hosts: Callable[[], list[str]], first_step: int = 0
@@ -109,7 +103,7 @@ class SnapshotSaver:
         self._first_step, self.saved_at = first_step, self._clock.monotonic()
         self.last_step, self.last_was_lost = restored, False
         self._losses_in_a_row = 0
-        self._stalls.silent_hosts = silent_hosts
+        self._silent_hosts = silent_hosts
 
     def warm_up(self, session: Any, step: int) -> None:
         """Makes a save's allocations and graph passes now, as the first may be SIGTERM's."""
@@ -148,10 +142,10 @@ class SnapshotSaver:
         self._begin_staging(_Taken(snapshot, prefix, self._clock.time(), self.unscheduled))
         if not self._graph.copies:
             self.wait_until_staged()
-        self.pause = self._clock.monotonic() - self._paused_at
+        pause = self._progress.pause = self._clock.monotonic() - self._paused_at
         kept = " saved to memory;" if self._graph.copies else ":"
-        message = f"step {step}{kept} training paused for {format_seconds(self.pause)}."
-        self._events.tell("snapshot", message, step=step, seconds=self.pause)
+        message = f"step {step}{kept} training paused for {format_seconds(pause)}."
+        self._events.tell("snapshot", message, step=step, seconds=pause)
 
     def take_spare(
         self,
@@ -171,7 +165,7 @@ class SnapshotSaver:
     def stage_spare(self, reason: str) -> None:
         """Begins to stage the spare snapshot, if there is one."""
         spare, self._spare = self._spare, None
-        if spare and self._health.can_stage and not self.diverged:
+        if spare and self._health.can_stage and not self._progress.diverged:
             step, self._snapshot = spare.snapshot.step, spare.snapshot
             message = f"step {step} is saved from a spare snapshot, since {reason}."
             self._events.tell("snapshot", message, step=step, seconds=0.0)
@@ -216,7 +210,7 @@ class SnapshotSaver:
         limit = _BRIEF_ABANDON_WAIT if self.must_stop() else _ABANDON_WAIT
         if snapshot and staging and not wait_until(self._clock, staging.done, limit):
             self._report_lost(snapshot, _SESSION_ENDED)
-        self._snapshot = self._staging = self._spare = None
+        self._snapshot = self._staging = self._spare = self._progress.staging_step = None
 
     def let_hosts_finish(self) -> None:
         """Waits for the hosts' writes, since one that returns as Python exits aborts it."""
@@ -240,16 +234,16 @@ class SnapshotSaver:
             snapshot.note_progress()
             snapshot = None
         try:
-            self._stalls.check(snapshot)
+            self._stalls.check(snapshot, self._silent_hosts)
         except Stuck as error:
             assert snapshot is not None
             self._health.fail(CheckpointError(f"{error} Check that host, then restart the job."))
             self.stuck = self._health.failure
             snapshot.abandon("it was stuck")
 
-    def forget(self, step: int) -> None:
+    def _forget(self, lost: StagedStepLost) -> None:
         """Lets a step be saved again, since it was lost after it was staged."""
-        if step == self.last_step:
+        if lost.step == self.last_step:
             self.last_step, self.last_was_lost = None, True
 
     def _check(self) -> None:
@@ -260,6 +254,7 @@ class SnapshotSaver:
     def _begin_staging(self, taken: _Taken) -> None:
         taken.snapshot.enter(Phase.STAGING)
         self.last_step, self.last_was_lost = taken.snapshot.step, False
+        self._progress.staging_step = taken.snapshot.step
         self.saved_at = self._clock.monotonic()
         self._staging = in_background(self._clock, "stage", functools.partial(self._stage, taken))
 
@@ -306,7 +301,7 @@ class SnapshotSaver:
             self._report_lost(snapshot, "the writer has stopped")
         finally:
             if self._snapshot is snapshot:
-                self._snapshot = None
+                self._progress.staging_step = self._snapshot = None
 
     def _find_diverged(self, snapshot: Snapshot) -> list[str]:
         if snapshot.step != self._first_step:
@@ -321,18 +316,19 @@ class SnapshotSaver:
         return []
 
     def _note_divergence(self, save: SaveAttempt, tensors: list[str]) -> None:
-        self.diverged = CheckpointError(
+        self._progress.diverged = CheckpointError(
             f"Training has diverged: step {save.step} has NaN or infinity in {some_of(tensors)}. "
             "That checkpoint is not committed, and is kept for inspection in "
             f"{self._connection.location}/{save.aside}. A restart goes on from the last finite "
             'one. To save such weights all the same, set on_nonfinite="commit".'
         )
-        self._events.tell("failed", str(self.diverged), step=save.step)
+        self._events.tell("failed", str(self._progress.diverged), step=save.step)
 
     def _report_lost(self, snapshot: Snapshot, reason: str) -> None:
         if snapshot.phase is not Phase.LOST:
             snapshot.phase = Phase.LOST
             if self._snapshot is snapshot:
                 self.last_step, self.last_was_lost = None, True
+                self._progress.staging_step = None
             message = f"step {snapshot.step} was lost before it was staged: {reason}."
             self._events.tell("lost", message, step=snapshot.step)

@@ -5,12 +5,9 @@ from __future__ import annotations
 import contextlib
 import enum
 import math
-from typing import TYPE_CHECKING, Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Protocol
 
 from tfckpt_hooks.runtime.clock import Clock
-
-if TYPE_CHECKING:
-    from tfckpt_hooks.training.snapshot.plan import Segment
 
 
 class SnapshotLost(Exception):
@@ -29,6 +26,11 @@ class Measure(NamedTuple):
     size: int
 
 
+class _Segment(Protocol):
+    @property
+    def number(self) -> int: ...
+
+
 class Snapshot:
     def __init__(self, session: Any, step: int, clock: Clock) -> None:
         self.session = session
@@ -43,7 +45,7 @@ class Snapshot:
         self._clock = clock
         self._abandoned: str | None = None
 
-    def size_of(self, segment: Segment) -> int:
+    def size_of(self, segment: _Segment) -> int:
         return sum(measure.size for measure in self.measures[segment.number])
 
     def enter(self, phase: Phase) -> None:
@@ -63,7 +65,7 @@ class Snapshot:
             raise SnapshotLost(self._abandoned)
 
     @contextlib.contextmanager
-    def working_on(self, segment: Segment, file: object) -> Iterator[None]:
+    def working_on(self, segment: _Segment, file: object) -> Iterator[None]:
         """Makes the segment show in reports of a slow save."""
         self.check()
         description = f"{segment}, to {file}"

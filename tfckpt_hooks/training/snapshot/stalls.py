@@ -17,27 +17,31 @@ class StallDetector:
     def __init__(
         self, clock: Clock, deadline: float, segments: Sequence[Segment], stage: Path
     ) -> None:
-        self.silent_hosts: Callable[[], list[str]] = list  # Of the current session.
         self._clock = clock
         self._deadline = deadline
         self._segments = segments
         self._stage = stage
         self._watched: tuple[Snapshot, StallLimit] | None = None
 
-    def check(self, snapshot: Snapshot | None) -> None:
+    def check(self, snapshot: Snapshot | None, silent_hosts: Callable[[], list[str]]) -> None:
         """Reports a slow save, and raises Stuck at the deadline. None ends the watch."""
         if snapshot is None:
             self._watched = None
             return
         if self._watched is None or self._watched[0] is not snapshot:
-            describe, progress = lambda: self._describe(snapshot), lambda: snapshot.last_progress
-            self._watched = snapshot, StallLimit(self._clock, self._deadline, describe, progress)
+            limit = StallLimit(
+                self._clock,
+                self._deadline,
+                lambda: self._describe(snapshot, silent_hosts()),
+                lambda: snapshot.last_progress,
+            )
+            self._watched = snapshot, limit
         self._watched[1].check()
 
-    def _describe(self, snapshot: Snapshot) -> str:
+    def _describe(self, snapshot: Snapshot, silent_hosts: list[str]) -> str:
         where = f"step {snapshot.step} is in its {snapshot.phase.value} phase"
         # A silent host holds up every segment, so the list of unfinished ones would not show it.
-        silent = [self._name(host) for host in self.silent_hosts()]
+        silent = [self._name(host) for host in silent_hosts]
         if silent:
             return f"{where}; no answer from {'; '.join(silent)}"
         if snapshot.phase is Phase.TAKING:
