@@ -27,6 +27,7 @@ from tfckpt_hooks.operations import (
     tensors,
     verify,
 )
+from tfckpt_hooks.operations.best import find_best
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.operations.push.source import choose
@@ -118,9 +119,9 @@ def _taking_a_checkpoints_path(method: Method) -> Method:
 class Run:
     """An open run. Every method raises CheckpointError, and none prints.
 
-    A `step` is a checkpoint's number, name or CheckpointInfo. `progress` gets a ProgressUpdate five
-    times a second, on another thread, and once more as each activity ends. What would stop a live
-    job refuses, unless it may `stop_job`.
+    A `step` is a checkpoint's number, name or CheckpointInfo, or "best". `progress` gets a
+    ProgressUpdate five times a second, on another thread, and once more as each activity ends.
+    What would stop a live job refuses, unless it may `stop_job`.
     """
 
     def __init__(
@@ -183,6 +184,13 @@ class Run:
             return one
 
     @_explained()
+    def best(self, *, metric: str | None = None, mode: str | None = None) -> CheckpointInfo:
+        """Returns the best checkpoint: by the last job's Retention, or by `metric` and `mode`."""
+        view, pool = self._view(), self._public().pool
+        prefix = find_best(view, pool, metric, mode).prefix
+        return next(c for c in listing.describe(view, pool, view.latest()) if c.name == prefix)
+
+    @_explained()
     def stage(self) -> StageInfo | None:
         """Returns what is staged on this machine. It asks no bucket, so it answers in an outage."""
         stage = self._stage()
@@ -201,17 +209,17 @@ class Run:
 
         `deep` reads every tensor, and `finite` looks for NaN and infinity in the weights.
         """
-        return verify.verify(self._public(), _choice(step), deep, finite, progress)
+        return verify.verify(self._public(), self._choice(step), deep, finite, progress)
 
     @_explained()
     def pin(self, step: Step) -> PinResult:
         """Keeps a checkpoint from retention, also that of a job which is running now."""
-        return pins.pin(self._connection().store, self._view(), _name(step))
+        return pins.pin(self._connection().store, self._view(), self._name(step))
 
     @_explained()
     def unpin(self, step: Step) -> PinResult:
         """Lets retention delete a checkpoint again."""
-        return pins.unpin(self._connection().store, self._view(), _name(step))
+        return pins.unpin(self._connection().store, self._view(), self._name(step))
 
     @_explained()
     def push(
@@ -228,12 +236,13 @@ class Run:
             raise SettingError(f"SOURCE must be on this machine, not {origin}. DIR comes second.")
         if step is None and not os.path.isdir(origin.path):
             origin, step = self._open(source)._as_checkpoint() or (origin, None)
-        stage = push.find_pushed_stage(origin, self._location, _choice(step))
         with self._open(origin) as other:
+            choice = other._choice(step)
+            stage = push.find_pushed_stage(origin, self._location, choice)
             connection, guard = self._connection(), self._job_guard(stop_job)
             if stage:
                 return push_stage(connection, stage, guard, progress)
-            return push.push_folder(other._public(), connection, _choice(step), guard, progress)
+            return push.push_folder(other._public(), connection, choice, guard, progress)
 
     @_explained()
     def plan_repair(
@@ -250,7 +259,7 @@ class Run:
             view = self._view()
             found = FiniteScan(self._public(), view, progress).last_finite().prefix
             step = None if found == view.latest_prefix else found
-        work = repair.Repair(self._public(), self._stage(), _choice(step))
+        work = repair.Repair(self._public(), self._stage(), self._choice(step))
         return self._guarded(work.plan(progress))
 
     @_explained()
@@ -281,7 +290,7 @@ class Run:
         """Records scores for `Retention(keep_best)`, and returns all that the checkpoint has."""
         if not (isinstance(scores, Mapping) and scores):
             raise SettingError(f'scores must be a dict such as {{"loss": 1.5}}, not {scores!r}.')
-        found = self._view().require(_name(step))
+        found = self._view().require(self._name(step))
         if not (found.index_file and found.has_all_files):
             raise CheckpointError(f"{found.prefix} lacks files or an index. Score a whole one.")
         return add_scores(self._connection().store, self._reader(), found, scores)
@@ -331,13 +340,13 @@ class Run:
         parse_location(dest, "DEST")
         with self._open(dest) as other:
             source, guard = self._public(), other._job_guard(stop_job)
-            return copy.copy(source, other._connection(), _choice(step), all, guard, progress)
+            return copy.copy(source, other._connection(), self._choice(step), all, guard, progress)
 
     @_taking_a_checkpoints_path
     def tensors(self, step: Step | None = None, *, all: bool = False) -> tuple[TensorInfo, ...]:
         """Lists the tensors of the latest checkpoint, `step` or `all`, from the index alone."""
         reader = self._reader(integrity.SIZES)
-        chosen = choose(reader, self._location, _choice(step), all).checkpoints
+        chosen = choose(reader, self._location, self._choice(step), all).checkpoints
         return tuple(info for one in chosen for info in tensors.describe(reader, one))
 
     @_taking_a_checkpoints_path
@@ -362,7 +371,7 @@ class Run:
         """
         place, selection = parse_location(out, "OUT"), tensors.Selection(include, exclude, slots)
         work = export.Export(self._public(), selection, progress, format, vocabulary, dtype)
-        return work.write(place, _choice(step), all)
+        return work.write(place, self._choice(step), all)
 
     def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout`.
@@ -436,6 +445,14 @@ class Run:
         problems = tuple(f"{one.name} is not whole." for one in own if not one.whole)
         return replace(whole, checkpoints=own, stage=None, problems=problems, remedy=None)
 
+    def _name(self, step: Step) -> str:
+        if step == "best" and all(one.prefix != step for one in self._view().checkpoints):
+            step = self.best()
+        return step.name if isinstance(step, CheckpointInfo) else str(step)
+
+    def _choice(self, step: Step | None) -> str | None:
+        return None if step is None else self._name(step)
+
     def _view(self) -> RunView:
         return take_inventory(self._reader(), self._location).require_run()
 
@@ -461,11 +478,3 @@ class Run:
                 return self._guarded(carry_out(*arguments))
 
         return replace(plan, _apply=apply)
-
-
-def _name(step: Step) -> str:
-    return step.name if isinstance(step, CheckpointInfo) else str(step)
-
-
-def _choice(step: Step | None) -> str | None:
-    return None if step is None else _name(step)

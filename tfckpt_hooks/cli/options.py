@@ -25,7 +25,18 @@ staging_dir = click.option(
 
 
 def step(purpose: str) -> Callable[[Command], Command]:
-    return click.option("--step", "--name", "step", metavar="N|NAME", help=purpose)
+    def decorate(command: Command) -> Command:
+        by_score = "With --step best: the score to go by, in place of the run's own."
+        which_way = "With --step best: whether a lower or a higher score is better."
+        for add in [
+            click.option("--mode", "best_mode", type=click.Choice(["min", "max"]), help=which_way),
+            click.option("--metric", "best_metric", metavar="NAME", help=by_score),
+            click.option("--step", "--name", "step", metavar="N|NAME|best", help=purpose),
+        ]:
+            command = add(command)
+        return command
+
+    return decorate
 
 
 def duration(
@@ -67,7 +78,14 @@ def run(deadline: str) -> Callable[[Callable[..., Report]], Callable[..., Report
     def decorate(command: Callable[..., Report]) -> Callable[..., Report]:
         @functools.wraps(command)
         def call(**flags: Any) -> Report:
-            with open_run(**{key: flags.pop(key) for key in _WHERE & flags.keys()}) as opened:
+            place = {key: flags.pop(key) for key in _WHERE & flags.keys()}
+            metric, mode = flags.pop("best_metric", None), flags.pop("best_mode", None)
+            if metric or mode:
+                if flags["step"] != "best":
+                    raise click.UsageError("--metric and --mode go with --step best")
+                with open_run(**{**place, "dir": flags.get("source", place["dir"])}) as source:
+                    flags["step"] = source.best(metric=metric, mode=mode)
+            with open_run(**place) as opened:
                 report = command(opened, **flags)
             return report._replace(data={"dir": opened.dir, **report.data})
 

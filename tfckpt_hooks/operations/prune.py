@@ -11,6 +11,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.operations import listing
+from tfckpt_hooks.operations.best import NO_SCORES, choose_mode
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress, PrunePlan
 from tfckpt_hooks.operations.takeover import JobGuard
@@ -52,8 +53,7 @@ def _choose_rules(
     ):
         raise SettingError("Say what to keep: --keep-last, --keep-every-steps or --keep-best.")
     last = (known.max_to_keep or 1) if keep_last is None else parse_count(keep_last, "keep_last")
-    is_loss = str(rules.metric).rpartition("/")[2] == "loss"  # Estimator's, which it minimises.
-    return SaverRetention(last, rules=rules), is_new and not ("mode" in given or is_loss)
+    return SaverRetention(last, rules=rules), is_new and "mode" not in given
 
 
 class Prune:
@@ -84,12 +84,9 @@ class Prune:
         found = listing.describe(view, connection.pool, latest, self._retention)
         metric, scores = self._retention.metric, {one.name: one.scores for one in found}
         if metric and not any(metric in own for own in scores.values()):
-            none = "No checkpoint has a score yet. Record some with `tfckpt score`."
-            raise SettingError(describe_unknown_metric(metric, scores) or none)
-        if self._lacks_mode:
-            raise SettingError(
-                f"Say which way {metric!r} is better: --mode max for higher, or --mode min."
-            )
+            raise SettingError(describe_unknown_metric(metric, scores) or NO_SCORES)
+        if metric and self._lacks_mode:
+            choose_mode(metric, None, None)
         deletable = {
             one.prefix
             for one in view.steps

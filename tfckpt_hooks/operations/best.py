@@ -1,0 +1,54 @@
+"""Finds a run's best checkpoint by its scores."""
+
+from __future__ import annotations
+
+import math
+
+from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.policy.retention import Retention
+from tfckpt_hooks.policy.units import count, parse_choice, some_of
+from tfckpt_hooks.run.checkpoint import Checkpoint
+from tfckpt_hooks.run.inventory import RunView
+from tfckpt_hooks.run.scores import describe_unknown_metric, read_scores
+from tfckpt_hooks.runtime.threads import ThreadPool
+
+NO_SCORES = "No checkpoint has a score yet. Record some with `tfckpt score`."
+
+
+def find_best(view: RunView, pool: ThreadPool, metric: str | None, mode: str | None) -> Checkpoint:
+    """Goes by the last job's rule, where `metric` or `mode` is not given. The oldest wins a tie."""
+    beat = view.reader.heartbeat()
+    rules = beat.retention.rules if beat and beat.retention else None
+    metric = metric or (rules.metric if rules else None)
+    whole = [one for one in view.checkpoints if one.has_all_files]
+    scores = read_scores(view.reader, pool, whole, metric)
+    known = sorted({name for own in scores.values() for name in own})
+    if not known:
+        raise SettingError(NO_SCORES)
+    if metric is None:
+        raise SettingError(
+            f"The run has no rule for its best checkpoint. Give --metric: {some_of(known, 30)}."
+        )
+    if metric not in known:
+        raise SettingError(describe_unknown_metric(metric, scores))
+    sign = 1 if choose_mode(metric, mode, rules) == "min" else -1
+    values = {prefix: own.get(metric, math.nan) for prefix, own in scores.items()}
+    scored = [one for one in whole if not math.isnan(values.get(one.prefix, math.nan))]
+    if not scored:
+        raise SettingError(f"Every score named {metric!r} is NaN. Give another --metric.")
+    best = min(scored, key=lambda one: sign * values[one.prefix])
+    among = f"{len(scored)} scored of {count(len(whole), 'checkpoint')}"
+    logger.info("The best is %s: %s=%g (%s).", view.label(best), metric, values[best.prefix], among)
+    return best
+
+
+def choose_mode(metric: str, mode: str | None, rules: Retention | None) -> str:
+    """Returns which way a metric is better: as given, or by the job's `rules`. It never guesses."""
+    if mode is not None:
+        return parse_choice(mode, "mode (--mode)", ("min", "max"))
+    if rules and rules.metric == metric:
+        return rules.mode
+    if metric.rpartition("/")[2] == "loss":  # Estimator's, which it minimises.
+        return "min"
+    raise SettingError(f"Say which way {metric!r} is better: --mode max for higher, or --mode min.")
