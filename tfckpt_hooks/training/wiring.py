@@ -163,6 +163,7 @@ def install(
             # It must not push a regular checkpoint out of the stage, or make one wait.
             return is_due and (not queue.steps or has_room())
 
+        undo.enter_context(loop.without_graph_files())
         # One of the other hooks initialises the iterators.
         first_save = undo.enter_context(loop.putting_off_the_first_save()) if inputs else None
         hook = CheckpointHook(
@@ -180,7 +181,6 @@ def install(
             first_save,
         )
         undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
-        undo.enter_context(loop.without_graph_files())
         for input_hook in inputs:
             undo.enter_context(input_hook.silenced())
         tpu.intercept_feed_errors(loop.hooks, sessions.handle_feed_error)
