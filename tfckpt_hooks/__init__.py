@@ -7,6 +7,7 @@ Importing this package does not load TensorFlow.
 from tfckpt_hooks.api import Run, open_run
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import CheckpointEvent, CheckpointStatus
+from tfckpt_hooks.operations.report import Advice, JobReport, RunReport
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
@@ -34,6 +35,7 @@ from tfckpt_hooks.training.listener import StagedCheckpointListener
 from tfckpt_hooks.training.patches.gin import configurable as _configurable
 
 __all__ = [
+    "Advice",
     "Check",
     "CheckpointError",
     "CheckpointEvent",
@@ -42,6 +44,7 @@ __all__ = [
     "CheckpointVerdict",
     "ExportResult",
     "GcPlan",
+    "JobReport",
     "Leftover",
     "Listing",
     "PinResult",
@@ -53,6 +56,7 @@ __all__ = [
     "Retention",
     "RetryPolicy",
     "Run",
+    "RunReport",
     "RunStatus",
     "StageInfo",
     "StagedCheckpointListener",

@@ -95,6 +95,12 @@ class ActivityChanged(NamedTuple):
     activity: Activity
 
 
+class StepEnded(NamedTuple):
+    """A training step is over, or a TPU's loop of them."""
+
+    step: int
+
+
 class JobEnded(NamedTuple):
     """A `train()` call is over."""
 

@@ -51,8 +51,8 @@ def test_it_replaces_the_stock_save_and_says_so(bucket_dir, emulator, log):
     assert listener.steps("staged") == listener.steps("committed") == [0, 2, 4]
     for line in ("writer is active", 'route "local"', "step 4 staged", "step 4 committed"):
         assert line in log.text
-    left = [name.rpartition("/")[2] for name in emulator.names(f"{bucket_dir}/.tfckpt/")]
-    assert left == ["owner", "status"]
+    left = [name.split("/")[2] for name in emulator.names(f"{bucket_dir}/.tfckpt/")]
+    assert left == ["journal", "owner", "status"]
 
 
 @pytest.mark.parametrize("place", ["training_hooks", "training_chief_hooks"])

@@ -64,7 +64,9 @@ def test_a_week_under_soft_delete_bills_no_more_than_stock(bucket_with):
     )
     ours, heartbeat = "gs://bucket/ours/.tfckpt/", "gs://bucket/ours/.tfckpt/status"
     assert len(emulator.read(heartbeat)) < 1000  # Their number depends on this machine's speed.
-    assert emulator.billable_bytes(ours) - emulator.billable_bytes(heartbeat) < 500
+    by_the_clock = emulator.billable_bytes(heartbeat) + emulator.billable_bytes(f"{ours}journal/")
+    assert emulator.billable_bytes(ours) - by_the_clock < 500
+    assert emulator.billable_bytes(f"{ours}journal/") < 100_000  # Only a small one is rewritten.
 
 
 @pytest.mark.parametrize("route", ["local", "direct"])

@@ -10,6 +10,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import EventLog, StepEnded
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.progress import JobProgress
@@ -34,6 +35,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _host_summaries: HostSummaries
     _other_hooks: OtherHooks
     _progress: JobProgress
+    _events: EventLog
     _health: Health
     _sigterm: SigtermHandler
     _requests: SaveRequests
@@ -63,6 +65,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             step = session.run(self._loop.global_step)
         progress.current_step = max(progress.current_step, int(step))
         progress.furthest_step = max(progress.furthest_step, progress.current_step)
+        self._events.publish(StepEnded(progress.current_step))
         self._saver.require_finite()
         if not progress.may_save:
             if self._sessions.dead_feed:

@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import functools
 import math
+import os
 import sys
 from typing import Any, Callable
 
@@ -23,12 +24,14 @@ from tfckpt_hooks.formats import records
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
+from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
+from tfckpt_hooks.runtime.process import process_of
 from tfckpt_hooks.runtime.threads import ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.stage.open_shards import StagedShards
@@ -82,6 +85,7 @@ class TrainingJob:
         self._publisher, self._background = parts.publisher, parts.background
         self._health, self._sender = parts.health, parts.sender
         progress = self.progress = JobProgress(new_id(connection.rng), parts.background, events)
+        self._journal = JournalWriter(connection, progress, process_of(os.getpid()))
         self._heartbeat = HeartbeatWriter(connection, stage, queue, parts.publisher, progress)
         events.tell_of_retries(self._heartbeat.describe_stakes)
         self._requests = SaveRequests(
@@ -102,6 +106,7 @@ class TrainingJob:
         self._closing.callback(self._staged_shards.close)
         self._closing.callback(self._background.close)
         self._closing.callback(connection.close)
+        self._closing.callback(self._journal.close)
         self._patches = self._closing.enter_context(contextlib.ExitStack())
         atexit.register(self._finish_at_exit)
 
@@ -247,7 +252,9 @@ class TrainingJob:
         if self.location.bucket:  # The disk may hang, which recovery then reports.
             wait_until(self._clock, in_background(self._clock, "stat", keep).done, _BRIEF_TIDYING)
         recovery = self._background.recover(basename)
-        self._heartbeat.start(self._publisher.latest_step if recovery.path else None)
+        step = self._publisher.latest_step
+        self._journal.start(step if recovery.path else 0, self._parts.stage.heartbeat)
+        self._heartbeat.start(step if recovery.path else None)
         return recovery
 
     def _install(self, loop: TrainingLoop) -> Installed:

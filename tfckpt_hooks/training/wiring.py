@@ -174,6 +174,7 @@ def install(
             host_summaries,
             other_hooks,
             progress,
+            connection.events,
             health,
             sigterm,
             requests,
