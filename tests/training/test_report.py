@@ -60,7 +60,7 @@ def test_calls_of_train_with_evaluation_between_them_and_then_a_rollback(folder)
     assert {kind for kind, lost in found.lost.items() if lost} == {"startup", "restore", "saving"}
 
     with open_run(folder) as run:
-        run.repair(step=5).apply()
+        run.plan_repair(5).apply()
     after = report_on(folder)
     assert after.lost["redone"] >= 1.4
     assert after.kept + after.lost["redone"] == pytest.approx(found.kept)
@@ -91,7 +91,7 @@ def test_a_job_that_is_taken_over_says_so(folder):
     def take_over():
         with open_run(folder) as run:
             eventually(lambda: run.status().committed_step == 2)
-            run.repair(step=0, stop_job=True).apply()
+            run.plan_repair(0).apply(stop_job=True)
 
     with pytest.raises(WriterConflictError):
         train(estimator(folder), Listener(), NEVER, {4: take_over}, [Slow()])

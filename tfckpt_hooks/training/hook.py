@@ -44,6 +44,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         self._session: Any = None
+        self._step_before_run = 0
         self._before_the_save = self._progress.activity
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
 
@@ -55,12 +56,13 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._sessions.note_start(session)
 
     def before_run(self, run_context: Any) -> Any:
+        self._step_before_run = self._progress.current_step  # A save may move that on.
         return tf.train.SessionRunArgs(self._loop.global_step)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
         session, progress, read = run_context.session, self._progress, run_values.results
         # What came with the run was read before or after its increment. A TPU runs a whole loop.
-        step = read + (read <= progress.current_step)
+        step = read + (read <= self._step_before_run)
         if self._sessions.is_on_tpu:
             step = session.run(self._loop.global_step)
         progress.current_step = max(progress.current_step, int(step))
