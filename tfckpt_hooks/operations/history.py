@@ -10,6 +10,7 @@ from typing import NamedTuple
 from tfckpt_hooks.errors import NewerFormat, NotFound
 from tfckpt_hooks.formats import journal, names, records
 from tfckpt_hooks.formats.journal import Journal, Sighting
+from tfckpt_hooks.operations.status import SILENT, find_job
 from tfckpt_hooks.policy.goodput import KILLED, RUNNING, JobLog, Span, journal_interval
 from tfckpt_hooks.policy.units import MIB, count
 from tfckpt_hooks.run.ownership import despite_races
@@ -35,7 +36,9 @@ class Job(NamedTuple):
 
 def read_history(connection: Connection, reader: RunReader) -> tuple[list[Job], list[str]]:
     """Returns the jobs in the order of their takeovers, and notes on what could not be read."""
-    beat = reader.heartbeat()  # First, so that it is of no job that the listing lacks.
+    newest = find_job(
+        reader, connection.clock, None
+    )  # First, so that it is of no job that the listing lacks.
     jobs, notes = _read_journals(connection)
     jobs.sort(key=lambda job: job.log.took_over)
     last_of: dict[tuple[str | None, int | None], int] = {}
@@ -44,17 +47,23 @@ def read_history(connection: Connection, reader: RunReader) -> tuple[list[Job], 
             earlier = last_of[job.before[:2]]
             jobs[earlier] = _complete(jobs[earlier], job.before, _STAGE_BEAT_SECONDS)
         last_of[job.host, job.pid] = number
-    if beat:
-        seen = Sighting(beat.host, beat.pid, beat.time, beat.step, beat.state, beat.error or "")
-        if seen[:2] in last_of:
-            number = last_of[seen[:2]]
+    if newest:
+        beat, age = newest.beat, newest.age
+        if newest.locks_stage is not None:  # It is the stage's, on this machine's clock.
+            age = max(0.0, connection.clock.time() - beat.time)
+        time = reader.now() - age
+        seen = Sighting(beat.host, beat.pid, time, beat.step, beat.state, beat.error or "")
+        if newest.process in last_of:
+            number = last_of[newest.process]
             jobs[number] = _complete(jobs[number], seen, records.HEARTBEAT_SECONDS)
-        elif not jobs or beat.time > jobs[-1].log.end + records.HEARTBEAT_SECONDS:
-            log = JobLog(beat.time, beat.time, None, [Span(beat.time, beat.step, {})])
+        elif not jobs or time > jobs[-1].log.end + records.HEARTBEAT_SECONDS:
+            log = JobLog(time, time, None, [Span(time, beat.step, {})])
             jobs.append(_complete(Job(log, beat.host, beat.pid, has_journal=False), seen, 0))
-    last = jobs[-1].log if jobs else None
-    if last and last.ending == KILLED and reader.now() - last.end <= records.OVERDUE_SECONDS:
-        jobs[-1] = jobs[-1]._replace(log=last._replace(ending=RUNNING))
+    if jobs and jobs[-1].log.ending == KILLED:
+        last = jobs[-1]
+        is_gone = newest and newest.process == (last.host, last.pid) and newest.state == SILENT
+        if not is_gone and reader.now() - last.log.end <= records.OVERDUE_SECONDS:
+            jobs[-1] = last._replace(log=last.log._replace(ending=RUNNING))
     return jobs, notes
 
 
@@ -124,7 +133,8 @@ def _complete(job: Job, seen: Sighting, unheard: float) -> Job:
     log, seconds = job.log, seen.time - job.log.end
     if log.ending != KILLED or seconds < -_CLOCK_SLACK:
         return job
-    if seconds > 0:
+    is_by_a_command = seen.state == records.STOPPED and seen.error  # Maybe long after a kill.
+    if seconds > 0 and not is_by_a_command:
         last = log.spans[-1] if log.spans else Span(log.end, log.first_step, {})
         step = last.step if seen.step is None else seen.step
         stands = step == last.step

@@ -16,6 +16,7 @@ _JITTER = 0.1  # Steps that are slower by this share are not starved.
 _LONGEST_LAG = 60.0  # An outage is noticed late, and TensorFlow's reads back off beyond its end.
 _QUICK_RESTART = 10.0
 _ENOUGH_STRETCHES = 3
+_ROUNDING = 0.01
 
 
 def journal_interval(age: float) -> float:
@@ -122,9 +123,10 @@ def _stretches(job: JobLog) -> Iterator[_Stretch]:
     stretch = _Stretch(job.launched, job.launched, _tally())
     for span in job.spans or [Span(job.took_over, step, {"startup": job.took_over - job.launched})]:
         length, noted = span.end - stretch.end, sum(span.seconds.values())
+        missing = length - noted if length - noted > _ROUNDING or not noted else 0.0
+        stretch.seconds["unknown"] += missing  # A note before this one is lost.
         for activity, seconds in span.seconds.items():
-            stretch.seconds[activity] += seconds * (length / noted if noted > length else 1)
-        stretch.seconds["unknown"] += max(0.0, length - noted)  # A note before it is missing.
+            stretch.seconds[activity] += seconds and seconds / noted * (length - missing)
         stretch.end, stretch.longest = span.end, max(stretch.longest, span.longest)
         stretch.failing += span.failing
         stretch.first_step, stretch.compiles = step or 0, compiles
