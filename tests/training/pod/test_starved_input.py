@@ -1,5 +1,7 @@
 """Outages that take the training data away, with regular saves far apart."""
 
+import time
+
 import pytest
 import tensorflow.compat.v1 as tf
 
@@ -18,6 +20,7 @@ from tests.training.support import (
 )
 from tfckpt_hooks import attach
 from tfckpt_hooks.testing import Fault, FaultPlan
+from tfckpt_hooks.training.snapshot.input_pipeline import InputPipeline
 
 pytestmark = [pytest.mark.tensorflow, needs_short_retries]
 
@@ -100,13 +103,22 @@ def test_a_spare_holds_meshs_slices_of_its_own_step(tpu_vm, bucket_dir, emulator
 
 @pytest.mark.tpu_vm
 @pytest.mark.parametrize(
-    ("every", "save_every"),
-    [(NEVER, None), pytest.param(NEVER, "1ms", marks=pytest.mark.full), (2, None)],
+    ("every", "save_every", "staging_seconds"),
+    [
+        (NEVER, None, 0),
+        pytest.param(NEVER, "1ms", 0, marks=pytest.mark.full),
+        pytest.param(2, None, 0, marks=pytest.mark.full),
+        (2, None, 0.5),  # So that the next save comes before the first is found to have failed.
+    ],
 )
 def test_a_failed_read_that_waits_in_a_buffer_is_not_saved(
-    tpu_vm, bucket_dir, emulator, log, every, save_every
+    tpu_vm, bucket_dir, emulator, monkeypatch, every, save_every, staging_seconds
 ):
     """Every session that restored it would fail at the same batch."""
+    add_to = InputPipeline.add_to
+    monkeypatch.setattr(
+        InputPipeline, "add_to", lambda *a: (time.sleep(staging_seconds), add_to(*a))
+    )
     listener, faults = (
         Listener(save_every=save_every),
         FaultPlan(Fault("error", name=r"numbers-8\b")),

@@ -24,7 +24,7 @@ from tfckpt_hooks.training.restoring.attempts import read_patiently
 from tfckpt_hooks.training.routes.gather import Fetcher
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.plan import Segment
-from tfckpt_hooks.training.snapshot.snapshot import Snapshot, SnapshotLost
+from tfckpt_hooks.training.snapshot.snapshot import InputFailed, Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard
 
 # A buffer keeps a failed read among its elements, under such a key. Every session that restored
@@ -86,7 +86,7 @@ class InputPipeline:
         step = snapshot.step
         if (snapshot.session, step) != self._refused:
             self._refused, self.has_failed = (snapshot.session, step), True
-            raise SnapshotLost("its input's state holds a failed read")
+            raise InputFailed("its input's state holds a failed read")
         logger.warning("step %d is saved without the input's state, which has failed.", step)
 
     def restore(self, session: Any, step: int, connection: Connection, reader: RunReader) -> None:

@@ -23,7 +23,7 @@ from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, Stuck, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.routes.base import Route
-from tfckpt_hooks.training.snapshot.snapshot import Phase, Snapshot, SnapshotLost
+from tfckpt_hooks.training.snapshot.snapshot import InputFailed, Phase, Snapshot, SnapshotLost
 from tfckpt_hooks.training.snapshot.stalls import StallDetector
 
 if TYPE_CHECKING:
@@ -290,6 +290,8 @@ class SnapshotSaver:
             self._background.submit(request)
             self.staging_seconds = self._clock.monotonic() - self.saved_at
             self._losses_in_a_row = 0
+        except InputFailed as reason:
+            self._report_lost(snapshot, str(reason))
         except SnapshotLost as reason:
             self._report_lost(snapshot, str(reason))
             self._losses_in_a_row += 1

@@ -14,6 +14,10 @@ class SnapshotLost(Exception):
     """The session or a worker went away, and took the snapshot along."""
 
 
+class InputFailed(SnapshotLost):
+    """The input's state holds a failed read. No host is at fault, and a new session mends it."""
+
+
 class Phase(enum.Enum):
     TAKING = "snapshot"
     STAGING = "staging"
