@@ -32,6 +32,7 @@ from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.operations.push.source import choose
 from tfckpt_hooks.operations.push.stage import push_stage
+from tfckpt_hooks.operations.report import RunReport, report
 from tfckpt_hooks.operations.results import (
     Check,
     CheckpointInfo,
@@ -300,6 +301,11 @@ class Run:
         """Tells how the job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
         seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
         return status.read_status(self._public(), self._reader(), self._stage(), seconds)
+
+    @_explained()
+    def report(self) -> RunReport:
+        """Tells where the run's time went, across all of its jobs."""
+        return report(self._public())
 
     @_explained()
     def request_save(self, *, wait: bool = False) -> int | None:

@@ -17,6 +17,7 @@ from tfckpt_hooks.cli.commands.gin_path import gin_path
 from tfckpt_hooks.cli.commands.ls import ls
 from tfckpt_hooks.cli.commands.pin_score import pin, score, unpin
 from tfckpt_hooks.cli.commands.push_pull_copy import copy, pull, push
+from tfckpt_hooks.cli.commands.report import report
 from tfckpt_hooks.cli.commands.show_export import export, show
 from tfckpt_hooks.cli.commands.status_save import save, status
 from tfckpt_hooks.cli.commands.verify_repair import repair, verify
@@ -25,7 +26,7 @@ from tfckpt_hooks.operations.doctor import installed_version
 
 SOUND, FAULT, WRONG_CALL = 0, 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
-_COMMANDS = [ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path]
+_COMMANDS = [report, ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path]
 _COMMANDS += [pull, copy, show, export, status, save, score, prune]
 _ERROR_KINDS = {FAULT: "fault", WRONG_CALL: "usage", INTERRUPTED: "interrupted"}
 
@@ -112,12 +113,12 @@ def _invoke(arguments: list[str], as_json: bool) -> int:
         return WRONG_CALL
     # Not through click's own main, which ends Ctrl-C and a closed pipe with the status of a fault.
     with tfckpt.make_context("tfckpt", arguments) as context:
-        report: output.Report = tfckpt.invoke(context)
+        result: output.Report = tfckpt.invoke(context)
     if as_json:
-        output.print_json({"ok": report.ok, **report.data})
+        output.print_json({"ok": result.ok, **result.data})
     else:
-        output.print_lines(report.lines)
-    return SOUND if report.ok else FAULT
+        output.print_lines(result.lines)
+    return SOUND if result.ok else FAULT
 
 
 def _sentence(text: str) -> str:

@@ -28,7 +28,7 @@ _MOST_JOBS = 30
 )
 def report(run: Run, html: str | None) -> Report:
     """Show the share of DIR's time that went into steps that were kept, and what took the rest."""
-    found: RunReport = run.report()  # type: ignore[attr-defined, unused-ignore]
+    found = run.report()
     if html is not None:
         Path(html).expanduser().write_text(report_page.render(found, run.dir), encoding="utf-8")
         note(f"The page is in {html}.")
