@@ -51,6 +51,10 @@ STORIES = {
         [job(0, 0, 100, ending="killed", unheard=15), job(200, 110, 50)],
         {"kept": 160, "unknown": 5, "down": 60, **TWICE},
     ),
+    "and that was in the middle of those steps": (
+        [job(0, 0, 100, {"training": 6}, ending="killed"), job(200, 110, 50)],
+        {"kept": 160, "down": 65, **TWICE},
+    ),
     "a hang that is killed": (
         [job(0, 0, 100, {"training": 600}, ending="killed"), job(725, 100, 50)],
         {"kept": 150, "hung": 600, **TWICE},

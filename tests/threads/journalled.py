@@ -38,11 +38,11 @@ class PretendedRun:
         self.truth = collections.Counter()
         self.step = self.committed = self.trained = self.jobs = 0
         self._loop, self._save_every = loop, save_every
-        self._down_until, self._left_here, self._error = 0, None, 0
+        self.down_until, self._left_here, self._error = 0, None, 0
 
     def connect(self):
         def gate(operation):
-            if self.clock.time() < self._down_until:
+            if self.clock.time() < self.down_until:
                 raise TransientError("the bucket is down", 503)
             return operation.apply()
 
@@ -93,13 +93,13 @@ class PretendedRun:
     def save(self):
         with self.progress.doing("saving"):
             self.spend("saving", PAUSE)
-        if self.clock.time() >= self._down_until:
+        if self.clock.time() >= self.down_until:
             self.committed, prefix = self.step, f"model.ckpt-{self.step}"
             self.bucket.put(names.STATE, f'model_checkpoint_path: "{prefix}"\n'.encode())
             self.job.events.tell("committed", "", step=self.step)
 
     def outage(self, seconds, starves):
-        self._down_until = self.clock.time() + seconds
+        self.down_until = self.clock.time() + seconds
         self.spend("outage", seconds + 5) if starves else self.train(seconds + 5)
 
     def end(self, state, cause=None):
@@ -112,7 +112,7 @@ class PretendedRun:
     def kill(self, loses_machine=False):
         """A new machine's clock is an hour off from the last one's."""
         time, host = self.job.clock.time() - 1, socket.gethostname()
-        error = "the bucket is down" if self.clock.time() < self._down_until else None
+        error = "the bucket is down" if self.clock.time() < self.down_until else None
         beat = Heartbeat("running", host, os.getpid(), time, self.step, error=error)
         self._left_here = None if loses_machine else beat
         self._error += 3600 * loses_machine

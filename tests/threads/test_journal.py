@@ -58,7 +58,7 @@ def test_the_next_job_on_the_machine_tells_of_an_outage_that_the_last_did_not_ou
     run = PretendedRun(clock)
     run.launch()
     run.train(120)
-    run._down_until = clock.time() + 601
+    run.down_until = clock.time() + 601
     run.spend("outage", 600)
     run.kill()
     run.launch()
@@ -70,7 +70,7 @@ def test_the_next_job_on_the_machine_tells_of_an_outage_that_the_last_did_not_ou
 def test_the_end_of_a_job_does_not_wait_out_an_outage(clock):
     run = PretendedRun(clock)
     run.launch()
-    run._down_until = clock.time() + 1000
+    run.down_until = clock.time() + 1000
     run.train(20)
     began = clock.time()
     run.end("finished")

@@ -107,12 +107,16 @@ def account(jobs: Sequence[JobLog], kept_step: int | None) -> Accounts:
     now = began = jobs[0].launched if jobs else 0.0
     for job, stretches, successor in zip(jobs, by_job, [*jobs[1:], None]):
         pace = _pace(stretches, _ENOUGH_STRETCHES) or usual_pace
+        last = stretches[-1]
+        if successor and job.ending == KILLED:  # The step that it was in may have been committed.
+            last.first_step, last.steps = job.last_step or 0, _steps_between(job, successor)
         for stretch in stretches:
             _judge_training(stretch, pace, longest_compile, job.ending)
             # While two jobs live, the time is that of the one which owns the run.
             now = _clip(stretch, now, successor.took_over if successor else math.inf)
         if successor and successor.launched > now:
-            stretches.append(_gap(job, successor, now, pace))
+            work = max(0.0, last.steps * pace.step - last.seconds["work"]) if pace else None
+            stretches.append(_gap(job, successor, now, work))
             now = successor.launched
     return _add_up(jobs, by_job, kept_step, now - began)
 
@@ -193,13 +197,16 @@ def _clip(stretch: _Stretch, earliest: float, latest: float) -> float:
     return end if end > start else earliest
 
 
-def _gap(job: JobLog, successor: JobLog, start: float, pace: _Pace | None) -> _Stretch:
-    """Explains the time from a job's last sign to the next one's launch."""
-    left, last_step = successor.launched - start, job.last_step or 0
-    steps = max(0, (successor.first_step or 0) - last_step)  # Someone has committed them since.
-    seconds = _tally()
-    if job.ending == KILLED and (pace or not steps):
-        seconds["work"] = min(left, steps * pace.step) if pace else 0.0
+def _steps_between(job: JobLog, successor: JobLog) -> int:
+    """Returns how many steps were committed after the job's last sign."""
+    return max(0, (successor.first_step or 0) - (job.last_step or 0))
+
+
+def _gap(job: JobLog, successor: JobLog, start: float, work: float | None) -> _Stretch:
+    """Explains the time from a job's last sign to the next launch. `work` is for steps in it."""
+    left, steps, seconds = successor.launched - start, _steps_between(job, successor), _tally()
+    if job.ending == KILLED and (work is not None or not steps):
+        seconds["work"] = min(left, work or 0.0)
         seconds["unknown"] = max(0.0, min(left, job.unheard) - seconds["work"])
         seconds["down"] = max(0.0, left - seconds["work"] - seconds["unknown"])
     elif steps:
@@ -208,7 +215,7 @@ def _gap(job: JobLog, successor: JobLog, start: float, pace: _Pace | None) -> _S
         seconds["evaluating" if successor.continues else "idle"] = left
     else:
         seconds["down"] = left
-    return _Stretch(start, successor.launched, seconds, last_step, steps)
+    return _Stretch(start, successor.launched, seconds, job.last_step or 0, steps)
 
 
 def _add_up(
