@@ -43,7 +43,7 @@ def test_it_gives_the_parts_the_jobs_and_last_the_best_change(tfckpt, place):
     assert jobs == [("tpu-0", 0, 1500), ("tpu-0", 1200, 2400)]
     lines = tfckpt("report", place).out.splitlines()
     assert lines[0] == "Goodput 51.9% over 1 h 17 min, in 2 jobs."
-    assert lines[-1].startswith("To save about 29 min 50 s: Start the job again as soon as")
+    assert lines[-1].startswith("To save up to 29 min 50 s: Start the job again as soon as")
     with open_run(place.url) as run, pytest.raises(TypeError):
         run.report().lost["down"] = 0
 

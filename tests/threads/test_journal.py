@@ -2,6 +2,8 @@
 
 import contextlib
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -106,3 +108,14 @@ def test_the_journal_grows_with_time_and_not_with_steps_or_saves(clock):
     (name,) = run.bucket.names(names.JOURNAL)
     assert run.bucket.data[name].count(b"\n") < 200 and not run.bucket.names(names.TEMP)
     assert run.report().lost["saving"] == pytest.approx(run.truth["saving"], rel=0.01)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's age")
+def test_only_a_processs_first_job_counts_from_its_launch():
+    program = """import time; time.sleep(0.3)
+from tfckpt_hooks.runtime.process import Process
+process = Process()
+assert 0.3 < process.startup_seconds()
+process.has_trained = True
+assert process.startup_seconds() == 0"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -26,10 +26,8 @@ NEVER = 10**6
 
 
 def report_on(model_dir):
-    from tfckpt_hooks.operations.report import report
-
     with open_run(model_dir) as run:
-        found = report(run._connection())
+        found = run.report()
     print(found)
     assert found.kept + sum(found.lost.values()) + found.unknown == pytest.approx(found.wall)
     return found
@@ -85,6 +83,17 @@ def test_an_outage_costs_time_only_if_it_starves_the_input(tpu_vm, bucket_dir, e
     found = report_on(bucket_dir)
     assert stories(found) == [(0, last, "finished", None)] and found.outages
     assert found.lost["outage"] > 4 if starves else found.lost["outage"] < 1
+
+
+@pytest.mark.full
+def test_a_step_that_stands_still_on_a_pod_is_a_hang(tpu, bucket_dir):
+    batches, hooks = model.batches(0.1), [tf.train.SessionRunHook()]
+    model.train(
+        tpu(Listener(), loop=5, every=NEVER), 80, {40: lambda: time.sleep(20)}, batches, hooks
+    )
+    found = report_on(bucket_dir)
+    assert found.lost["hung"] == pytest.approx(20, abs=2) and len(found.hangs) == 1
+    assert "--hang-timeout" in found.advice.change
 
 
 def test_a_job_that_is_taken_over_says_so(folder):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import re
 from typing import Iterable, Iterator, Sequence
 
 from tfckpt_hooks.cli import report_text as words
@@ -11,9 +12,9 @@ from tfckpt_hooks.errors import escape
 from tfckpt_hooks.operations.report import RunReport
 
 _WIDTH, _HEIGHT, _TOP, _RIGHT, _BOTTOM = 960, 340, 24, 930, 312
-_DIGIT_WIDTH, _LABEL_WIDTH = 7, 22
+_DIGIT_WIDTH, _LABEL_WIDTH = 7, 56
 _TIME_TICKS = [1, 2, 5, 15, 30, 60, 120, 300, 900, 1800, 3600, 7200, 10800, 21600, 43200]
-_MOST_TICKS = 8
+_MOST_TICKS, _MOST_RESTART_LINES = 8, 30
 _HEAD = """<!DOCTYPE html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -64,15 +65,19 @@ def render(report: RunReport, folder: str) -> str:
         *_chart(report),
         *["<h2>Where the time went</h2>", '<div class="bar">', *bar, "</div>"],
         *["<table>", *part_rows, "</table>"],
+        f'<p class="advice">{_with_code(_text(advice))}</p>' if advice else "",
         *(jobs if report.jobs else ()),
         *(f'<p class="quiet">{_text(note)}</p>' for note in report.notes),
-        f'<p class="advice">{_text(advice)}</p>' if advice else "",
     ]
     return "\n".join([*lines, "</html>\n"])
 
 
 def _text(text: str) -> str:
     return html.escape(escape(text))
+
+
+def _with_code(text: str) -> str:
+    return re.sub("`(.*?)`", r"<code>\1</code>", text)
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:
@@ -146,14 +151,15 @@ def _chart(report: RunReport) -> Iterator[str]:
 
 def _draw_jobs(report: RunReport, axes: _Axes) -> Iterator[str]:
     labelled = -math.inf
+    bottom = _BOTTOM if len(report.jobs) <= _MOST_RESTART_LINES else _TOP + 5
     for number, job in enumerate(report.jobs, 1):
         if job.started is not None:
             x = axes.x(job.started)
             if number > 1:
-                yield f'<line class="restart" x1="{x}" x2="{x}" y1="{_TOP - 4}" y2="{_BOTTOM}"/>'
+                yield f'<line class="restart" x1="{x}" x2="{x}" y1="{_TOP - 4}" y2="{bottom}"/>'
             if x - labelled >= _LABEL_WIDTH:
                 labelled = x
-                yield f'<text x="{x}" y="{_TOP - 9}" text-anchor="middle">{number}</text>'
+                yield f'<text x="{x}" y="{_TOP - 9}" text-anchor="middle">job {number}</text>'
         places = ((axes.x(time), axes.y(step)) for time, step in job.progress)
         thinned = {(round(x), round(y)): f"{x},{y}" for x, y in places}
         yield f'<polyline class="kept" points="{" ".join(thinned.values())}"/>'

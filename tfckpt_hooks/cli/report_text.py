@@ -71,7 +71,7 @@ def job_row(number: int, job: JobReport) -> list[str]:
 
 def conclusion(report: RunReport) -> str | None:
     advice = report.advice
-    return f"To save about {duration(advice.seconds)}: {advice.change}" if advice else None
+    return f"To save up to {duration(advice.seconds)}: {advice.change}" if advice else None
 
 
 def utc(time: float) -> datetime.datetime:

@@ -38,7 +38,7 @@ class JobReport:
 @dataclass(frozen=True)
 class Advice:
     change: str
-    seconds: float  # About what it would have saved.
+    seconds: float  # The most that it would have saved.
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ _LEAST_SHARE, _LEAST_SECONDS = 0.01, 5.0  # A smaller gain is not worth a change
 
 
 def best_change(accounts: Accounts, jobs: Sequence[JobLog]) -> tuple[float, str] | None:
-    """Returns about how many seconds it would have saved, and what to do."""
+    """Returns how many seconds it would have saved at most, and what to do."""
     lost, avoidable = accounts.lost, accounts.avoidable
     unsaved, pauses = avoidable["unsaved"], avoidable["pauses"]
     times = [[time for time, _ in job.commits] for job in jobs]
