@@ -1,45 +1,89 @@
-"""Compares what a graph restores with what a checkpoint holds."""
+"""Says how a checkpoint fits the graph, and stops a launch that it does not fit."""
 
 from __future__ import annotations
 
-from typing import Sequence
+from typing import Mapping, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import RetriesExhausted, StoreError
+from tfckpt_hooks.errors import RetriesExhausted, SettingError, StoreError, escape
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import parse_slice_spec
-from tfckpt_hooks.formats.tensors import Tensor, list_tensors
+from tfckpt_hooks.formats.tensors import list_tensors
 from tfckpt_hooks.formats.wire import FormatError
-from tfckpt_hooks.policy.units import some_of
+from tfckpt_hooks.policy import fit
+from tfckpt_hooks.policy.fit import Variable, WarmStart
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.restore_ops import Read, assigned_shape
+from tfckpt_hooks.training.patches.warm_starts import WarmStartRecorder
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # With it, the Saver matches variables by object.
-_MOST_LISTED = 50
 
 
-def require_fit(connection: Connection, path: str, reads: Sequence[Read]) -> None:
-    """Raises the type of error that the restore would, and names every difference in it."""
-    stored = _tensors_in(connection, path)
-    if not stored or _OBJECT_GRAPH in stored:
-        return
-    missing = sorted({read.name for read in reads} - set(stored))
-    found = (read for read in reads if read.name in stored)
-    changed = sorted({text for read in found for text in _differences(read, stored[read.name])})
-    if missing or changed:
-        lines = [f"Key {name} not found in checkpoint" for name in missing] + changed
-        error = tf.errors.NotFoundError if missing else tf.errors.InvalidArgumentError
-        raise error(
-            None,
-            None,
-            f"The model does not fit {path}: {some_of(lines, _MOST_LISTED)}. Train the model that "
-            "saved it, or use another model_dir and warm start from this one.",
+def report_warm_starts(recorder: WarmStartRecorder, on_mismatch: str) -> None:
+    """Logs how each checkpoint fits, and raises for a plain mistake unless told to "warn"."""
+    starts = recorder.take()
+    model = recorder.model() if starts else {}
+    loaded = {name for start in starts for name in start.loads}
+    for start in starts:
+        require_loadable(model, start)
+        verdict = fit.judge(model, start, loaded)
+        logger.info("%s", escape(verdict.summary))
+        for warning in verdict.warnings:
+            logger.warning("%s", escape(warning))
+        if verdict.mistake and on_mismatch == "stop":
+            raise SettingError(
+                f'{verdict.mistake} To go on as it is, set the listener\'s on_mismatch="warn".'
+            )
+        if verdict.mistake:
+            logger.warning("%s", escape(verdict.mistake))
+
+
+def require_loadable(model: Mapping[str, Variable], start: WarmStart) -> None:
+    """Refuses a warm start that TensorFlow would fail at, and names every difference."""
+    loads = {name: source for name, source in start.loads.items() if name in model}
+    found = fit.differences(model, start.stored, loads) if start.stored else []
+    if found:
+        raise SettingError(
+            f"The warm start from {start.path} does not fit the model. {' '.join(found)} "
+            f"{_twins_among(model, start.stored)}Change the model, or leave these out by "
+            "vars_to_warm_start or by mesh's init_variable_filter."
         )
 
 
-def _tensors_in(connection: Connection, path: str) -> dict[str, Tensor]:
+def require_fit(connection: Connection, path: str, reads: Sequence[Read]) -> None:
+    """Raises the type of error that a resume would, and names every difference in it."""
+    stored = _variables_in(connection, path)
+    if not (stored and reads) or _OBJECT_GRAPH in stored:
+        return
+    model = {read.name: _variable_of(read) for read in reads}
+    found = fit.differences(model, stored, {name: name for name in model})
+    dropped = stored.keys() - model.keys()
+    if not found:
+        if dropped:
+            lacks = escape(fit.by_pattern(dropped))
+            logger.warning("The model lacks these of %s, and will not save them: %s.", path, lacks)
+        return
+    if dropped:
+        found.append(f"Only the checkpoint has {fit.by_pattern(dropped)}.")
+    message = (
+        f"The model does not fit {path}. {' '.join(found)} {_twins_among(model, stored)}Train the "
+        "model that saved it, or use another model_dir and warm start from this one."
+    )
+    is_missing = model.keys() - stored.keys()
+    error = tf.errors.NotFoundError if is_missing else tf.errors.InvalidArgumentError
+    # The cause tells a supervisor that another launch would fail too.
+    raise error(None, None, escape(message)) from SettingError("The model has changed.")
+
+
+def _twins_among(model: Mapping[str, Variable], stored: Mapping[str, Variable]) -> str:
+    twins = fit.find_twins(model, stored, model, stored)
+    return f"{fit.describe_twins(twins)} " if twins else ""
+
+
+def _variables_in(connection: Connection, path: str) -> dict[str, Variable]:
     """Returns none if we cannot read the index, which leaves the judgement to TensorFlow."""
     folder, prefix = names.split_path(path)
     try:
@@ -50,15 +94,9 @@ def _tensors_in(connection: Connection, path: str) -> dict[str, Tensor]:
         raise
     except (FormatError, StoreError):
         return {}
-    return {tensor.name: tensor for tensor in tensors}
+    return {one.name: Variable(one.shape, tf.as_dtype(one.entry.dtype).name) for one in tensors}
 
 
-def _differences(read: Read, tensor: Tensor) -> list[str]:
-    dtype, stored_dtype = read.tensor.dtype.base_dtype, tf.as_dtype(tensor.entry.dtype)
+def _variable_of(read: Read) -> Variable:
     shape = parse_slice_spec(read.slice_spec)[0] if read.slice_spec else assigned_shape(read)
-    pairs = [(dtype.name, stored_dtype.name), (shape, tensor.shape)]
-    return [
-        f"{read.name} is {wanted} in the model but {stored} in the checkpoint"
-        for wanted, stored in pairs
-        if wanted not in (None, stored)
-    ]
+    return Variable(shape, read.tensor.dtype.base_dtype.name)

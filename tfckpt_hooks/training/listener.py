@@ -46,6 +46,7 @@ class StagedCheckpointListener:
         save_every: Also commits a checkpoint this often, and keeps it until the next. "auto" is 10
             minutes, unless that would call your own saving listeners. None turns it off.
         retention: A Retention.
+        on_mismatch: For a warm start that is plainly a mistake: "stop" or "warn".
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -72,6 +73,7 @@ class StagedCheckpointListener:
         on_nonfinite: str = "stop",
         save_every: float | str | None = "auto",
         retention: Retention | None = None,
+        on_mismatch: str = "stop",
     ) -> None:
         _require(user_project, "user_project", isinstance(user_project, str), "a project id")
         _require(on_event, "on_event", callable(on_event), "a function of one event")
@@ -98,6 +100,7 @@ class StagedCheckpointListener:
             user_project=user_project,
             on_event=on_event,
             on_nonfinite=units.parse_choice(on_nonfinite, "on_nonfinite", ("stop", "commit")),
+            on_mismatch=units.parse_choice(on_mismatch, "on_mismatch", ("stop", "warn")),
             save_every=units.parse_seconds_or_auto(save_every, "save_every"),
             retention=retention or Retention(),
         )

@@ -27,5 +27,6 @@ class Settings(NamedTuple):
     max_loop_time: float | str | None
     after_save: str
     on_nonfinite: str
+    on_mismatch: str
     save_every: float | str | None
     retention: Retention

@@ -11,6 +11,7 @@ from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.events import logger, make_visible
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.training.doubled_slash import has_doubled_slash
+from tfckpt_hooks.training.fit import report_warm_starts, require_loadable
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.job import TrainingJob
 from tfckpt_hooks.training.obstacles import find_obstacle
@@ -18,6 +19,7 @@ from tfckpt_hooks.training.patches import global_patches, named, summaries
 from tfckpt_hooks.training.patches.estimator import LISTENER, TrainCall, route_training
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.readers import route_readers
+from tfckpt_hooks.training.patches.warm_starts import WarmStartRecorder
 from tfckpt_hooks.training.readers import estimator as readers
 from tfckpt_hooks.training.readers.building import attempt_at
 from tfckpt_hooks.training.readers.patient import PatientReader
@@ -32,6 +34,7 @@ class Trainer:
         route_training()
         route_readers(readers.evaluate, readers.predict, readers.export)
         self._settings = settings
+        self._warm_starts = WarmStartRecorder(require_loadable)
         self.job: TrainingJob | None = None
         self.reader = PatientReader(settings, self._running_job_in)
 
@@ -52,7 +55,11 @@ class Trainer:
         if not estimator.config.is_chief:
             return call.run(lambda: None)
         job, loss = self._job_for(location), None
-        train = functools.partial(call.run, lambda: self._step_aside("it has no saver hook"))
+
+        def train() -> Any:
+            with self._warm_starts.recording():
+                return call.run(lambda: self._step_aside("it has no saver hook"))
+
         try:
             if job.prepare(call.max_steps, doubled_slash):
                 attempt = attempt_at(train, lambda: bool(job.hook or job.finished), self.reader)
@@ -75,6 +82,8 @@ class Trainer:
         obstacle = functools.lru_cache(None)(lambda: find_obstacle(loop))
 
         def open_session(create: Callable[[], Any]) -> Any:
+            if self.job and not self.job.hook and not self.job.latest()[0]:  # It is no resume.
+                report_warm_starts(self._warm_starts, self._settings.on_mismatch)
             if obstacle() is None:
                 return self._job_for(parse_location(loop.save_dir)).open_session(loop, create)
             self._step_aside(str(obstacle()))

@@ -17,7 +17,7 @@ from typing import Any, Callable, Iterator
 import tensorflow.compat.v1 as tf
 from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.summary.writer import writer
-from tensorflow.python.training import checkpoint_utils
+from tensorflow.python.training import checkpoint_utils, warm_starting_util
 
 Handler = Callable[..., Any]  # It is given the stock function, and then the call's arguments.
 
@@ -34,7 +34,9 @@ def install() -> None:
     state_file = inspect.getmodule(tf.train.latest_checkpoint)
     _replace(state_file, "update_checkpoint_state_internal", "_GetCheckpointFilename")
     _replace(state_file, "checkpoint_exists_internal")
-    _replace(checkpoint_utils, "_get_checkpoint_filename")
+    _replace(checkpoint_utils, "_get_checkpoint_filename", "load_checkpoint")
+    _replace(checkpoint_utils, "_init_from_checkpoint", "_set_checkpoint_initializer")
+    _replace(warm_starting_util, "_get_grouped_variables", "_warm_start_var_with_vocab")
     _replace(writer, "EventFileWriter")
     _replace(pywrap_tf_session, "TF_GraphToGraphDef", "TF_GetBuffer")
 
