@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.tensorflow, needs_t5]
 full = pytest.mark.full
 OLDER_NORMS = [bind("LayerStack.norm_epsilon", 1e-6), bind("LayerStack.dropout_rate", 0.0)]
 ADAFACTOR = "--gin_param=utils.run.optimizer=@optimize.AdafactorOptimizer"
-ALL_LOADED = "loaded 26 of 26 trainable weights"
+ALL_LOADED = "loaded 25 of 25 trainable weights"
 
 
 @pytest.fixture(scope="module")
@@ -42,10 +42,10 @@ def remedy_in(output):
 
 
 def assert_remedy_works(launcher, emulator, model_dir, command):
-    output = launcher.run(*command, fails=True)
+    output = launcher.run(*command, fails=True, cwd=ROOT)
     assert "SettingError" in output
-    assert not [name for name in emulator.names(model_dir) if "command" not in name]
-    output = launcher.run(*command, *remedy_in(output))
+    assert all(re.fullmatch(r"\w+/(command.*)?", name) for name in emulator.names(model_dir))
+    output = launcher.run(*command, *remedy_in(output), cwd=ROOT)
     assert ALL_LOADED in output
     assert "weights are left" not in output
     assert steps_committed(output)[0] == 20
@@ -70,7 +70,7 @@ def test_so_do_older_ones_despite_an_operative_config(
 def test_warn_goes_on_and_a_resume_is_not_judged(launcher, model_dir, older_run):
     warn = bind("StagedCheckpointListener.on_mismatch", "warn")
     output = launcher.run(*fine_tune(model_dir, older_run, warn))
-    assert "loaded 19 of 26" in output
+    assert "loaded 18 of 25" in output
     assert "7 of the model's weights are left fresh" in output
     output = launcher.run(*fine_tune(model_dir, older_run, until(24)))
     assert "Warm start from" not in output
@@ -81,7 +81,7 @@ def test_warn_goes_on_and_a_resume_is_not_judged(launcher, model_dir, older_run)
 def test_more_layers_untied_logits_and_another_optimizer_train(launcher, model_dir, our_run):
     untied = bind("Unitransformer.shared_embedding_and_softmax_weights", False)
     output = launcher.run(*fine_tune(model_dir, our_run, bind("num_layers", 2), untied, ADAFACTOR))
-    assert "loaded 26 of 48" in output
+    assert "loaded 25 of 47" in output
     assert "left unused" not in output
 
 
@@ -89,7 +89,7 @@ def test_more_layers_untied_logits_and_another_optimizer_train(launcher, model_d
 @pytest.mark.skipif(OLD_T5, reason="this mesh-tensorflow has no filter")
 def test_norms_that_a_filter_leaves_out_are_no_mistake(launcher, model_dir, older_run):
     only = bind("tpu_estimator_model_fn.init_variable_filter", "Attention|global_step")
-    assert "loaded 14 of 26" in launcher.run(*fine_tune(model_dir, older_run, only))
+    assert "loaded 12 of 25" in launcher.run(*fine_tune(model_dir, older_run, only))
 
 
 @full

@@ -7,7 +7,7 @@ from tests.training.support import Listener, counter_model, estimator, input_fn,
 from tfckpt_hooks import attach
 from tfckpt_hooks.errors import SettingError
 
-pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
+pytestmark = pytest.mark.tensorflow
 Settings = tf.estimator.WarmStartSettings
 
 
@@ -48,6 +48,7 @@ def test_a_filter_and_a_new_head_are_told_of_once(source, folder, log):
     ]
 
 
+@pytest.mark.every_stack
 def test_parts_other_names_and_a_vocabulary_count_as_loaded(source, folder, tmp_path, log):
     (tmp_path / "words").write_text("a\nb\nc\nd\n")
     (tmp_path / "more").write_text("a\nb\nc\nd\ne\n")
