@@ -117,6 +117,16 @@ def test_a_damaged_journal_gives_what_is_left_of_it(tfckpt, folder, change, note
     assert [one.partition(",")[0] for one in found["notes"]] == [note] * bool(note)
 
 
+def test_a_journal_goes_on_in_a_new_file_once_the_first_is_full_or_torn(tfckpt, place):
+    name = names.JOURNAL + "b"
+    data = a_bad_night(place).read(name)
+    cut = data.index(b"\n", 1000) + 1
+    place.write(name, data[: cut + 30])
+    place.write(f"{name}.{cut:012d}", data[cut:])
+    found = tfckpt("report", place, "--json").json
+    assert (found["goodput"], len(found["jobs"])) == (2400 / 4620, 2)
+
+
 def test_junk_and_a_newer_format_are_told_of_and_passed_over(tfckpt, folder):
     a_bad_night(folder).write(names.JOURNAL + "junk", b"\x89PNG\r\n" * 100)
     folder.write(names.JOURNAL + "newer", b'{"format": 2, "text": "%s"}' % (b"x" * 50))

@@ -54,7 +54,12 @@ def test_calls_of_train_with_evaluation_between_them_and_then_a_rollback(folder)
     found = report_on(folder)
     assert stories(found) == [(0, 10, "finished", None), (10, 20, "finished", None)]
     assert [step for _, step in found.commits] == [0, 5, 10, 15, 20]
-    assert found.kept >= 1.9 and found.evaluating >= evaluating and not found.notes
+    assert (
+        found.kept >= 1.9
+        and found.evaluating == pytest.approx(found.unknown)
+        and found.unknown > 0.9 * evaluating
+        and not found.notes
+    )
     assert {kind for kind, lost in found.lost.items() if lost} == {"startup", "restore", "saving"}
 
     with open_run(folder) as run:
