@@ -30,6 +30,7 @@ from tfckpt_hooks.operations import (
 from tfckpt_hooks.operations.best import find_best
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
+from tfckpt_hooks.operations.lookout import Lookout
 from tfckpt_hooks.operations.push.source import choose
 from tfckpt_hooks.operations.push.stage import push_stage
 from tfckpt_hooks.operations.report import RunReport, report
@@ -52,7 +53,7 @@ from tfckpt_hooks.operations.results import (
 from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.policy.pacing import unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.policy.units import parse_seconds
+from tfckpt_hooks.policy.units import parse_count, parse_seconds
 from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.inventory import NoRunError, RunView, checkpoint_at, take_inventory
 from tfckpt_hooks.run.reader import RunReader, reader_of
@@ -297,10 +298,30 @@ class Run:
         return add_scores(self._connection().store, self._reader(), found, scores)
 
     @_explained()
-    def status(self, *, max_age: float | str | None = None) -> RunStatus:
-        """Tells how the job is doing. A checkpoint or heartbeat over `max_age` is a problem."""
-        seconds = math.inf if max_age is None else parse_seconds(max_age, "max_age")
-        return status.read_status(self._public(), self._reader(), self._stage(), seconds)
+    def status(
+        self,
+        *,
+        max_age: float | str | None = None,
+        expect_running: bool = False,
+        max_steps_at_risk: int | None = None,
+        hang_timeout: float | str | None = None,
+    ) -> RunStatus:
+        """Tells how the job is doing. A finished run has no problems.
+
+        Args:
+            max_age: An older checkpoint or heartbeat is a problem.
+            expect_running: It is a problem if no job is running.
+            max_steps_at_risk: More steps since the last commit are a problem.
+            hang_timeout: A step that takes this long has stalled. By default the job learns it.
+        """
+        most = max_steps_at_risk
+        alerts = status.Alerts(
+            math.inf if max_age is None else parse_seconds(max_age, "max_age"),
+            expect_running,
+            math.inf if most is None else parse_count(most, "max_steps_at_risk", zero=True),
+            None if hang_timeout is None else parse_seconds(hang_timeout, "hang_timeout"),
+        )
+        return status.read_status(self._public(), self._reader(), self._stage(), alerts)
 
     @_explained()
     def report(self) -> RunReport:
@@ -382,7 +403,7 @@ class Run:
     def follow(self, *, timeout: float | str | None = None) -> Iterator[CheckpointInfo]:
         """Yields the latest checkpoint and then each new one, until none has come for `timeout`.
 
-        A job does not delete the one that you were given last.
+        It ends with a finished run. A job does not delete the one that you were given last.
         """
         seconds = math.inf if timeout is None else parse_seconds(timeout, "timeout", zero=True)
         connection, reader = self._public(), self._reader(integrity.SIZES)
@@ -484,3 +505,8 @@ class Run:
                 return self._guarded(carry_out(*arguments))
 
         return replace(plan, _apply=apply)
+
+
+def lookout_for(run: Run) -> Lookout:
+    """Returns what `tfckpt run` watches a run through. It is not public."""
+    return Lookout(run._public(), lambda: listing.find_stage(run._staging_dir, run._location))

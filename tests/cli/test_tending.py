@@ -99,6 +99,9 @@ def test_a_prune_that_is_cut_short_leaves_a_sound_run_and_is_finished_later(
     [
         ({}, "finished", 0),
         ({"state": "running"}, "running", 0),
+        ({"state": "running", "still_for": 179, "patience": 180}, "running", 0),
+        ({"state": "running", "still_for": 180, "patience": 180}, "stalled", 1),
+        ({"state": "running", "still_for": "long"}, "unknown", 0),
         ({"state": "stopped"}, "stopped", 0),
         ({"state": "failed", "error": "\x1b[2Jboom"}, "failed", 1),
         ({"state": "dancing"}, "unknown", 0),
@@ -114,6 +117,30 @@ def test_status_gives_the_state_and_an_exit_status_for_cron(tfckpt, folder, chan
     assert result.json["steps_at_risk"] == (0 if state in ("unknown", "finished") else 10)
     assert result.status == status
     assert "\x1b" not in tfckpt("status", folder).out
+
+
+@pytest.mark.parametrize(
+    ("flag", "alerting"),
+    [
+        ("--expect-running", ["stopped", "unknown"]),
+        ("--max-steps-at-risk=9", ["running", "stopped"]),
+        ("--max-steps-at-risk=10", []),
+        ("--hang-timeout=1m", ["running"]),
+        ("--max-age=1ms", ["running", "stopped", "unknown"]),
+    ],
+)
+def test_each_flag_for_cron_alerts_for_its_own_states_only(tfckpt, folder, flag, alerting):
+    folder.add_run(20)
+    time.sleep(0.05)
+    for state in ("running", "finished", "stopped", "unknown"):
+        beat(folder, state=state, still_for=60, patience=180)
+        assert tfckpt("status", folder, flag).status == (state in alerting), state
+
+
+def test_a_stalled_job_is_still_a_live_one(tfckpt, folder):
+    beat(folder.add_run(10, 20), state="running", still_for=999, patience=180)
+    assert tfckpt("save", folder).status == 0
+    assert "--stop-job" in tfckpt("repair", folder, "--step=10", "--yes").err
 
 
 def test_max_age_applies_to_a_stock_run_too_and_a_newer_record_is_refused(tfckpt, folder):

@@ -7,7 +7,7 @@ from tests.publish.rig.scheduler import ProcessClock
 from tests.publish.rig.world import connect
 from tests.threads.gates import down
 from tfckpt_hooks import CheckpointError, Retention, RetryPolicy, open_run
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.run.reader import RunReader
@@ -36,6 +36,17 @@ def test_it_yields_the_latest_and_then_each_new_one_until_the_timeout(world, sta
     seen = [(job.now, checkpoint.step) for checkpoint in follower(world, 60)[0]]
     assert (seen, job.now) == ([(10, 2), (25, 3), (25, 4), (55, 5)], 115)
     assert world.bucket.names(names.HOLDS) == []
+
+
+@pytest.mark.parametrize(("state", "ends_at"), [("finished", 25), ("stopped", 125)])
+def test_it_ends_after_the_last_checkpoint_of_a_finished_run(world, start, state, ends_at):
+    job, beat = start(), records.Heartbeat(state, "vm", 1, 0, step=2)
+    saving(job, {1: 0, 2: 20})
+    checkpoints = follower(world, 100)[0]
+    world.oracle.unjudged += (names.STATUS,)
+    last_words = records.serialize_heartbeat(beat)
+    world.clock.call_later(23, lambda: world.bucket.put(names.STATUS, last_words))
+    assert ([checkpoint.step for checkpoint in checkpoints], job.now) == ([1, 2], ends_at)
 
 
 def test_it_waits_for_the_first_and_through_an_outage(world, start):

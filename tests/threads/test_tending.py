@@ -51,6 +51,27 @@ def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
         assert status.ok == (state == "running")
 
 
+@pytest.mark.parametrize(
+    ("activity", "outage", "stalled_at"),
+    [("training", 0, 255), ("saving", 0, 1875), ("training", 1000, 1180), ("evaluating", 0, None)],
+)
+def test_a_job_has_stalled_once_its_step_stands_still_without_excuse(
+    world, start, activity, outage, stalled_at
+):
+    job = start()
+    beating(job)
+    job.progress.begin("training")
+    for step in range(1, 61):
+        job.progress.current_step = step
+        job.run_until(step + 0.5)
+    job.progress.begin(activity)
+    job.gate = down(world, outage)
+    for time, state in [(-16, "running"), (1, "stalled" if stalled_at else "running")]:
+        job.run_until((stalled_at or 4000) + time)
+        status = read_status(*elsewhere(world), None)
+        assert (status.state, status.ok) == (state, state == "running")
+
+
 def test_a_job_that_was_taken_over_leaves_the_heartbeat_alone(world, start):
     job = start()
     beating(job)

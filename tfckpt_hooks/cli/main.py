@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import warnings
@@ -18,6 +19,7 @@ from tfckpt_hooks.cli.commands.ls import ls
 from tfckpt_hooks.cli.commands.pin_score import pin, score, unpin
 from tfckpt_hooks.cli.commands.push_pull_copy import copy, pull, push
 from tfckpt_hooks.cli.commands.report import report
+from tfckpt_hooks.cli.commands.run import supervise
 from tfckpt_hooks.cli.commands.show_export import export, show
 from tfckpt_hooks.cli.commands.status_save import save, status
 from tfckpt_hooks.cli.commands.verify_repair import repair, verify
@@ -27,7 +29,7 @@ from tfckpt_hooks.operations.doctor import installed_version
 SOUND, FAULT, WRONG_CALL = 0, 1, 2
 INTERRUPTED, PIPE_CLOSED = 130, 141  # What a shell reports for SIGINT and SIGPIPE.
 _COMMANDS = [report, ls, verify, repair, gc, push, pin, unpin, doctor, emulator, gin_path]
-_COMMANDS += [pull, copy, show, export, status, save, score, prune]
+_COMMANDS += [pull, copy, show, export, status, save, score, prune, supervise]
 _ERROR_KINDS = {FAULT: "fault", WRONG_CALL: "usage", INTERRUPTED: "interrupted"}
 
 
@@ -83,7 +85,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _run_and_explain(arguments: list[str]) -> int:
-    as_json = "--json" in arguments
+    as_json = "--json" in itertools.takewhile(lambda word: word != "--", arguments)
     try:
         return _invoke(arguments, as_json)
     except click.exceptions.Exit as done:

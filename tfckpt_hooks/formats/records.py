@@ -116,6 +116,12 @@ class Heartbeat(NamedTuple):
     error: str | None = None
     retention: SaverRetention | None = None
     stage: str = ""  # Its folder on `host`, whose lock tells at once whether the job lives.
+    job_id: str = ""
+    cause: str | None = None  # Of its end, such as "diverged".
+    max_steps: int | None = None
+    still_for: float = 0.0  # Since its last step, evaluation or wait for the bucket.
+    patience: float = 0.0  # The `still_for` that would be a hang, or 0 if it does not say.
+    grace_left: float = 0.0  # Until it exits, once it has had SIGTERM.
 
 
 def serialize_heartbeat(beat: Heartbeat) -> bytes:
@@ -143,6 +149,12 @@ def parse_heartbeat(data: bytes) -> Heartbeat | None:
             error=None if error is None else text(error),
             retention=SaverRetention(count(kept["keep_last"]), rules=rules) if kept else None,
             stage=text(record.get("stage", "")),
+            job_id=text(record.get("job_id", "")),
+            cause=None if record.get("cause") is None else text(record["cause"]),
+            max_steps=optional_count(record.get("max_steps")),
+            still_for=seconds(record.get("still_for", 0)),
+            patience=seconds(record.get("patience", 0)),
+            grace_left=seconds(record.get("grace_left", 0)),
         )
 
     return decode(data, build, "The run's status")

@@ -7,9 +7,10 @@ from typing import Generator
 
 from tfckpt_hooks.errors import NotFound, RetriesExhausted
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.formats import names
+from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.operations import listing
 from tfckpt_hooks.operations.results import CheckpointInfo
+from tfckpt_hooks.operations.status import read_status
 from tfckpt_hooks.policy.retention import UNSCORED
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.holds import holding
@@ -27,11 +28,14 @@ def follow(
     """Yields the latest checkpoint, and then each new one. It raises only if it ends in an outage.
 
     If `skipping`, it yields only the latest, after those that retention keeps for their score.
+    Otherwise it ends with a finished run. TensorFlow's iterator, which skips, waits on.
     """
     clock, news = connection.clock, _News(connection, reader, skipping)
     give_up = clock.monotonic() + timeout
     while True:
         try:
+            # Asked first, since the last commit comes before the heartbeat that says so.
+            is_finished = not skipping and _is_finished(connection, reader)
             for stored, checkpoint in news.look():
                 with holding(connection, [checkpoint.name], in_any_run=True):
                     still = reader.find(checkpoint.name)
@@ -44,6 +48,8 @@ def follow(
                 give_up = clock.monotonic() + timeout
             if news.has_more():
                 continue
+            if is_finished:
+                return
         except RetriesExhausted as error:
             if clock.monotonic() >= give_up:
                 raise
@@ -52,6 +58,13 @@ def follow(
         if clock.monotonic() >= give_up:
             return
         clock.sleep(min(_POLL_SECONDS, give_up - clock.monotonic()))
+
+
+def _is_finished(connection: Connection, reader: RunReader) -> bool:
+    beat = reader.heartbeat()
+    if beat is None or beat.state != records.FINISHED:
+        return False
+    return read_status(connection, reader, None).state == records.FINISHED  # Unless others save.
 
 
 class _News:

@@ -164,7 +164,7 @@ class PrunePlan:
 
 @dataclass(frozen=True)
 class RunStatus:
-    state: str  # "running", "finished", "stopped", "failed", "silent" or "unknown".
+    state: str  # "running", "stalled", "finished", "stopped", "failed", "silent" or "unknown".
     host: Optional[str]
     step: Optional[int]
     heartbeat_age: Optional[float]

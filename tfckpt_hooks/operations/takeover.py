@@ -82,7 +82,8 @@ class JobGuard:
         beat = records.parse_heartbeat(self._reader.read_record(heartbeat))
         if beat is None or beat.state != records.RUNNING:
             return None
-        return records.serialize_heartbeat(beat._replace(state=records.STOPPED, error=_STOPPED))
+        ended = beat._replace(state=records.STOPPED, error=_STOPPED, cause="taken_over")
+        return records.serialize_heartbeat(ended)
 
 
 def _is_in_doubt(job: Job) -> bool:

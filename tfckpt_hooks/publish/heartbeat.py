@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import socket
 from typing import Callable
@@ -12,6 +13,7 @@ from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import JobEnded, logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.records import Heartbeat
+from tfckpt_hooks.policy.hangs import Pace
 from tfckpt_hooks.policy.units import count, format_seconds, format_size
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Publisher
@@ -21,6 +23,7 @@ from tfckpt_hooks.runtime.waiting import ticks, wait_until
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.health import UNANSWERED_SECONDS
 from tfckpt_hooks.storage.store import Body, generation_of
 
 _LOCAL_INTERVAL = 2.0
@@ -43,7 +46,9 @@ class HeartbeatWriter:
     def __post_init__(self) -> None:
         self._clock, self._store = self._connection.clock, self._connection.single_attempts
         self._bucket, self._retry = self._connection.health, self._connection.retry
-        self._state, self._error = records.RUNNING, ""
+        self._end = JobEnded(records.RUNNING)
+        self._pace = Pace(self._clock.monotonic())
+        self._unsent_since = math.inf
         self._room: int | None = None
         self._threads: list[Callable[[], bool]] = []
         self._connection.events.subscribe(JobEnded, self._stop)
@@ -51,12 +56,12 @@ class HeartbeatWriter:
     def start(self, resumes_from: int | None) -> None:
         """Starts the heartbeat, after the takeover. Later calls do nothing."""
         if not self._threads:
-            local = self._stage.heartbeat()
+            local, self._pace = self._stage.heartbeat(), Pace(self._clock.monotonic())
             loops = [lambda: self._beat_in_the_run(local, resumes_from), self._beat_in_the_stage]
             self._threads = [in_background(self._clock, "heartbeat", loop).done for loop in loops]
 
     def _stop(self, end: JobEnded) -> None:
-        self._error, self._state = end.error, end.state
+        self._end = end
         self._clock.wake()
         limit = max(0.2, min(_LAST_BEAT_LIMIT, self._clock.time_left()))
         if self._threads and self._bucket.last_error:  # The bucket is down.
@@ -75,14 +80,32 @@ class HeartbeatWriter:
         return outage + (stakes if self._threads else "") + room + deadline
 
     def _is_over(self) -> bool:
-        return self._state != records.RUNNING
+        return self._end.state != records.RUNNING
+
+    def _note_pace(self, now: float) -> Pace:
+        progress = self._progress
+        has_trained = progress.has_begun and progress.current_step > progress.first_step
+        step, is_slow = progress.step if has_trained else None, progress.activity != "training"
+        is_excused = progress.activity == "evaluating" or self._waits_for_the_bucket(now)
+        pace = self._pace = self._pace.after(now, step, is_slow, is_excused)
+        return pace
+
+    def _waits_for_the_bucket(self, now: float) -> bool:
+        activity = self._progress.activity
+        if self._bucket.reads_fail or now - self._unsent_since >= UNANSWERED_SECONDS:
+            return True
+        if activity in ("saving", "ending") and self._queue.steps:  # An upload may just be slow.
+            return True
+        return self._bucket.is_down and activity != "restore"  # That one retries a lost host too.
 
     def _beat(self) -> Heartbeat:
-        step, status = self._progress.step, self._progress.status()
+        end, step, status = self._end, self._progress.step, self._progress.status()
+        now, time_left = self._clock.monotonic(), self._clock.time_left()
+        pace = self._note_pace(now)
         failing = None if self._is_over() else self._bucket.last_error
-        error = self._error or status.error or failing
+        error = end.error or status.error or failing
         return Heartbeat(
-            self._state,
+            end.state,
             socket.gethostname(),
             os.getpid(),
             self._clock.time(),
@@ -93,6 +116,12 @@ class HeartbeatWriter:
             error and error[:_MAX_ERROR_LENGTH],
             self._publisher.retention if step is not None else None,
             str(self._stage.folder),
+            self._progress.job_id,
+            end.cause,
+            self._progress.max_steps,
+            max(0.0, now - pace.still_since),
+            pace.patience,
+            max(0.0, time_left) if math.isfinite(time_left) else 0.0,
         )
 
     def _beat_in_the_stage(self) -> None:
@@ -131,6 +160,7 @@ class HeartbeatWriter:
             wait_until(clock, has_ended, pause if is_sent else _RETRY_SECONDS, clock.check)
 
     def _try_to_send(self, beat: Heartbeat) -> bool:
+        self._unsent_since = min(self._unsent_since, self._clock.monotonic())
         try:
             generation = generation_of(self._store.stat(names.STATUS))
             self._publisher.confirm_ownership(self._store)
@@ -141,6 +171,7 @@ class HeartbeatWriter:
             raise  # The record is the new job's now.
         except CheckpointError:
             return False
+        self._unsent_since = math.inf
         return True
 
     def _warn_if_forgotten(self, metric: str) -> None:

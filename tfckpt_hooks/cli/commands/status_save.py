@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from tfckpt_hooks.api import Run
@@ -21,10 +23,21 @@ _STATUS = (
 @click.command(short_help="Show whether the run's job is alive, and how far it is.")
 @options.run(deadline="20s")
 @options.duration("--max-age", None, "Exit with 1 if the newest checkpoint or heartbeat is older.")
+@click.option("--expect-running", is_flag=True, help="Exit with 1 unless running or finished.")
+@click.option(
+    "--max-steps-at-risk",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Exit with 1 if more steps are not committed.",
+)
+@options.duration("--hang-timeout", None, "A step has stalled after this. Default: learnt.")
 @options.staging_dir
-def status(run: Run, max_age: float | None) -> Report:
-    """Show how the job that saves to DIR is doing. It exits with 1 if that failed or is silent."""
-    found = run.status(max_age=max_age)
+def status(run: Run, **alerts: Any) -> Report:
+    """Show how the job that saves to DIR is doing.
+
+    It exits with 1 if the job has failed, has stalled or is silent, and never for a finished run.
+    """
+    found = run.status(**alerts)
     if found.unreachable:
         note(f"warning: {found.unreachable}. This is what the stage on this machine knows.")
     return Report(found.ok, _status_lines(found), fields(found, _STATUS))

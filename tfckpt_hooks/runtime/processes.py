@@ -1,0 +1,95 @@
+"""Runs a command apart from our terminal's signals, and ends all that it has started."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+from typing import Mapping, Sequence
+
+_PR_SET_CHILD_SUBREAPER = 36
+# Its input ends only if we are killed. The command is then stopped, and does not run on unwatched.
+_GUARD = 'read _; kill -s TERM -- "-$0"'
+
+
+class ProcessTree:
+    """A command, its process group, and on Linux the orphans that have left that group.
+
+    It reaps every child of this process, as a container's first process must.
+    """
+
+    def __init__(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
+        if sys.platform == "linux":
+            ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+        self._others = _children()
+        # In a session of its own it can still read our terminal, which a background group cannot.
+        self._command = subprocess.Popen(
+            argv, env=environment, start_new_session=True, close_fds=False
+        )
+        self._guard = subprocess.Popen(
+            ["/bin/sh", "-c", _GUARD, str(self._command.pid)],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._others.add(self._guard.pid)
+        self._terminated: set[int] = set()
+
+    def status(self) -> int | None:
+        """Returns the command's exit status as a shell gives it, or None while it runs."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                pid, how = ended
+                if pid == self._command.pid:
+                    code = os.WEXITSTATUS(how) if os.WIFEXITED(how) else 128 + os.WTERMSIG(how)
+                    self._command.returncode = code
+        status: int | None = self._command.returncode
+        return status
+
+    def terminate(self) -> bool:
+        """Sends SIGTERM to each group that has not had it. Returns whether all have gone."""
+        groups = self._groups()
+        for group in groups - self._terminated:
+            _send(group, signal.SIGTERM)
+            _send(group, signal.SIGCONT)  # A stopped process would not hear it.
+        self._terminated |= groups
+        return not groups
+
+    def kill(self) -> bool:
+        """Sends SIGKILL to all that is left. Returns whether all have gone."""
+        return not [group for group in self._groups() if _send(group, signal.SIGKILL)]
+
+    def close(self) -> None:
+        self._guard.kill()
+        self._guard.communicate()
+
+    def _groups(self) -> set[int]:
+        self.status()
+        groups = {self._command.pid}
+        for pid in _children() - self._others:
+            with contextlib.suppress(ProcessLookupError):
+                groups.add(os.getpgid(pid))
+        # In a container, what is entered from outside has group 0, which to `killpg` means ours.
+        return {group for group in groups - {0, os.getpgrp()} if _send(group, 0)}
+
+
+def _send(group: int, number: int) -> bool:
+    """Signals a process group, and returns whether it has a member that we may signal."""
+    try:
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _children() -> set[int]:
+    found = set()
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError, IndexError):
+            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(path.parent.name))
+    return found
