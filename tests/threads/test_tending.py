@@ -12,7 +12,7 @@ from tfckpt_hooks import CheckpointError, Retention, RetryPolicy
 from tfckpt_hooks.events import JobEnded
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.formats.state import UnscheduledSave
-from tfckpt_hooks.operations.status import read_status, request_save
+from tfckpt_hooks.operations.status import Alerts, read_status, request_save
 from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.save_requests import SaveRequests
@@ -53,12 +53,12 @@ def test_a_killed_job_is_silent_once_its_heartbeat_is_overdue(world, start):
 
 @pytest.mark.parametrize(
     ("activity", "outage", "stalled_at"),
-    [("training", 0, 255), ("saving", 0, 1875), ("training", 1000, 1180), ("evaluating", 0, None)],
+    [("training", 0, 255), ("saving", 0, None), ("training", 300, 495), ("evaluating", 0, None)],
 )
 def test_a_job_has_stalled_once_its_step_stands_still_without_excuse(
     world, start, activity, outage, stalled_at
 ):
-    job = start()
+    job = start(retry=RetryPolicy(max_delay=1))
     beating(job)
     job.progress.begin("training")
     for step in range(1, 61):
@@ -66,10 +66,12 @@ def test_a_job_has_stalled_once_its_step_stands_still_without_excuse(
         job.run_until(step + 0.5)
     job.progress.begin(activity)
     job.gate = down(world, outage)
-    for time, state in [(-16, "running"), (1, "stalled" if stalled_at else "running")]:
-        job.run_until((stalled_at or 4000) + time)
+    for time, state in [(-31, "running"), (1, "stalled" if stalled_at else "running")]:
+        job.run_until((stalled_at or 400) + time)
         status = read_status(*elsewhere(world), None)
         assert (status.state, status.ok) == (state, state == "running")
+    impatient = read_status(*elsewhere(world), None, Alerts(hang_timeout=60))
+    assert impatient.ok == (activity == "evaluating")
 
 
 def test_a_job_that_was_taken_over_leaves_the_heartbeat_alone(world, start):
