@@ -67,7 +67,7 @@ def _parse() -> argparse.Namespace:
     for flag, section, known in [
         (
             "--only",
-            "compare, connections, first-save, restart, restore and soak",
+            "compare, connections, first-save, restart and restore",
             [*compare.CONTENDERS, *compare.LIMITS],
         ),
         ("--conditions", "compare", compare.CONDITIONS),
@@ -81,7 +81,6 @@ def _parse() -> argparse.Namespace:
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
     add("--ref-variables", action="store_true", help="in place of resource variables")
     add("--ops", type=int, default=10**6, help="in the graph of pod's first-save")
-    add("--minutes", type=float, default=8, help="of each contender's soak")
     add("--repeats", type=int, help="for upload (15), pull (5), restore (3), restart and graph (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()

@@ -26,8 +26,8 @@ FINISH = "beat('finished')"
 SSH = ["env", "-i", "sh", "-c", 'sh -c "$*"; s=$?; [ $s -gt 128 ] && exit 255; exit $s', "ssh"]
 
 
-def until(condition):
-    give_up = time.monotonic() + 60
+def until(condition, seconds=60):
+    give_up = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < give_up
         time.sleep(0.02)
