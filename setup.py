@@ -25,6 +25,7 @@ setup(
         "tqdm>=4.40",
     ],
     extras_require={
+        "export": ["gin-config>=0.3", "numpy>=1.17"],
         "t5": ["t5>=0.6", "tensorflow>=2.2,<2.16"],
         "tensorflow": ["tensorflow>=2.2,<2.16"],
         "testing": ["cryptography", "pytest"],

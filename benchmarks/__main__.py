@@ -15,6 +15,7 @@ from benchmarks.harness import ROOT, open_bench
 from benchmarks.sections import (
     compare,
     defaults,
+    export,
     graph,
     host,
     pod,
@@ -37,6 +38,7 @@ SECTIONS = {
     "pod": pod.run,
     "graph": graph.run,
     "pull": pull.run,
+    "export": export.run,
     "restart": restart.run,
     "restore": restore.run,
     "soak": soak.run,
@@ -81,7 +83,7 @@ def _parse() -> argparse.Namespace:
     add("--idle", type=float, default=0.25, help="seconds a step waits, as for an accelerator")
     add("--ref-variables", action="store_true", help="in place of resource variables")
     add("--ops", type=int, default=10**6, help="in the graph of pod's first-save")
-    add("--repeats", type=int, help="for upload (15), pull (5), restore (3), restart and graph (1)")
+    add("--repeats", type=int, help="for upload (15), pull (5), export and restore (3), others (1)")
     add("--out", type=Path, default=ROOT / "build/bench", metavar="DIR", help="for JSON and logs")
     return parser.parse_args()
 

@@ -25,6 +25,13 @@ def ours(emulator: Any, work: Path) -> Row:
     return _row(started)
 
 
+def export(emulator: Any, work: Path, dtype: str | None = None) -> Row:
+    started = time.monotonic()
+    with open_run(MODEL_DIR) as run:
+        run.export(work / "exported", format="huggingface", dtype=dtype)
+    return _row(started)
+
+
 def transfer(emulator: Any, work: Path, chunk_mib: int) -> Row:
     started, connections = time.monotonic(), RateLimit().max_concurrency
     client = storage.Client(project="bench", credentials=AnonymousCredentials())

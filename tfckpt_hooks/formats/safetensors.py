@@ -33,9 +33,10 @@ def objection_to(tensor: Tensor) -> str | None:
     return None
 
 
-def lay_out(tensors: Sequence[Tensor]) -> tuple[bytes, list[tuple[Tensor, int]]]:
+def lay_out(tensors: Sequence[Tensor], **metadata: str) -> tuple[bytes, list[tuple[Tensor, int]]]:
     """The header, and each tensor's offset in the file. The widest go first, to be aligned."""
-    fields, placed, at = {}, [], 0
+    fields: dict[str, object] = {_METADATA: metadata} if metadata else {}
+    placed, at = [], 0
     for tensor in sorted(tensors, key=lambda tensor: -(DTYPES[tensor.entry.dtype].width or 0)):
         dtype, span = _NAMES[tensor.dtype], [at, at + tensor.size]
         fields[tensor.name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": span}

@@ -31,7 +31,11 @@ from tfckpt_hooks.transfer.upload import Uploader
 _MARKS = ".placing/"
 
 
-class Taken(CheckpointError):
+class Refused(CheckpointError):
+    """The export cannot succeed, however often it is tried."""
+
+
+class Taken(Refused):
     """Another file has a name that the export needs."""
 
     def __str__(self) -> str:
@@ -82,7 +86,7 @@ class Destination(abc.ABC):
             self._remove_useless_files()
             yield
             self._clear()
-        except Taken:
+        except Refused:
             self._clear()  # No later export would come for it.
             raise
         finally:

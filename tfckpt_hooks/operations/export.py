@@ -1,4 +1,4 @@
-"""Writes some of a checkpoint's tensors as a smaller checkpoint, or as safetensors."""
+"""Writes a checkpoint's tensors as a smaller checkpoint, as safetensors, or for transformers."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names, safetensors
 from tfckpt_hooks.formats.index import Index, serialize_index
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.formats.tensors import Tensor
+from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state
+from tfckpt_hooks.operations import convert
+from tfckpt_hooks.operations.convert import Conversion, Converter, Job
 from tfckpt_hooks.operations.destination import Destination, NewFile, Taken, open_destination
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import (
@@ -29,11 +32,13 @@ from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import Location, require_restorable
 from tfckpt_hooks.storage.store import read_file_range
-from tfckpt_hooks.transfer.download import Downloader, require_room
+from tfckpt_hooks.transfer.download import Downloader, Journal, require_room
 from tfckpt_hooks.transfer.scan import ByteRange
 
 _OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # Without it a tf.train.Checkpoint restores nothing.
 _SAFETENSORS = ".safetensors"
+_HUGGINGFACE = "huggingface"
+_T5_WEIGHT = "/block_000/layer_000/SelfAttention/q"
 _FILE_TYPES = (
     "7z bin bz2 csv engine flax ggml gguf gz h5 hdf hdf5 index joblib json keras mat meta mlmodel "
     "mlpackage msgpack nemo npy npz onnx parquet pb pbtxt pdparams pickle pkl pt pth safetensor "
@@ -47,15 +52,16 @@ class _File(NamedTuple):
     name: str
     header: bytes
     tensors: Sequence[tuple[Tensor, int]] = ()  # With their offsets.
-    ranges: Sequence[ByteRange] = ()  # In the order of the file.
+    ranges: Sequence[ByteRange] = ()  # Those that are copied, in the order of the file.
+    jobs: Sequence[Job] = ()  # The tensors that are converted.
 
     @property
     def size(self) -> int:
-        return len(self.header) + sum(byte_range.size for byte_range in self.ranges)
+        return len(self.header) + sum(tensor.size for tensor, _ in self.tensors)
 
     def describe(self, work: Path | None = None) -> NewFile:
-        """Gives its size and CRC. Where slices are joined, the CRC takes the file in `work`."""
-        if not any(byte_range.scatter for byte_range in self.ranges):
+        """Gives its size and CRC. That of joined or changed bytes takes the file in `work`."""
+        if not self.jobs and not any(byte_range.scatter for byte_range in self.ranges):
             pieces = [(byte_range.crc, byte_range.size) for byte_range in self.ranges]
             checksum = crc.concatenate([(crc.crc32c(self.header), len(self.header)), *pieces])
             return NewFile(self.name, self.size, checksum)
@@ -72,25 +78,36 @@ class Export:
         format: str | None = None,
         vocabulary: str | os.PathLike[str] | None = None,
         dtype: str | None = None,
+        shard_bytes: int = 2 * 10**9,
     ) -> None:
+        if format not in (None, _HUGGINGFACE):
+            raise SettingError(
+                f"The format {format!r} is unknown. Give {_HUGGINGFACE}, or leave it out for a "
+                "TensorFlow folder or a .safetensors file, as OUT's name says."
+            )
+        if vocabulary is not None and not format:
+            raise SettingError(f"--vocabulary needs --format {_HUGGINGFACE}.")
+        if dtype not in (None, *convert.CASTABLE):
+            raise SettingError(f"The dtype {dtype!r} is none of {some_of(convert.CASTABLE)}.")
         self._connection, self._reader = connection, reader_of(connection, integrity.SIZES)
         self._selection = selection
         self._progress = progress
+        self._format, self._vocabulary, self._dtype = format, vocabulary, dtype
+        self._shard_bytes = shard_bytes
 
     def write(self, out: Location, choice: str | None, every: bool) -> ExportResult:
         is_one_file = out.path.rstrip("/").lower().endswith(_SAFETENSORS)
+        write = self._write_safetensors if is_one_file else self._write_folder
         with choosing_and_holding(self._connection, self._reader, choice, every) as chosen:
-            files = (self._write_safetensors if is_one_file else self._write_folder)(chosen, out)
+            files = (self._write_huggingface if self._format else write)(chosen, out)
         tensors = sorted({tensor.name for file in files for tensor, _ in file.tensors})
         exported = tuple(checkpoint.prefix for checkpoint in chosen.checkpoints)
         return ExportResult(str(out), exported, tuple(tensors), sum(file.size for file in files))
 
     def _write_safetensors(self, chosen: Chosen, out: Location) -> list[_File]:
-        checkpoint, *others = chosen.checkpoints
-        if others:
-            raise SettingError("A .safetensors file holds one checkpoint. Choose it with --step.")
-        index, tensors = read_tensors(self._reader, checkpoint)
-        tensors = self._selection.of(tensors)
+        checkpoint = _only(chosen, "A .safetensors file")
+        index, every = read_tensors(self._reader, checkpoint)
+        tensors = self._selection.of(every)
         objections = zip(tensors, map(safetensors.objection_to, tensors))
         refused = [f"{tensor.name} {why}" for tensor, why in objections if why]
         if refused:
@@ -98,11 +115,48 @@ class Export:
                 f"safetensors cannot hold every tensor: {some_of(refused)}. Use --exclude."
             )
         folder, _, name = str(out).rpartition("/")
-        file = self._plan(checkpoint, index, name, *safetensors.lay_out(tensors))
+        file = self._plan_safetensors(checkpoint, index, name, self._casts(tensors, every))
         with open_destination(self._connection, f"{folder}/", name, self._progress) as destination:
             self._make(destination, [file])
             destination.place([file.describe(destination.work)])
+        if any(tensor.name.endswith(_T5_WEIGHT) for tensor in tensors):
+            logger.warning(
+                "These weights keep mesh's names and layout, so transformers would load none of "
+                "them, and raise no error. For that, export with --format huggingface."
+            )
         return [file]
+
+    def _write_huggingface(self, chosen: Chosen, out: Location) -> list[_File]:
+        with convert.importing_extra():
+            from tfckpt_hooks.operations import huggingface
+        checkpoint = _only(chosen, "A folder for transformers")
+        require_folder_name(out)
+        if os.path.isfile(str(out)):
+            raise Taken(out)
+        index, every = read_tensors(self._reader, checkpoint)
+        weights = _weights_among(self._selection.of(every), every)
+        model = huggingface.Model(self._reader, weights, self._dtype)
+        shards, shard_index = model.shards(self._shard_bytes)
+        small = {
+            **model.tokenizer_files(self._connection, self._vocabulary),
+            **shard_index,
+            huggingface.CONFIG: model.config(),  # The last, since it makes the folder a model.
+        }
+        files = [
+            self._plan_safetensors(checkpoint, index, *shard, format="pt")
+            for shard in shards.items()
+        ]
+        files += [_File(*item) for item in small.items()]
+        with open_destination(self._connection, str(out), "", self._progress) as destination:
+            rival = huggingface.WEIGHTS if shard_index else huggingface.INDEX
+            if destination.has(rival):  # It might be loaded in place of ours.
+                raise Taken(f"{out}/{rival}")
+            self._make(destination, files)
+            *rest, config = (file.describe(destination.work) for file in files)
+            destination.place(
+                [*(one._replace(useless_without=config.name) for one in rest), config]
+            )
+        return files
 
     def _write_folder(self, chosen: Chosen, out: Location) -> list[_File]:
         require_folder_name(out)
@@ -132,37 +186,57 @@ class Export:
         return shards
 
     def _plan_shard(self, checkpoint: Checkpoint) -> _File:
-        index, tensors = read_tensors(self._reader, checkpoint)
+        index, every = read_tensors(self._reader, checkpoint)
+        conversions = self._casts(self._selection.of(every, [_OBJECT_GRAPH]), every)
         placed, at = [], 0
-        for tensor in self._selection.of(tensors, [_OBJECT_GRAPH]):
-            placed.append((tensor, at))
-            at += tensor.size
+        for conversion in conversions:
+            placed.append((conversion.target, at))
+            at += conversion.target.size
         name = f"{checkpoint.prefix}.{names.data_suffix(0, 1)}"
-        return self._plan(checkpoint, index, name, b"", placed)
+        return self._locate(checkpoint, index, _File(name, b"", placed), conversions)
 
-    def _plan(
+    def _plan_safetensors(
         self,
         checkpoint: Checkpoint,
         index: Index,
         name: str,
-        header: bytes,
-        placed: list[tuple[Tensor, int]],
+        conversions: list[Conversion],
+        **metadata: str,
     ) -> _File:
-        stored = ranges_of(self._reader, checkpoint, index, [tensor for tensor, _ in placed])
-        ranges = []
-        for tensor, offset in placed:
+        layout = safetensors.lay_out([one.target for one in conversions], **metadata)
+        return self._locate(checkpoint, index, _File(name, *layout), conversions)
+
+    def _casts(self, tensors: list[Tensor], every: list[Tensor]) -> list[Conversion]:
+        """Leaves the optimizer's state alone, whose tiny numbers a narrow dtype would lose."""
+        weights = {one.key for one in _weights_among(tensors, every)} if self._dtype else ()
+        return [convert.plan(one, self._dtype if one.key in weights else None) for one in tensors]
+
+    def _locate(
+        self, checkpoint: Checkpoint, index: Index, file: _File, conversions: list[Conversion]
+    ) -> _File:
+        """Adds where the bytes of the file's tensors are stored."""
+        stored = ranges_of(self._reader, checkpoint, index, [one.source for one in conversions])
+        by_key = {one.target.key: one for one in conversions}
+        copied, jobs = [], []
+        for target, offset in file.tensors:
+            conversion, ranges = by_key[target.key], []
+            tensor, at = conversion.source, 0 if conversion.changes_bytes else offset
             is_joined = tensor.entry.slices and tensor.is_joinable
             for part in tensor.parts:
                 scatter = functools.partial(tensor.runs, part) if is_joined else None
-                ranges.append(stored[part.key]._replace(offset=offset, scatter=scatter))
-                offset += 0 if is_joined else part.entry.size
-        return _File(name, header, placed, ranges)
+                ranges.append(stored[part.key]._replace(offset=at, scatter=scatter))
+                at += 0 if is_joined else part.entry.size
+            if conversion.changes_bytes:
+                jobs.append(Job(conversion, ranges, Path(file.name), offset))
+            else:
+                copied += ranges
+        return file._replace(ranges=copied, jobs=jobs)
 
     def _make(self, destination: Destination, files: Sequence[_File]) -> None:
         """Writes, in the work folder, those that the destination does not hold yet."""
         connection, work = self._connection, destination.work
         missing = [file for file in files if not destination.has_same(file.describe())]
-        destination.keep_only([file.name for file in missing if file.ranges])
+        destination.keep_only([file.name for file in missing if file.tensors])
         size = sum(file.size for file in missing)
         require_room(work, size, (work / file.name for file in missing))
         for file in missing:
@@ -171,10 +245,24 @@ class Export:
                 output.write(file.header)
                 output.truncate(file.size)
         ranges = [s._replace(path=work / file.name) for file in missing for s in file.ranges]
-        size = sum(byte_range.size for byte_range in ranges)
+        jobs = [job._replace(path=work / job.path) for file in missing for job in file.jobs]
+        size = sum(one.size for one in ranges) + sum(job.conversion.source.size for job in jobs)
         with reporting(connection.clock, self._progress, "Downloading", size) as progress:
+            if jobs:
+                Converter(connection, progress, Journal(destination.journal)).run(jobs)
             downloader = Downloader(connection.store, connection.pool, progress)
             downloader.fetch(ranges, destination.journal)
+
+
+def _only(chosen: Chosen, holder: str) -> Checkpoint:
+    if len(chosen.checkpoints) > 1:
+        raise SettingError(f"{holder} holds one checkpoint. Choose it with --step.")
+    return chosen.checkpoints[0]
+
+
+def _weights_among(tensors: list[Tensor], every: list[Tensor]) -> list[Tensor]:
+    known = {tensor.name for tensor in every}
+    return [tensor for tensor in tensors if not is_optimizer_state(tensor.name, known)]
 
 
 def require_folder_name(out: Location) -> None:
@@ -183,17 +271,18 @@ def require_folder_name(out: Location) -> None:
     if dot and ending.lower() in _FILE_TYPES.split() and not os.path.isdir(str(out)):
         raise SettingError(
             f"{out} is named like a .{ending} file, and this would write a folder. The formats are "
-            "a TensorFlow checkpoint folder and, with `tfckpt export`, a .safetensors file."
+            "a TensorFlow checkpoint folder and, with `tfckpt export`, a .safetensors file or a "
+            "folder for transformers."
         )
 
 
 def _index_of(shard: _File, work: Path) -> Index:
-    index = Index(1, {})
+    index, converted = Index(1, {}), {job.conversion.target.key for job in shard.jobs}
     for tensor, offset in shard.tensors:
-        if tensor.entry.slices and tensor.is_joinable:
+        if tensor.key in converted or (tensor.entry.slices and tensor.is_joinable):
             checksum = _crc_in(work / shard.name, offset, tensor.size)
-            joined = tensor.entry._replace(offset=offset, size=tensor.size, crc=checksum, slices=())
-            index.entries[tensor.key] = joined
+            whole = tensor.entry._replace(size=tensor.size, crc=checksum, slices=())
+            index.entries[tensor.key] = whole._replace(shard=0, offset=offset)
             continue
         index.entries[tensor.key] = tensor.entry
         for key, entry, _ in tensor.parts:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import itertools
 import os
 import shutil
@@ -25,7 +26,25 @@ from tfckpt_hooks.storage.store import ReadableStore
 from tfckpt_hooks.transfer.scan import ByteRange, Piece, Scanner
 
 JOURNAL = ".journal"
+REMEDY = "Choose another checkpoint with --step"
 _JOURNAL_LINE = 64
+
+
+class Journal:
+    """Notes what has been written, and knows what earlier runs noted."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        path.touch()
+        with open(path, "rb") as lines:
+            self.earlier = set(iter(functools.partial(lines.read, _JOURNAL_LINE), b""))
+
+    def __contains__(self, entry: str) -> bool:
+        return _line(entry) in self.earlier
+
+    def add(self, entries: Iterable[str]) -> None:
+        with open(self._path, "ab", buffering=0) as lines:
+            lines.write(b"".join(map(_line, entries)))
 
 
 class Downloader:
@@ -38,19 +57,16 @@ class Downloader:
         for path in (journal, *paths):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-        with open(journal, "rb") as lines:
-            known = set(iter(functools.partial(lines.read, _JOURNAL_LINE), b""))
+        noted = Journal(journal)
 
         def recall(piece: Piece) -> int | None:
-            checksum = _crc_on_disk(piece) if known else 0
-            return checksum if _line(piece, checksum) in known else None
+            checksum = _crc_on_disk(piece) if noted.earlier else 0
+            return checksum if _entry(piece, checksum) in noted else None
 
         def note(checksums: dict[Piece, int]) -> None:
-            with open(journal, "ab", buffering=0) as lines:
-                lines.write(b"".join(itertools.starmap(_line, checksums.items())))
+            noted.add(itertools.starmap(_entry, checksums.items()))
 
-        scanner = self._scanner(recall=recall, note=note)
-        scanner.scan(ranges, "Choose another checkpoint with --step")
+        self._scanner(recall=recall, note=note).scan(ranges, REMEDY)
         for path in paths:
             sync_path(path)
 
@@ -70,9 +86,12 @@ def _crc_on_disk(piece: Piece) -> int:
         return crc.crc32c_of_chunks(os.pread(file.fileno(), n, at) for at, n in piece.runs())
 
 
-def _line(piece: Piece, checksum: int) -> bytes:
-    place = crc.crc32c(os.fsencode(f"{piece.byte_range.path.name} {piece.byte_range.source.name}"))
-    return f"{place:x} {piece.start:x} {checksum:x}".ljust(_JOURNAL_LINE).encode()
+def _entry(piece: Piece, checksum: int) -> str:
+    return repr((piece.byte_range.path.name, piece.byte_range.source.name, piece.start, checksum))
+
+
+def _line(entry: str) -> bytes:
+    return hashlib.sha256(entry.encode()).hexdigest().encode()
 
 
 def require_room(folder: Path, size: int, begun: Iterable[Path]) -> None:

@@ -36,13 +36,18 @@ def show(run: Run, step: str | None, all: bool) -> Report:
     return Report(True, lines, {"checkpoints": checkpoints})
 
 
-@click.command(short_help="Write some tensors as a checkpoint, or as safetensors.")
+@click.command(short_help="Write weights as a checkpoint, safetensors or a Hugging Face T5.")
 @options.run(deadline="10m")
 @click.argument("out")
 @options.step_or_all
 @click.option("--include", metavar="GLOB", multiple=True, help="Only tensors with such a name.")
 @click.option("--exclude", metavar="GLOB", multiple=True, help="No tensor with such a name.")
 @click.option("--no-slots", is_flag=True, help="Leave out the optimizer's state.")
+@click.option("--format", metavar="huggingface", help="Write a T5 as a folder for transformers.")
+@click.option("--vocabulary", metavar="FILE", help="That T5's SentencePiece model, or `bytes`.")
+@click.option(
+    "--dtype", metavar="NAME", help="Cast weights to bfloat16, float16, float32 or float64."
+)
 def export(run: Run, out: str, no_slots: bool, **flags: Any) -> Report:
     """Write tensors of DIR's latest checkpoint to OUT: a folder, or a .safetensors file.
 
