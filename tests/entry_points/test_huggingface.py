@@ -150,7 +150,9 @@ def test_t5_small_learns_through_an_outage_and_tells_transformers(
 
     out = tmp_path / "out"
     export = ["export", model_dir, out, "--format=huggingface", f"--vocabulary={vocabulary}"]
-    subprocess.run([sys.executable, "-m", "tfckpt_hooks.cli", *export], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "tfckpt_hooks.cli", *export, "--dtype=float32"], check=True
+    )
     asked = [
         "question: What does the bucket keep?",
         "question: Who watches the job?",

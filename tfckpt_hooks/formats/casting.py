@@ -9,7 +9,7 @@ import numpy as np
 # NumPy has no bfloat16, which is the upper half of a float32.
 _STORED = {"bfloat16": "<u2", "float16": "<f2", "float32": "<f4", "float64": "<f8"}
 _BLOCK = 2**18  # Numbers.
-_TILE = 64  # Rows that are transposed at once, so that they stay in the processor's cache.
+_TILE, _PADDING = 256, 32  # Rows and columns.
 
 
 def convert(data: memoryview, source: str, target: str, transpose_rows: int = 0) -> Iterator[bytes]:
@@ -24,13 +24,17 @@ def convert(data: memoryview, source: str, target: str, transpose_rows: int = 0)
 
 
 def _transposed(matrix: Any) -> Iterator[Any]:
-    step = max(_TILE // 4, _BLOCK // len(matrix))
+    """Goes through a padded tile, since rows a power of two apart compete for the same cache."""
+    step = max(_PADDING, _BLOCK // max(_TILE, len(matrix)))
+    padded = np.empty((_TILE, step + _PADDING), matrix.dtype)
     for start in range(0, matrix.shape[1], step):
         columns = matrix[:, start : start + step]
         block = np.empty(columns.shape[::-1], matrix.dtype)
-        tile = max(_TILE, _TILE**2 * 4 // step)
-        for at in range(0, len(matrix), tile):
-            block[:, at : at + tile] = columns[at : at + tile].T
+        for at in range(0, len(matrix), _TILE):
+            rows = columns[at : at + _TILE]
+            tile = padded[: len(rows), : len(block)]
+            tile[:] = rows
+            block[:, at : at + _TILE] = tile.T
         yield block
 
 
