@@ -120,7 +120,7 @@ class SigtermHandler:
         self._end()
         if self.requested:
             self._deaf_until = self._clock.monotonic() + self._grace + _UNWIND_SECONDS
-            prepare_exit(EXIT_STATUS, self._clock, self._deaf_until, list(self._previous))
+            prepare_exit(self._clock, self._deaf_until, list(self._previous))
         if self in _installed:
             with contextlib.suppress(ValueError):  # Not the main thread, so the handler must stay.
                 signal.set_wakeup_fd(self._previous_wakeup)

@@ -19,6 +19,7 @@ from tfckpt_hooks.training.patches import global_patches, named, summaries
 from tfckpt_hooks.training.patches.estimator import LISTENER, TrainCall, route_training
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.readers import route_readers
+from tfckpt_hooks.training.patches.teardown import guard_exit
 from tfckpt_hooks.training.patches.warm_starts import WarmStartRecorder
 from tfckpt_hooks.training.readers import estimator as readers
 from tfckpt_hooks.training.readers.building import attempt_at
@@ -31,6 +32,7 @@ class Trainer:
 
     def __init__(self, settings: Settings) -> None:
         global_patches.install()
+        guard_exit()
         route_training()
         route_readers(readers.evaluate, readers.predict, readers.export)
         self._settings = settings

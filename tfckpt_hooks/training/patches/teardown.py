@@ -1,41 +1,60 @@
-"""A thread that returns from TensorFlow while Python tears down aborts the process."""
+"""Keeps the exit status of a process from being changed while Python tears down."""
 
 from __future__ import annotations
 
 import atexit
-import os
+import ctypes
+import functools
 import signal
 import sys
+import threading
 import traceback
 
 from tfckpt_hooks.runtime.clock import Clock
 
 
-def prepare_exit(status: int, clock: Clock, until: float, signals: list[int]) -> None:
-    """Keeps an abort, or one of `signals`, from changing the `status` of an exit that is beginning.
+def prepare_exit(clock: Clock, until: float, signals: list[int]) -> None:
+    """Keeps `signals` from changing the status of an exit that is beginning.
 
-    Exit handlers still run. A program that outlives `until` has chosen to go on, and is left alone.
+    A program that outlives `until` has chosen to go on, and is left alone.
     """
 
-    def leave() -> None:
-        if clock.monotonic() >= until:
-            return
-        for number in signals:  # Python is about to give those that it handles their default back.
-            signal.signal(number, signal.SIG_IGN)
-        if _a_thread_is_in_tensorflow():
-            atexit.unregister(leave)
-            atexit._run_exitfuncs()
-            try:
-                sys.stdout.flush()
-            finally:
-                os._exit(status)
+    def ignore_signals() -> None:
+        if clock.monotonic() < until:
+            for number in signals:  # Python is about to give those it handles their default back.
+                signal.signal(number, signal.SIG_IGN)
 
-    atexit.register(leave)
+    atexit.register(ignore_signals)
+    guard_exit()
 
 
-def _a_thread_is_in_tensorflow() -> bool:
+@functools.lru_cache(maxsize=None)
+def guard_exit() -> None:
+    """Keeps a thread that is left inside TensorFlow from aborting the exit. Repeats do nothing."""
+    if sys.platform == "linux":
+        atexit.register(_park_late_threads)
+
+
+def _park_late_threads() -> None:
+    """Python ends a thread that comes back too late by unwinding it, and C++ then terminates.
+
+    `os._exit` would need the status, which an exit handler is not told. So such a thread is parked.
+    """
+    if not _another_thread_is_busy():
+        return
+    libc, libstdcxx = ctypes.CDLL(None), ctypes.CDLL("libstdc++.so.6")
+    libstdcxx._ZSt13set_terminatePFvvE(libc.pause)  # std::set_terminate
+    # After Python, C flushes and leaves with the status. Its static destructors must not run: they
+    # would free what that thread uses, and one that terminated would park the main thread.
+    libc.on_exit(libc._exit, None)
+    libc.on_exit(libc.fcloseall, None)
+
+
+def _another_thread_is_busy() -> bool:
+    """Counts ours too, which may yet enter TensorFlow."""
     return any(
-        frame.f_globals.get("__name__", "").startswith("tensorflow.")
-        for innermost in sys._current_frames().values()
+        frame.f_globals.get("__name__", "").startswith(("tensorflow.", "tfckpt_hooks."))
+        for thread, innermost in sys._current_frames().items()
+        if thread != threading.get_ident()
         for frame, _ in traceback.walk_stack(innermost)
     )
