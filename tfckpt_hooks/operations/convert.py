@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import functools
 import mmap
 import threading
 from pathlib import Path
-from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, TypeVar
+from typing import Callable, Dict, Iterable, Iterator, NamedTuple, Sequence, Tuple, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats import crc
@@ -23,10 +23,12 @@ from tfckpt_hooks.transfer.download import REMEDY, Journal
 from tfckpt_hooks.transfer.scan import ByteRange, Piece, Scanner
 
 T = TypeVar("T")
+Checksums = Dict[Tuple[Path, int], int]  # Of what was written, by its file and offset.
 
 CASTABLE = ("bfloat16", "float16", "float32", "float64")
+_REQUEST_BYTES = 2 * MIB  # Each request in flight takes about three times its size.
 _SMALLEST_GROUP = 8 * MIB
-_BUFFERS = 96 * MIB  # Or twice the largest tensor, if that is more.
+_BUFFERS = 56 * MIB  # Or twice the largest tensor, if that is more.
 
 
 class Conversion(NamedTuple):
@@ -99,32 +101,44 @@ class Converter:
         self._convert = casting.convert
         self._connection, self._progress, self._journal = connection, progress, journal
         self._lock, self._has_ended = threading.Lock(), False
+        self._checksums: Checksums = {}
 
-    def run(self, jobs: Sequence[Job]) -> None:
+    def run(self, jobs: Sequence[Job]) -> Checksums:
         """Writes each tensor, unless the journal says that an earlier run did."""
         jobs = sorted(jobs, key=lambda job: (job.ranges[0].source.name, job.ranges[0].start))
         most = max(_SMALLEST_GROUP, *(job.conversion.source.size for job in jobs))
-        groups = in_groups(jobs, lambda job: job.conversion.source.size, most)
-        pool = ThreadPool(self._connection.clock, max(2, _BUFFERS // most), "convert")
+        groups = collections.deque(in_groups(jobs, lambda job: job.conversion.source.size, most))
+        workers = max(2, _BUFFERS // most)
+
+        def work() -> None:
+            buffer = memoryview(mmap.mmap(-1, most, mmap.MAP_PRIVATE))  # malloc would keep it.
+            while group := next_group():
+                self._run_group(group, buffer)
+
+        def next_group() -> list[Job]:
+            with self._unless_ended():
+                return groups.popleft() if groups else []
+
         try:
-            pool.run_all(functools.partial(self._run_group, group) for group in groups)
+            ThreadPool(self._connection.clock, workers, "convert").run_all([work] * workers)
+            return self._checksums
         finally:
             with self._lock:
                 self._has_ended = True
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _unless_ended(self) -> Iterator[None]:
         """Stops the groups that outlive a failure, whose files may be the next export's."""
         with self._lock:
             if self._has_ended:
                 raise CheckpointError("The export has ended.")
             yield
 
-    def _run_group(self, group: list[Job]) -> None:
-        jobs = [job for job in group if not self._is_written(job)]
-        # Unlike malloc's, these go back to the system when they are dropped.
-        sizes = [job.conversion.source.size for job in jobs]
-        buffers = [memoryview(mmap.mmap(-1, size or 1, mmap.MAP_PRIVATE))[:size] for size in sizes]
+    def _run_group(self, group: list[Job], buffer: memoryview) -> None:
+        jobs, buffers = [job for job in group if not self._is_written(job)], []
+        for job in jobs:
+            buffers.append(buffer[: job.conversion.source.size])
+            buffer = buffer[job.conversion.source.size :]
 
         def deliver(arrived: list[tuple[Piece, memoryview]]) -> None:
             for piece, rest in arrived:
@@ -133,19 +147,24 @@ class Converter:
                     rest = rest[count:]
 
         ranges = [one._replace(number=n) for n, job in enumerate(jobs) for one in job.ranges]
-        connection = self._connection
-        Scanner(connection.store, connection.pool, self._progress, deliver).scan(ranges, REMEDY)
+        store, pool = self._connection.store, self._connection.pool
+        scanner = Scanner(store, pool, self._progress, deliver, request_bytes=_REQUEST_BYTES)
+        scanner.scan(ranges, REMEDY)
         for job, data in zip(jobs, buffers):
-            entry = _entry(job, self._write(job, data))
-            with self._writing():
-                self._journal.add([entry])
+            checksum = self._checksums[job.path, job.offset] = self._write(job, data)
+            with self._unless_ended():
+                self._journal.add([_entry(job, checksum)])
 
     def _is_written(self, job: Job) -> bool:
-        chunks = read_file_range(job.path, job.offset, job.offset + job.conversion.target.size)
-        if self._journal.earlier and _entry(job, crc.crc32c_of_chunks(chunks)) in self._journal:
-            self._progress.advance(job.conversion.source.size)
-            return True
-        return False
+        if not self._journal.earlier:
+            return False
+        end = job.offset + job.conversion.target.size
+        checksum = crc.crc32c_of_chunks(read_file_range(job.path, job.offset, end))
+        if _entry(job, checksum) not in self._journal:
+            return False
+        self._checksums[job.path, job.offset] = checksum
+        self._progress.advance(job.conversion.source.size)
+        return True
 
     def _write(self, job: Job, data: memoryview) -> int:
         """Returns the CRC of what it wrote."""
@@ -154,7 +173,7 @@ class Converter:
         at = job.offset
         try:
             for block in self._convert(data, source.dtype, target.dtype, rows):
-                with self._writing(), open(job.path, "rb+") as file:
+                with self._unless_ended(), open(job.path, "rb+") as file:
                     file.seek(at)
                     at += file.write(block)
                 checksum = crc.crc32c(block, checksum)

@@ -14,7 +14,7 @@ from tfckpt_hooks.formats.index import Index, serialize_index
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state
 from tfckpt_hooks.operations import convert
-from tfckpt_hooks.operations.convert import Conversion, Converter, Job
+from tfckpt_hooks.operations.convert import Checksums, Conversion, Converter, Job
 from tfckpt_hooks.operations.destination import Destination, NewFile, Taken, open_destination
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.source import (
@@ -59,14 +59,17 @@ class _File(NamedTuple):
     def size(self) -> int:
         return len(self.header) + sum(tensor.size for tensor, _ in self.tensors)
 
-    def describe(self, work: Path | None = None) -> NewFile:
-        """Gives its size and CRC. That of joined or changed bytes takes the file in `work`."""
-        if not self.jobs and not any(byte_range.scatter for byte_range in self.ranges):
-            pieces = [(byte_range.crc, byte_range.size) for byte_range in self.ranges]
-            checksum = crc.concatenate([(crc.crc32c(self.header), len(self.header)), *pieces])
-            return NewFile(self.name, self.size, checksum)
-        found = _crc_in(work / self.name, 0, self.size) if work else None
-        return NewFile(self.name, self.size, found)
+    def describe(self, work: Path | None = None, converted: Checksums | None = None) -> NewFile:
+        """Gives its size and CRC. That of joined or converted bytes is known once it is made."""
+        if any(byte_range.scatter for byte_range in self.ranges) or (self.jobs and not converted):
+            found = _crc_in(work / self.name, 0, self.size) if work else None
+            return NewFile(self.name, self.size, found)
+        pieces = [(0, crc.crc32c(self.header), len(self.header))]
+        pieces += [(one.offset, one.crc, one.size) for one in self.ranges]
+        if work and converted:
+            for (_, target, _), _, path, offset in self.jobs:
+                pieces.append((offset, converted[work / path, offset], target.size))
+        return NewFile(self.name, self.size, crc.concatenate(one[1:] for one in sorted(pieces)))
 
 
 class Export:
@@ -117,8 +120,7 @@ class Export:
         folder, _, name = str(out).rpartition("/")
         file = self._plan_safetensors(checkpoint, index, name, self._casts(tensors, every))
         with open_destination(self._connection, f"{folder}/", name, self._progress) as destination:
-            self._make(destination, [file])
-            destination.place([file.describe(destination.work)])
+            destination.place(self._make(destination, [file]))
         if any(tensor.name.endswith(_T5_WEIGHT) for tensor in tensors):
             logger.warning(
                 "These weights keep mesh's names and layout, so transformers would load none of "
@@ -151,8 +153,7 @@ class Export:
             rival = huggingface.WEIGHTS if shard_index else huggingface.INDEX
             if destination.has(rival):  # It might be loaded in place of ours.
                 raise Taken(f"{out}/{rival}")
-            self._make(destination, files)
-            *rest, config = (file.describe(destination.work) for file in files)
+            *rest, config = self._make(destination, files)
             destination.place(
                 [*(one._replace(useless_without=config.name) for one in rest), config]
             )
@@ -175,12 +176,12 @@ class Export:
                     raise Taken(f"{out}/{name}")
             configs = [] if config is None else [_File(OPERATIVE_CONFIG, config)]
             configs = [file for file in configs if not destination.has(file.name)]
-            self._make(destination, [*configs, *shards, state])
+            made = self._make(destination, [*shards, *configs, state])
             files = [file.describe() for file in configs]
-            for name, shard in zip(indexes, shards):
+            for name, shard, new in zip(indexes, shards, made):
                 index = _File(name, serialize_index(_index_of(shard, work)))
                 (work / index.name).write_bytes(index.header)
-                files.append(shard.describe(work)._replace(useless_without=index.name))
+                files.append(new._replace(useless_without=index.name))
                 files.append(index.describe())
             destination.place([*files, state.describe()])
         return shards
@@ -232,8 +233,8 @@ class Export:
                 copied += ranges
         return file._replace(ranges=copied, jobs=jobs)
 
-    def _make(self, destination: Destination, files: Sequence[_File]) -> None:
-        """Writes, in the work folder, those that the destination does not hold yet."""
+    def _make(self, destination: Destination, files: Sequence[_File]) -> list[NewFile]:
+        """Writes, in the work folder, those that the destination lacks. Describes all."""
         connection, work = self._connection, destination.work
         missing = [file for file in files if not destination.has_same(file.describe())]
         destination.keep_only([file.name for file in missing if file.tensors])
@@ -248,10 +249,11 @@ class Export:
         jobs = [job._replace(path=work / job.path) for file in missing for job in file.jobs]
         size = sum(one.size for one in ranges) + sum(job.conversion.source.size for job in jobs)
         with reporting(connection.clock, self._progress, "Downloading", size) as progress:
-            if jobs:
-                Converter(connection, progress, Journal(destination.journal)).run(jobs)
+            journal = Journal(destination.journal)
+            converted = Converter(connection, progress, journal).run(jobs) if jobs else None
             downloader = Downloader(connection.store, connection.pool, progress)
             downloader.fetch(ranges, destination.journal)
+        return [file.describe(work, converted) for file in files]
 
 
 def _only(chosen: Chosen, holder: str) -> Checkpoint:

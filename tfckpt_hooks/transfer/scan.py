@@ -32,9 +32,8 @@ class ByteRange(NamedTuple):
     # Gives the (offset, length) runs for (at, length), where the bytes do not stay in one piece.
     scatter: Callable[[int, int], Iterable[tuple[int, int]]] | None = None
 
-    def pieces(self) -> list[Piece]:
-        starts = range(0, self.size, BATCH_BYTES)
-        return [Piece(self, at, min(BATCH_BYTES, self.size - at)) for at in starts]
+    def pieces(self, size: int = BATCH_BYTES) -> list[Piece]:
+        return [Piece(self, at, min(size, self.size - at)) for at in range(0, self.size, size)]
 
 
 class Piece(NamedTuple):
@@ -74,6 +73,7 @@ class Scanner:
     nearby: Callable[[ObjectInfo, int, int], bytes | None] = lambda source, start, end: None
     recall: Callable[[Piece], int | None] = lambda piece: None
     note: Callable[[dict[Piece, int]], None] = lambda checksums: None
+    request_bytes: int = BATCH_BYTES  # Or a power of two below it, to save memory.
 
     def scan(self, ranges: Sequence[ByteRange], remedy: str) -> None:
         """Delivers every range, and reads those again that fail their checksums."""
@@ -82,7 +82,8 @@ class Scanner:
         def attempt(evidence: Evidence) -> None:
             nonlocal wanted, is_first
             found = self._read_all(wanted, is_first)
-            got = [crc.concatenate((found[p], p.length) for p in one.pieces()) for one in wanted]
+            split = (one.pieces(self.request_bytes) for one in wanted)
+            got = [crc.concatenate((found[p], p.length) for p in pieces) for pieces in split]
             unsound = [(one, checksum) for one, checksum in zip(wanted, got) if checksum != one.crc]
             wanted, is_first = [one for one, _ in unsound], False
             if unsound:
@@ -100,8 +101,9 @@ class Scanner:
             raise CheckpointError(f"{where} is damaged: it fails its checksum. {remedy}.") from None
 
     def _read_all(self, wanted: list[ByteRange], is_first: bool) -> dict[Piece, int]:
-        pieces = (piece for byte_range in wanted for piece in byte_range.pieces())
-        tasks = (functools.partial(self._read, batch, is_first) for *_, batch in _batches(pieces))
+        pieces = (piece for byte_range in wanted for piece in byte_range.pieces(self.request_bytes))
+        batches = _batches(pieces, self.request_bytes)
+        tasks = (functools.partial(self._read, batch, is_first) for *_, batch in batches)
         return {piece: c for found in self.pool.run_all(tasks) for piece, c in found.items()}
 
     def _read(self, batch: list[Piece], is_first: bool) -> dict[Piece, int]:
@@ -129,10 +131,14 @@ def read_range(store: ReadableStore, source: ObjectInfo, start: int, end: int) -
         ) from error
 
 
-def _batches(pieces: Iterable[Piece]) -> Iterator[tuple[ObjectInfo, int, int, list[Piece]]]:
+def _batches(
+    pieces: Iterable[Piece], size: int = BATCH_BYTES
+) -> Iterator[tuple[ObjectInfo, int, int, list[Piece]]]:
+    scale = BATCH_BYTES // size  # Pieces that seem larger fill a batch sooner.
     by_source = collections.defaultdict(list)
     for piece in pieces:
         by_source[piece.byte_range.source].append(piece)
     for source in sorted(by_source, key=lambda source: source.name):
-        for start, end, batch in in_batches(by_source[source], lambda p: (p.start, p.end)):
-            yield source, start, end, batch
+        batches = in_batches(by_source[source], lambda p: (p.start * scale, p.end * scale))
+        for start, end, batch in batches:
+            yield source, start // scale, end // scale, batch
