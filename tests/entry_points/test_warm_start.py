@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.entry_points.launcher import PROGRAMS, ROOT, TINY_T5
+from tests.entry_points.test_tpu import pod  # noqa: F401
 from tests.entry_points.tiny_t5 import (
     OLD_T5,
     OURS,
@@ -20,6 +21,7 @@ from tests.entry_points.tiny_t5 import (
 
 pytestmark = [pytest.mark.tensorflow, needs_t5]
 full = pytest.mark.full
+needs_tpu_vm = pytest.mark.skipif(OLD_T5, reason="its TensorFlow is older than TPU VMs")
 OLDER_NORMS = [bind("LayerStack.norm_epsilon", 1e-6), bind("LayerStack.dropout_rate", 0.0)]
 ADAFACTOR = "--gin_param=utils.run.optimizer=@optimize.AdafactorOptimizer"
 ALL_LOADED = "loaded 25 of 25 trainable weights"
@@ -56,11 +58,12 @@ def test_newer_norm_names_stop_the_job_until_the_remedy(launcher, emulator, mode
 
 
 @full
-@pytest.mark.parametrize("use_tpu", [False, True])
+@pytest.mark.parametrize("tpu", [None, pytest.param("local", marks=needs_tpu_vm), "pod"])
 def test_so_do_older_ones_despite_an_operative_config(
-    launcher, emulator, model_dir, our_run, older_run, use_tpu
+    launcher, emulator, model_dir, our_run, older_run, tpu, request
 ):
-    flags = [*on_tpu(), *data_in_bucket(streamed=False)] if use_tpu else []
+    addresses = request.getfixturevalue("pod").addresses if tpu == "pod" else []
+    flags = [*on_tpu(addresses), *data_in_bucket(streamed=False)] if tpu else []
     command = fine_tune(model_dir, older_run, *flags)
     command.insert(command.index(TINY), f"--gin_file={our_run}/operative_config.gin")
     assert_remedy_works(launcher, emulator, model_dir, command)
