@@ -22,6 +22,7 @@ from tests.entry_points.tiny_t5 import (
     data_in_bucket,
     needs_t5,
     on_tpu,
+    steps_committed,
     t5,
     until,
 )
@@ -38,7 +39,8 @@ REMOTE = ["sh", "-c", "echo >> asked; read status < answer; exit $status"]
 
 
 def training(model_dir, last_step, *flags):
-    return t5(model_dir, TINY, OURS, *on_tpu(), *data_in_bucket(), until(last_step), *flags)
+    flags = (until(last_step), bind("utils.run.iterations_per_loop", 10), *flags)
+    return t5(model_dir, TINY, OURS, *on_tpu(), *data_in_bucket(), *flags)
 
 
 @pytest.fixture
@@ -86,10 +88,10 @@ def remote(launcher, tmp_path):
 def test_t5_is_killed_goes_on_and_is_then_left_finished(supervising, remote, model_dir):
     with supervising(REMOTE) as supervisor:
         with remote(training(model_dir, 10**9)) as job:
-            job.wait_for("step 10 committed")
+            wait_until(lambda: any(steps_committed(job.output())), 300)
             job.kill()
         with open_run(model_dir) as run:
-            last_step = run.status().committed_step + 500  # Past what the stage may hold.
+            last_step = run.status().committed_step + 100  # Past what the stage may hold.
         with remote(training(model_dir, last_step, bind("utils.run.save_checkpoints_steps", 999))):
             pass
         assert supervisor.wait(60) == 0
@@ -113,7 +115,7 @@ def test_t5_that_has_diverged_is_not_started_again(supervising, remote, model_di
 @pytest.mark.full
 def test_t5_that_was_taken_over_is_not_started_again(supervising, launcher, model_dir):
     with supervising([sys.executable, *training(model_dir, 10**9)]) as supervisor:
-        wait_until(lambda: "step 10 committed" in supervisor.log(), 300)
+        wait_until(lambda: any(steps_committed(supervisor.log())), 300)
         with launcher.running(training(model_dir, 10**9), cwd=ROOT):
             assert supervisor.wait(300) == 1
     assert "taken the run over" in supervisor.log().splitlines()[-1]
