@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 
 import numpy as np
 import pytest
@@ -219,14 +220,21 @@ def test_the_folder_has_no_config_until_it_is_whole(t5, place, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("moved_on", [False, True])
-def test_an_interrupted_export_keeps_only_what_is_still_right(tfckpt, bucket, tmp_path, moved_on):
+def test_a_killed_export_keeps_only_what_is_still_right(tfckpt, bucket, tmp_path, moved_on):
     sizes = {"width": 256, "hidden": 4096}
     bucket.write(GIN, gin_of(**sizes).encode())
     weights, out, clean = weights_of(**sizes), Folder(tmp_path / "out"), Folder(tmp_path / "clean")
     save(bucket, weights, shards=len(weights))
     last = f"data-{sorted(weights).index(WI):05}"
     bucket.emulator.set_faults(FaultPlan(Fault("error", name=last)))
-    assert tfckpt("export", bucket, out, FORMAT, "--deadline=2s").status != 0
+    command = [sys.executable, "-m", "tfckpt_hooks.cli", "export", bucket.url, out.url, FORMAT]
+    with subprocess.Popen(command) as process:
+        # The journal has 64 bytes for each of the 16 matrices that come before the failing one.
+        while sum(path.stat().st_size for path in out.path.glob(".*/.journal")) < 16 * 64:
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    assert "config.json" not in out.names()
     bucket.emulator.set_faults(None)
     if moved_on:
         save(bucket, weights_of(seed=1, **sizes), step=2)
