@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from tests.cli.runs import leave_stage, shard_name
-from tfckpt_hooks.formats import index, table
+from tfckpt_hooks.formats import table
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.formats.wire import bytes_field, number_field
 from tfckpt_hooks.testing import Fault, FaultPlan
@@ -131,9 +131,10 @@ def test_a_state_file_that_names_nothing_loadable_is_a_fault_with_advice_that_wo
     assert folder.state().latest == ("model.ckpt-1" if numbered else "bert_model.ckpt")
 
 
-def test_an_index_over_our_limits_is_unknown_and_stays(tfckpt, folder, monkeypatch):
-    before = folder.add_run(1, 2).contents()
-    monkeypatch.setattr(index, "MAX_ENTRIES", 1)
+def test_an_index_over_our_limits_is_unknown_and_stays(tfckpt, folder):
+    items = list(table.read_table(folder.add_run(1, 2).read("model.ckpt-2.index")))
+    folder.write("model.ckpt-2.index", table.write_table([*items, (b"z" * 5000, items[-1][1])]))
+    before = folder.contents()
     assert "not checked" in tfckpt("verify", folder).out
     assert (statuses(tfckpt, folder), folder.contents()) == ([0, 1, 0], before)
 

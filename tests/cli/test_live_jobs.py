@@ -12,7 +12,6 @@ from tests.cli.runs import OWNER, Folder, leave_stage
 from tests.cli.test_tending import BEAT, beat
 from tfckpt_hooks import CheckpointError, open_run
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.operations import takeover
 from tfckpt_hooks.storage.locks import FileLock
 
 TAKEOVERS = {
@@ -106,8 +105,7 @@ def test_a_dead_jobs_stage_is_pushed_at_once_unless_another_job_has_begun(
 
 
 @pytest.mark.parametrize("lives", [True, False])
-def test_a_job_whose_heartbeat_is_late_is_watched(tfckpt, source, folder, monkeypatch, lives):
-    monkeypatch.setattr(takeover, "_POLL_SECONDS", 0.01)
+def test_a_job_whose_heartbeat_is_late_is_watched(tfckpt, source, folder, lives):
     source.add_run(10)
     backdate(with_a_job(folder), names.STATUS, 60)
     age = 0 if lives else records.OVERDUE_SECONDS + 1

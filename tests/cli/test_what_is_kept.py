@@ -1,6 +1,7 @@
 """What a rule, a pin or a reader keeps, is kept and is copied."""
 
 import json
+import time
 import tracemalloc
 
 import pytest
@@ -12,8 +13,7 @@ from tfckpt_hooks import open_run
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.crc import crc32c
 from tfckpt_hooks.formats.state import parse_state, serialize_state
-from tfckpt_hooks.operations import prune
-from tfckpt_hooks.run import scores
+from tfckpt_hooks.run import holds
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.folder import FolderStore
@@ -135,17 +135,17 @@ def test_without_write_access_a_reader_goes_on(tfckpt, bucket, folder):
 def test_prune_gives_the_reader_of_a_lapsed_hold_time_to_renew_it(
     tfckpt, folder, monkeypatch, lives
 ):
-    hold, stock = f"{names.HOLDS}model.ckpt-1@ab", Clock.sleep
+    hold, skipped = f"{names.HOLDS}model.ckpt-1@ab", []
     folder.add_run(1, 2).write(hold, b"")
     backdate(folder, hold, 7200)
 
     def sleep(clock, seconds):
-        if lives and seconds == 0.05:
+        if lives and seconds > holds.RETRY_SECONDS:
             backdate(folder, hold, 0)
-        stock(clock, seconds)
+        skipped.append(seconds)
 
-    monkeypatch.setattr(prune, "_WATCH_SECONDS", 0.05)
     monkeypatch.setattr(Clock, "sleep", sleep)
+    monkeypatch.setattr(Clock, "monotonic", lambda clock: time.monotonic() + sum(skipped))
     assert tfckpt("prune", folder, "--keep-last=1", "--yes").status == 0
     assert (folder.steps(), hold in folder.names()) == (([1, 2], True) if lives else ([2], False))
 
@@ -159,21 +159,19 @@ def test_gc_deletes_only_a_dead_readers_hold(tfckpt, folder):
     assert {dead, live}.intersection(folder.names()) == {live}
 
 
-def test_many_large_records_of_scores_take_bounded_memory_and_still_keep_the_best(
-    tfckpt, folder, monkeypatch
-):
-    monkeypatch.setattr(scores, "_MEMORY_BYTES", 2**20)
-    filler = {f"s{number}": 0 for number in range(5000)}
-    for step in folder.add_run(*range(1, 41)).steps():
+@pytest.mark.full
+def test_many_large_records_of_scores_take_bounded_memory_and_still_keep_the_best(tfckpt, folder):
+    filler = {f"{number:0490}": 0 for number in range(2000)}
+    for step in folder.add_run(*range(1, 601)).steps():
         index_crc = crc32c(folder.read(f"model.ckpt-{step}.index"))
-        record = json.dumps({"format": 1, "scores": {**filler, "loss": abs(step - 35)}})
+        record = json.dumps({"format": 1, "scores": {**filler, "loss": abs(step - 595)}})
         folder.write(f"{names.METRICS}model.ckpt-{step}@{index_crc:08x}", record.encode())
     tracemalloc.start()
     result = tfckpt("prune", folder, "--keep-best=1", "--metric=loss", "--yes")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert (folder.steps(), "are left out" in result.err) == ([35, 40], True)
-    assert peak < 10 * 2**20  # Those scores take 20 MiB.
+    assert (folder.steps(), "are left out" in result.err) == ([595, 600], True)
+    assert peak < 200 * 2**20  # Those scores take 700 MiB. Each of three plans keeps up to 64.
 
 
 def test_evaluators_that_score_one_checkpoint_at_once_lose_nothing(tmp_path, monkeypatch):

@@ -104,7 +104,9 @@ def test_t5_stopped_and_killed_ends_with_the_weights_of_an_unbroken_stock_run(
     for name in emulator.names(f"{broken}/"):
         url = f"gs://bucket/{name}"
         emulator.write(url.replace(broken, unbroken), emulator.read(url))
+    passes_before = pod.graph_passes()
     launcher.run(*on_pod(pod, unbroken, *flags, until(900)), cwd=ROOT, installed=False)
+    stocks_passes = pod.graph_passes() - passes_before
 
     command = on_pod(pod, broken, LARGE_POD, *flags, until(900))
     with launcher.running(command, cwd=ROOT) as job:
@@ -117,6 +119,6 @@ def test_t5_stopped_and_killed_ends_with_the_weights_of_an_unbroken_stock_run(
         job.wait_for(f"step {regular} staged")
     passes_before = pod.graph_passes()
     output = launcher.run(*command, bind("StagedCheckpointListener.snapshot", False), cwd=ROOT)
-    assert pod.graph_passes() - passes_before <= 15  # One is the input pipeline's restore.
+    assert pod.graph_passes() - passes_before <= stocks_passes
     assert int(re.findall(r"from \S+/input.ckpt-(\d+)", output)[0]) >= regular
     assert launcher.stock_view(broken).weights[900] == launcher.stock_view(unbroken).weights[900]

@@ -87,15 +87,25 @@ def test_checksummed_garbage_is_refused_or_usable(record):
         ([HEADER, (b"a", b"\x12" + varint(2**60))], "cut short"),
         ([HEADER, (b"a" * 5000, b"")], "longer than"),
         ([HEADER, (b"a", b"\x08\x00" * 100)], "limit of fields"),
-        ([HEADER, (b"a", b"\x3a\x00" * 100)], "limit of fields"),
-        ([HEADER, (b"a", b"\x3a\x00" * 6), (b"b", b"\x3a\x00" * 6)], "limit of 10 tensors"),
-        ([HEADER, *((b"%d" % n, b"") for n in range(11))], "limit of 10 tensors"),
-        ([HEADER, *((b"a" * 900 + b"%d" % n, b"") for n in range(3))], "names are over"),
+        ([HEADER, (b"a", b"\x3a\x00" * (index.MAX_ENTRIES + 100))], "limit of fields"),
     ],
 )
-def test_hostile_records_are_refused(items, complaint, monkeypatch):
-    monkeypatch.setattr(index, "MAX_ENTRIES", 10)
-    monkeypatch.setattr(index, "_MAX_KEY_BYTES", 2000)
+def test_hostile_records_are_refused(items, complaint):
+    with pytest.raises(FormatError, match=complaint):
+        parse_index(table.write_table(items))
+
+
+@pytest.mark.parametrize(
+    ("number", "stem", "entry", "complaint"),
+    [
+        (index.MAX_ENTRIES + 1, b"", b"", "limit of 250,?000 tensors"),
+        (index.MAX_ENTRIES // 50, b"", b"\x3a\x00" * 51, "limit of 250,?000 tensors"),
+        (2**26 // 4000 + 1, b"a" * 4000, b"", "names are over"),
+    ],
+    ids=["tensors", "slices", "names"],
+)
+def test_an_index_over_the_limits_is_refused(number, stem, entry, complaint):
+    items = [HEADER, *((stem + b"%07d" % n, entry) for n in range(number))]
     with pytest.raises(FormatError, match=complaint):
         parse_index(table.write_table(items))
 

@@ -1,5 +1,6 @@
 """Long runs stay the size they began."""
 
+import ctypes
 import gc
 import threading
 
@@ -24,6 +25,7 @@ CHECKPOINT_BYTES = 2 * 2**20
 
 def footprint():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # What glibc keeps of freed memory swings by 30 MiB.
     process = psutil.Process()
     return process.memory_info().rss, threading.active_count(), process.num_fds()
 
@@ -42,13 +44,12 @@ def test_200_saves_leave_memory_threads_and_descriptors_flat(bucket_dir, monkeyp
         samples.append(footprint())
 
     model = estimator(bucket_dir, counter_model(CHECKPOINT_BYTES // 8), every=1, keep=2)
-    train(model, listener, 230, {30: sample, 230: sample})
+    train(model, listener, 300, {100: sample, 300: sample})
     memory, threads, descriptors = (late - early for early, late in zip(*samples))
-    # Keeping each save would take 200 times. Runs that keep none vary, up to 18 times.
-    assert memory < 40 * CHECKPOINT_BYTES
+    assert memory < 3 * CHECKPOINT_BYTES  # Keeping each save would take 200.
     assert threads <= 2
     assert descriptors <= 3
-    assert_exact(bucket_dir, [229, 230])
+    assert_exact(bucket_dir, [299, 300])
 
 
 def test_train_leaves_no_thread_or_descriptor_behind(folder):
