@@ -142,7 +142,7 @@ def test_prune_gives_the_reader_of_a_lapsed_hold_time_to_renew_it(
     def sleep(clock, seconds):
         if lives and seconds > holds.RETRY_SECONDS:
             backdate(folder, hold, 0)
-        skipped.append(seconds)
+        skipped.append(max(0, seconds))
 
     monkeypatch.setattr(Clock, "sleep", sleep)
     monkeypatch.setattr(Clock, "monotonic", lambda clock: time.monotonic() + sum(skipped))
