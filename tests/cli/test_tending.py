@@ -60,7 +60,10 @@ def test_prune_plans_first_and_keeps_the_union_the_pins_the_holds_and_the_latest
     rules = ["--keep-every-steps", 4, "--keep-best", 1, "--metric", "acc", "--mode", "max"]
     before, plan = place.contents(), tfckpt("prune", place, *rules, "--json").json
     assert ([one["step"] for one in plan["doomed"]], place.contents()) == ([2, 5, 7, 9], before)
-    assert "There are: acc." in tfckpt("prune", place, "--keep-best=1", "--metric=ac").err
+    assert (
+        "There are: acc."
+        in tfckpt("prune", place, "--keep-best=1", "--metric=ac", "--mode=max").err
+    )
     assert "Freed" in tfckpt("prune", place, *rules, "--yes").out
     assert [int(path[11:]) for path in place.state().paths] == [1, 3, 4, 6, 8, 10]
     gone = {name.split(".data")[0].split("@")[0] for name in before.keys() - place.names()}

@@ -188,3 +188,15 @@ def test_evaluators_that_score_one_checkpoint_at_once_lose_nothing(tmp_path, mon
     monkeypatch.setattr(FolderStore, "write", slow_write)
     tasks = (lambda number=number: score(number) for number in range(32))
     assert max(map(len, ThreadPool(Clock(), 32, "evaluator").run_all(tasks))) == 32
+
+
+def test_a_later_copy_leaves_unlisted_what_the_source_keeps_for_good(tfckpt, source, folder):
+    tfckpt("copy", source.add_run(1), folder, "--all")
+    source.add_steps(2, 3)
+    source.add_run(4, 5)
+    tfckpt("score", folder, 1, "loss=2")
+    tfckpt("score", source, 1, "loss=1", "f1=3")
+    tfckpt("copy", source, folder, "--all")
+    assert folder.steps() == [1, 2, 3, 4, 5]
+    assert folder.state().listed == {"model.ckpt-1", "model.ckpt-4", "model.ckpt-5"}
+    assert tfckpt("ls", folder, "--json").json["steps"][0]["scores"] == {"loss": 2, "f1": 3}

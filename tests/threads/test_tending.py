@@ -167,7 +167,9 @@ def test_a_dead_evaluator_costs_twenty_checkpoints_and_a_misspelt_metric_is_told
     caplog.set_level(logging.WARNING)
     job, (connection, reader) = start(), elsewhere(world)
     world.oracle.unjudged = (names.METRICS,)
-    job.publisher.retention = SaverRetention(2, rules=Retention(keep_best=1, metric="los"))
+    job.publisher.retention = SaverRetention(
+        2, rules=Retention(keep_best=1, metric="los", mode="min")
+    )
     for step in range(1, 31):
         job.save(step)
         job.run_until(10 * step)

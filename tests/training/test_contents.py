@@ -163,3 +163,26 @@ def test_each_checkpoint_is_of_one_step_though_training_runs_on(folder, route):
     model = estimator(folder, counter_model(size=2_000_000, devices=[""] * 6), every=3)
     train(model, Listener(route=route), 9)
     assert_exact(folder, [0, 3, 6, 9])
+
+
+@pytest.mark.parametrize("use_resource", [True, False])
+@pytest.mark.parametrize(
+    ("route", "snapshot"), [("local", False), ("gather", True), ("direct", True)]
+)
+def test_a_variable_that_outgrows_its_declared_shape_is_saved_and_resumed_whole(
+    bucket_dir, use_resource, route, snapshot
+):
+    def model_fn(features, labels, mode, params):
+        seen = tf.Variable(
+            [0.0], name="seen", use_resource=use_resource, validate_shape=not use_resource
+        )
+        longer = tf.py_func(lambda old: np.append(old, np.float32(7)), [seen], tf.float32)
+        grow = seen.assign(longer) if use_resource else tf.assign(seen, longer, False)
+        with tf.control_dependencies([grow]):
+            return counter_model()(features, labels, mode, params)
+
+    # TensorFlow itself cannot restore a longer value to a variable that is no resource.
+    for last in (2, 4) if use_resource else (2,):
+        train(estimator(bucket_dir, model_fn), Listener(route=route, snapshot=snapshot), last)
+        saved = tf.train.load_variable(f"{bucket_dir}/model.ckpt-{last}", "seen")
+        assert saved.tolist() == [0] + [7] * last

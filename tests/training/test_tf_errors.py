@@ -56,6 +56,10 @@ def unseen(path):
         (unseen("/local/whole"), 0, tf.errors.NotFoundError),
         (tf.errors.UnavailableError(None, None, "the user's own"), 0, tf.errors.UnavailableError),
         (ValueError("the vocabulary has another checksum"), 0, ValueError),
+        (RuntimeError("my server said: HTTP response code 503"), 0, RuntimeError),
+        (RuntimeError("HTTP response code 503 when reading gs://b/events"), 9, None),
+        (tf.errors.NotFoundError(None, None, "/c4_corrupted/v; No such"), 0, tf.errors.OpError),
+        (tf.errors.NotFoundError(None, None, "Key checksum not found"), 0, tf.errors.OpError),
         (CheckpointError("retry attempts failed; gave up"), 0, CheckpointError),
     ],
 )

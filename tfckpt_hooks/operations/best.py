@@ -6,8 +6,8 @@ import math
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.policy.retention import Retention
-from tfckpt_hooks.policy.units import count, parse_choice, some_of
+from tfckpt_hooks.policy.retention import choose_mode
+from tfckpt_hooks.policy.units import count, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.inventory import RunView
 from tfckpt_hooks.run.scores import describe_unknown_metric, read_scores
@@ -32,7 +32,8 @@ def find_best(view: RunView, pool: ThreadPool, metric: str | None, mode: str | N
         )
     if metric not in known:
         raise SettingError(describe_unknown_metric(metric, scores))
-    sign = 1 if choose_mode(metric, mode, rules) == "min" else -1
+    mode = mode or (rules.mode if rules and rules.metric == metric else None)
+    sign = 1 if choose_mode(metric, mode) == "min" else -1
     values = {prefix: own.get(metric, math.nan) for prefix, own in scores.items()}
     scored = [one for one in whole if not math.isnan(values.get(one.prefix, math.nan))]
     if not scored:
@@ -41,14 +42,3 @@ def find_best(view: RunView, pool: ThreadPool, metric: str | None, mode: str | N
     among = f"{len(scored)} scored of {count(len(whole), 'checkpoint')}"
     logger.info("The best is %s: %s=%g (%s).", view.label(best), metric, values[best.prefix], among)
     return best
-
-
-def choose_mode(metric: str, mode: str | None, rules: Retention | None) -> str:
-    """Returns which way a metric is better: as given, or by the job's `rules`. It never guesses."""
-    if mode is not None:
-        return parse_choice(mode, "mode (--mode)", ("min", "max"))
-    if rules and rules.metric == metric:
-        return rules.mode
-    if metric.rpartition("/")[2] == "loss":  # Estimator's, which it minimises.
-        return "min"
-    raise SettingError(f"Say which way {metric!r} is better: --mode max for higher, or --mode min.")

@@ -11,7 +11,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.state import State, serialize_state
 from tfckpt_hooks.operations import listing
-from tfckpt_hooks.operations.best import NO_SCORES, choose_mode
+from tfckpt_hooks.operations.best import NO_SCORES
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress, PrunePlan
 from tfckpt_hooks.operations.takeover import JobGuard
@@ -33,15 +33,14 @@ _WATCH_SECONDS = 3 * holds.RETRY_SECONDS
 
 def _choose_rules(
     reader: RunReader, keep_last: int | None, given: dict[str, Any]
-) -> tuple[SaverRetention, bool]:
-    """Completes the given rules with the last job's, and tells whether they lack a mode."""
+) -> SaverRetention:
+    """Completes the given rules with the last job's."""
     beat, given = reader.heartbeat(), {k: v for k, v in given.items() if v is not None}
     known = (beat and beat.retention) or SaverRetention()
     none = {"keep_every_steps": None, "keep_best": 0, "metric": None, "mode": "min"}
     inherited = dataclasses.asdict(known.rules) if known.rules else none
-    is_new = given.get("metric", inherited["metric"]) != inherited["metric"]
-    if is_new:
-        inherited["mode"] = "min"
+    if given.get("metric", inherited["metric"]) != inherited["metric"]:
+        inherited["mode"] = None
     try:
         rules = Retention(**{**inherited, **given})
     except SettingError as error:  # Gin adds a line about itself.
@@ -53,7 +52,7 @@ def _choose_rules(
     ):
         raise SettingError("Say what to keep: --keep-last, --keep-every-steps or --keep-best.")
     last = (known.max_to_keep or 1) if keep_last is None else parse_count(keep_last, "keep_last")
-    return SaverRetention(last, rules=rules), is_new and "mode" not in given
+    return SaverRetention(last, rules=rules)
 
 
 class Prune:
@@ -67,7 +66,7 @@ class Prune:
     ) -> None:
         self._connection, self._store, self._clock = connection, connection.store, connection.clock
         self._reader, self._guard = reader_of(connection), JobGuard(connection, stage)
-        self._retention, self._lacks_mode = _choose_rules(self._reader, keep_last, rules)
+        self._retention = _choose_rules(self._reader, keep_last, rules)
 
     def plan(self) -> PrunePlan:
         return despite_races(self._plan)[1]
@@ -85,8 +84,6 @@ class Prune:
         metric, scores = self._retention.metric, {one.name: one.scores for one in found}
         if metric and not any(metric in own for own in scores.values()):
             raise SettingError(describe_unknown_metric(metric, scores) or NO_SCORES)
-        if metric and self._lacks_mode:
-            choose_mode(metric, None, None)
         deletable = {
             one.prefix
             for one in view.steps

@@ -21,7 +21,7 @@ class Retention:
         keep_every_steps: Keeps the first checkpoint at or after each multiple of this, for good.
         keep_best: Keeps so many with the best `metric`, and up to 20 that have no score yet.
         metric: The name of a score, such as "loss".
-        mode: "min" or "max": which way is better.
+        mode: "min" or "max": which way is better. Only a metric named "loss" can do without.
     """
 
     keep_every_steps: int | None
@@ -34,7 +34,7 @@ class Retention:
         keep_every_steps: int | None = None,
         keep_best: int = 0,
         metric: str | None = None,
-        mode: str = "min",
+        mode: str | None = None,
     ) -> None:
         if keep_every_steps is not None:
             keep_every_steps = units.parse_count(keep_every_steps, "Retention.keep_every_steps")
@@ -43,10 +43,20 @@ class Retention:
             raise SettingError(f"Retention.metric must be the name of a score, not {metric!r}.")
         if keep_best and metric is None:
             raise SettingError('keep_best needs a metric (--metric), such as "loss".')
-        mode = units.parse_choice(mode, "Retention.mode", ("min", "max"))
+        mode = choose_mode(metric, mode)
         vars(self).update(
             keep_every_steps=keep_every_steps, keep_best=keep_best, metric=metric, mode=mode
         )
+
+
+def choose_mode(metric: str | None, mode: str | None) -> str:
+    """Returns which way a metric is better. It never guesses, since that could delete the best."""
+    if mode is None and metric and metric.rpartition("/")[2] != "loss":  # Estimator minimises it.
+        raise SettingError(
+            f"Say which way {metric!r} is better: --mode max for higher, or --mode min. For a job, "
+            'set Retention.mode to "max" or "min".'
+        )
+    return units.parse_choice("min" if mode is None else mode, "Retention.mode", ("min", "max"))
 
 
 class SaverRetention(NamedTuple):

@@ -34,6 +34,9 @@ _BAD_READ = re.compile(
     "DATA_LOSS|Data loss|[Cc]hecksum|not an sstable|contents are inconsistent|corrupted"
     "|Read (less|fewer) bytes"
 )
+# What shows that a Python error passes on TensorFlow's words, and is not the user's own.
+_OF_TENSORFLOW = re.compile("gs://|retry attempts failed|is not a valid checkpoint")
+_NAMES = re.compile(r"\S*/\S*|Key \S+|(?:Detected at node|Node:) '.*|^ +File .*\n.*", re.M)
 _SESSION_GONE = (
     tf.errors.AbortedError,
     tf.errors.CancelledError,
@@ -61,10 +64,13 @@ def classify(error: BaseException) -> Cause:
     if isinstance(error, CheckpointError):  # Ours quote errors that were judged already.
         return Cause.OTHER
     words, is_from_an_op = own_words(error), isinstance(error, tf.errors.OpError)
-    is_bad_read = isinstance(error, tf.errors.DataLossError) or _BAD_READ.search(words)
+    if not (is_from_an_op or _OF_TENSORFLOW.search(words)):
+        return Cause.OTHER
+    prose = _NAMES.sub("", words)
+    is_bad_read = isinstance(error, tf.errors.DataLossError) or _BAD_READ.search(prose)
     signs = {
         Cause.OUTAGE: _OUTAGE.search(words),
-        Cause.UNPAID: _UNPAID.search(words),
+        Cause.UNPAID: _UNPAID.search(prose),
         Cause.DENIED: _DENIED.search(words),
         Cause.UNSEEN: _UNSEEN.search(words),
         Cause.BAD_READ: is_from_an_op and is_bad_read and _NO_CHECKPOINT not in words,

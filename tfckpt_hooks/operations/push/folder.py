@@ -21,7 +21,7 @@ from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.ownership import delete_all, despite_races, update
 from tfckpt_hooks.run.reader import StateTarget, reader_of
-from tfckpt_hooks.run.scores import add_scores
+from tfckpt_hooks.run.scores import add_scores, scores_of
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
@@ -192,11 +192,11 @@ class FolderPush:
             if one.prefix in source.pinned and one.prefix not in pinned:
                 self._put(names.PINS + view.handle(one), b"")
             scores = source.read_scores(one.prefix)
-            if scores:
-                add_scores(store, reader, one, scores)
+            if scores:  # Those that were recorded here may be newer.
+                add_scores(store, reader, one, {**scores, **scores_of(reader, one)})
 
     def _write_state(self, writer: RunWriter, plan: _Plan) -> None:
-        """Names the latest, and lists the pushed steps that come before it."""
+        """Names the latest, and lists the pushed steps before it that the source lists."""
         if plan.latest is None:
             return
         stored = writer.load_state()
@@ -205,12 +205,15 @@ class FolderPush:
         latest = by_prefix.get(plan.latest)
         if latest is None:
             raise CheckpointError(f"{plan.latest} was deleted meanwhile. Try again.")
-        pushed = filter(None, (by_prefix.get(staged.save.prefix) for staged in self._source.steps))
+        prefixes = (staged.save.prefix for staged in self._source.steps)
+        pushed = [
+            by_prefix[p] for p in prefixes if p in by_prefix and p not in self._source.unlisted
+        ]
         diagnosis = view.pointing_at(latest)
         just_placed = {staged.save.prefix for staged in plan.missing}
         if not diagnosis.state_names_newest and latest.prefix not in just_placed:
             writer.fence(latest)
-        writer.swap_state(diagnosis._replace(unlisted=list(pushed)).sound_state(self._store.now()))
+        writer.swap_state(diagnosis._replace(unlisted=pushed).sound_state(self._store.now()))
 
 
 def diagnose_destination(view: RunView, basename: str) -> Diagnosis:

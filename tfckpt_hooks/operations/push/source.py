@@ -45,6 +45,7 @@ class Source(NamedTuple):
     input_states: Sequence[StagedCheckpoint] = ()  # The input pipelines', oldest first.
     pinned: Container[str] = ()  # Prefixes.
     read_scores: Callable[[str], Scores] = lambda prefix: {}
+    unlisted: Container[str] = ()  # No job deletes these, so none may at the destination.
 
 
 @contextlib.contextmanager
@@ -138,6 +139,7 @@ def check_source(connection: Connection, chosen: Chosen, on_progress: OnProgress
         is_chosen=chosen.by_name,
         operative_config=read_config(reader),
         input_states=inputs,
+        unlisted=verified.keys() - (chosen.view.state.listed if chosen.view.state else set()),
         pinned=chosen.view.pinned(),
         read_scores=lambda prefix: scores_of(reader, verified[prefix]) if prefix in scored else {},
     )

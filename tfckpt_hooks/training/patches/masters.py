@@ -39,11 +39,25 @@ class Masters:
 
 
 def variable_read_by(tensor: Any) -> Any:
-    """Its op, or some other op if `tensor` is no plain read."""
+    """Returns the variable's op, or some other op if `tensor` is no plain read."""
     op = tensor.op
     while op.type in _PASSING_ON:
         op = op.inputs[0].op
     return op
+
+
+def may_change_shape(variable: Any) -> bool:
+    """Tells whether an assignment, other than a restore, may give the variable's op a new shape."""
+    if variable.type not in _VARIABLES:
+        return False
+    shape = [dimension.size for dimension in variable.get_attr("shape").dim]
+    return any(
+        (op.inputs[1].shape.rank is None or op.inputs[1].shape.as_list() != shape)
+        and variable_read_by(op.inputs[1]).type != "RestoreV2"
+        and not op.node_def.attr["validate_shape"].b
+        for op in variable.outputs[0].consumers()
+        if op.type in _ASSIGNMENTS and op.inputs[0].op is variable
+    )
 
 
 def _writers(variable: Any) -> Iterator[Any]:

@@ -16,6 +16,7 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.training.patches import overriding
 from tfckpt_hooks.training.patches.global_patches import handling
 from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by
+from tfckpt_hooks.training.patches.masters import may_change_shape
 from tfckpt_hooks.training.patches.quick_ops import add_op
 
 # Given a session, it brings the values there and yields the feeds that make the graph use them.
@@ -88,7 +89,8 @@ def assigned_shape(read: Read) -> tuple[int, ...] | None:
             shape = tf.TensorShape(op.inputs[0].op.get_attr("shape"))
         else:
             break
-        return tuple(shape.as_list()) if shape.is_fully_defined() else None
+        is_fixed = shape.is_fully_defined() and not may_change_shape(op.inputs[0].op)
+        return tuple(shape.as_list()) if is_fixed else None
     return None
 
 

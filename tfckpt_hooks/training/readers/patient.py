@@ -73,7 +73,7 @@ class PatientReader:
                 latest = find_latest(reader, stored, [one for one in found if one.index_file])
                 if latest.may_load:
                     return latest.target.path if latest.target else None
-        raise CheckpointError(
+        raise SettingError(  # It is a ValueError too, as TensorFlow's is.
             f"{folder} has no checkpoint to read. {latest.problem} Pass a checkpoint_path, or run: "
             f"{repair_command(reader.url(''))}"
         )

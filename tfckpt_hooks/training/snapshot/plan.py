@@ -11,6 +11,8 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.policy.units import GIB, MIB
+from tfckpt_hooks.training.patches.graph_edits import needed_by
+from tfckpt_hooks.training.patches.masters import may_change_shape, variable_read_by
 from tfckpt_hooks.training.patches.quick_ops import add_op
 from tfckpt_hooks.training.snapshot.snapshot import Measure
 
@@ -26,6 +28,7 @@ class Saved(NamedTuple):
     slice_spec: str
     tensor: Any
     shard: int  # The data file that the Saver puts it in.
+    is_resizable: bool = False  # Its variable may outgrow the shape that the graph declares.
 
     @property
     def dtype(self) -> Any:
@@ -33,7 +36,8 @@ class Saved(NamedTuple):
 
     @property
     def has_fixed_size(self) -> bool:
-        return self.tensor.shape.is_fully_defined() and self.dtype not in (tf.string, tf.variant)
+        is_known = self.tensor.shape.is_fully_defined() and not self.is_resizable
+        return is_known and self.dtype not in (tf.string, tf.variant)
 
     @property
     def fixed_size(self) -> int:
@@ -87,23 +91,16 @@ def saved_tensors(saver: Any) -> list[Saved]:
             "The Saver is empty or writes the V1 format. Give it variables, and write_version V2."
         )
     graph = tf.get_default_graph()
-    saves = []
-    unvisited, seen = [graph.get_tensor_by_name(saver.saver_def.save_tensor_name).op], set()
-    while unvisited:
-        op = unvisited.pop()
-        if op in seen:
-            continue
-        seen.add(op)
-        if op.type == "SaveV2":
-            saves.append(op)
-        else:
-            unvisited += [*op.control_inputs, *(tensor.op for tensor in op.inputs)]
+    needed = needed_by([graph.get_tensor_by_name(saver.saver_def.save_tensor_name).op])
+    saves = [op for op in needed if op.type == "SaveV2"]
     if not saves:
         raise CheckpointError("The Saver does not save through SaveV2. Use the default builder.")
     saved: list[Saved] = []
     for shard, op in enumerate(sorted(saves, key=_shard_number)):
         _, names, slice_specs, *tensors = op.inputs
-        saved += map(Saved, _strings(names), _strings(slice_specs), tensors, [shard] * len(tensors))
+        for name, spec, tensor in zip(_strings(names), _strings(slice_specs), tensors):
+            is_resizable = not spec and may_change_shape(variable_read_by(tensor))
+            saved.append(Saved(name, spec, tensor, shard, is_resizable))
     return saved
 
 
@@ -187,11 +184,14 @@ class SnapshotCopies:
     def _add_source(self, segment: Segment, item: Saved, copy: bool) -> Any:
         """Returns the op that makes the copy, if there is one."""
         source = value = item.tensor
+        copy = copy or item.is_resizable  # TensorFlow would give the declared shape for its own.
         with segment.beside(item) if copy or not item.has_fixed_size else contextlib.nullcontext():
             if copy:
                 source, value = _copy_of(item)
             if not item.has_fixed_size:
-                self._varying[segment.number, len(segment.sources)] = _measure(value, item.dtype)
+                with tf.control_dependencies([value] if copy else []):
+                    measures = _measure(tf.identity(source), item.dtype)
+                self._varying[segment.number, len(segment.sources)] = measures
         segment.sources.append(source)
         return value.op if copy else None
 
@@ -204,7 +204,8 @@ def _copy_of(item: Saved) -> tuple[Any, Any]:
     # next training step to copy it into fresh, unmapped memory.
     shape = tuple(item.tensor.shape.as_list()) if item.has_fixed_size else None
     copy = add_op("VariableV2", shape=shape, dtype=signed or item.dtype)
-    assigned = add_op("Assign", copy, value, validate_shape=False)
+    # So a variable that is resized out of our sight, as in a function, is an error and no bad save.
+    assigned = add_op("Assign", copy, value, validate_shape=item.has_fixed_size)
     return tf.bitcast(copy, item.dtype) if signed else copy, assigned
 
 
