@@ -89,7 +89,7 @@ def test_it_starts_again_after_a_crash_a_kill_and_a_false_end(run):
 @pytest.mark.parametrize(
     ("act", "flags", "starts", "status", "words"),
     [
-        ("exit(7)", [], 3, 7, "3 starts in a row"),
+        pytest.param("exit(7)", [], 3, 7, "3 starts in a row", marks=pytest.mark.full),
         ("exit(7)", ["--max-restarts=0"], 1, 7, "--max-restarts"),
         ("beat('failed', cause='diverged'); exit(1)", [], 1, 1, "diverged"),
         ("beat(); own(pid=1); exit(1)", [], 1, 1, "taken the run over"),
@@ -132,6 +132,7 @@ def test_a_signal_is_passed_on_as_one_stop_and_the_save_is_waited_for(run, names
     assert (run.end(), run.notes()) == (143, ["start", "SIGTERM", "saved"])
 
 
+@pytest.mark.full
 def test_a_job_gets_the_grace_that_it_asks_for(run):
     save = "beat(grace_left=60), time.sleep(2.5), exit(5)"
     run.start(run.job(f"wait(lambda: ({save}))")).waiting(1)
@@ -139,6 +140,7 @@ def test_a_job_gets_the_grace_that_it_asks_for(run):
     assert run.end() == 5
 
 
+@pytest.mark.full
 def test_a_signal_ends_the_command_before_a_restart_too(run):
     hook = shlex.join(run.job("wait(lambda: exit(0)) # child"))
     run.start(run.job("exit(1)"), "--before-restart", hook).waiting(1)
@@ -153,6 +155,7 @@ def test_the_command_does_not_outlive_a_supervisor_that_is_killed(run):
     assert run.notes() == ["start", "SIGTERM"]
 
 
+@pytest.mark.full
 def test_under_nohup_a_hangup_changes_nothing(run):
     (pid,) = run.start(run.job("wait()", FINISH), under=["nohup"]).waiting(1)
     run.process.send_signal(signal.SIGHUP)
@@ -221,6 +224,7 @@ def test_the_users_own_retry_settings_stand():
         ("-- /", 126, "Permission denied"),
     ],
 )
+@pytest.mark.full
 def test_a_wrong_call_starts_nothing(folder, arguments, status, words):
     argv = [sys.executable, "-m", "tfckpt_hooks.cli", "run", str(folder), *arguments.split()]
     result = subprocess.run(argv, capture_output=True, text=True)

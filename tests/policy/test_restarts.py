@@ -160,7 +160,7 @@ SCENARIOS = {
         0,
         FINISHED,
     ),
-    "a program without a heartbeat": (Night(NOTHING_TO_TRAIN), [0], 0, FINISHED),
+    "a program without a heartbeat": (Night(NOTHING_TO_TRAIN), [0], 0, "no heartbeat"),
     "early stopping": (Night(Launch(100, 0, 5, "finished")), [0], 0, FINISHED),
     "a failure after early stopping": (Night(Launch(100, 3, 5, "finished")), [0], 3, FINISHED),
     "a failure after train(steps=)": (

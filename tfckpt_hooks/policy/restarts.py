@@ -125,6 +125,8 @@ def decide(starts: Sequence[Start], max_restarts: int | None) -> Decision | None
     """Says what follows the last start, which has ended. None means that the run must be read."""
     start = starts[-1]
     if _is_finished(starts):
+        if not (start.own or start.look.beat):
+            return Decision("The command exited with 0. The run has no heartbeat to say more.")
         failure = f", though the command {_describe_end(start)}" if start.status else ""
         return Decision(f"Training has finished{failure}.", status=start.status)
     status, cause = start.status or 1, _final_cause(start)
