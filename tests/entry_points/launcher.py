@@ -38,7 +38,7 @@ def environment_for(emulator, retries=RETRIES):
     return {
         **os.environ,
         **emulator.environment(),
-        "PYTHONPATH": str(TINY_T5),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(TINY_T5), os.environ.get("PYTHONPATH")])),
         "TF_CPP_MIN_LOG_LEVEL": "0",
         "GCS_RETRY_CONFIG_MAX_RETRIES": str(retries),  # It reads this as it loads.
     }

@@ -39,7 +39,7 @@ def test_no_kill_leaves_a_whole_step_without_them():
 def test_they_are_deleted_with_their_step(world):
     world.oracle.unjudged = _NAMES
     job = world.start(keep=1)
-    job.publisher.retire_with_each_step(["input.ckpt"])
+    job.publisher.retention = job.publisher.retention._replace(companions=("input.ckpt",))
     for step in (10, 20):
         job.save(step, companions=companions(step))
     assert in_bucket(world) == companions(20)

@@ -15,12 +15,15 @@ from tests.training.support import (
     Listener,
     Script,
     assert_exact,
+    counter_model,
     estimator,
+    eventually,
     input_fn,
+    stored_steps,
     train,
 )
 from tests.training.usages import Bench, with_variable
-from tfckpt_hooks import CheckpointError, attach
+from tfckpt_hooks import CheckpointError, Retention, WriterConflictError, attach
 
 pytestmark = pytest.mark.tensorflow
 
@@ -78,6 +81,57 @@ def test_a_launch_that_cannot_train_stops_no_healthy_job(bucket_dir, tmp_path):
     assert "Key extra not found" in messages[0]
     assert "v is (3,) in the model but (2,) in the checkpoint" in messages[0]
     assert "v is float64 in the model but float32 in the checkpoint" in messages[0]
+
+
+def reading(file):
+    def model_fn(features, labels, mode, params):
+        lines = tf.data.make_one_shot_iterator(tf.data.TextLineDataset(str(file)).repeat())
+        with tf.control_dependencies([lines.get_next()]):
+            return counter_model()(features, labels, mode, params)
+
+    return model_fn
+
+
+@pytest.mark.parametrize("is_on_this_machine", [True, False])
+def test_beside_a_live_job_a_launch_takes_over_only_once_it_has_made_a_step(
+    bucket_dir, tmp_path, is_on_this_machine
+):
+    def launch(file, last, actions=None):
+        listener = Listener(staging_dir=None if is_on_this_machine else tmp_path)
+        return train(estimator(bucket_dir, reading(tmp_path / file)), listener, last, actions)
+
+    def launch_badly():
+        healthy.wait()
+        with pytest.raises(tf.errors.NotFoundError, match="typo"):
+            pool.submit(launch, "typo", 20).result()
+
+    def launch_well():
+        healthy.wait()
+        good.append(pool.submit(launch, "data", 12, {7: lambda: (go_on.set(), saved.wait(60))}))
+        assert go_on.wait(60)
+
+    def let_the_other_step():
+        healthy.wait()
+        saved.set()
+        eventually(lambda: healthy.status().error)
+
+    (tmp_path / "data").write_text("line")
+    healthy, good, go_on, saved = Listener(), [], threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(WriterConflictError):
+            actions = {3: launch_badly, 7: launch_well, 9: let_the_other_step}
+            train(estimator(bucket_dir), healthy, 20, actions)
+        first, again, *rest = good[0].result()
+    assert (first, rest[-1]) == (7, 12) and again >= 9  # It goes on from the other's newest.
+    assert_exact(bucket_dir, stored_steps(bucket_dir))
+    assert {0, 2, 4, 6, 8, 12} <= set(stored_steps(bucket_dir))
+
+
+@pytest.mark.parametrize(("rules", "kept"), [(None, [0, 4, 8, 10]), (Retention(), [0, 4, 10])])
+def test_a_job_without_a_retention_goes_by_the_last_jobs(folder, rules, kept):
+    train(estimator(folder, keep=1), Listener(retention=Retention(keep_every_steps=4)), 6)
+    train(estimator(folder, keep=1), Listener(retention=rules), 10)
+    assert stored_steps(folder) == kept
 
 
 def test_a_route_that_cannot_work_stops_no_healthy_job(folder):

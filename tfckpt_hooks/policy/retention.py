@@ -65,6 +65,7 @@ class SaverRetention(NamedTuple):
     max_to_keep: int = 0
     keep_every: float = 10_000 * 3600  # In seconds.
     rules: Retention | None = None  # While they are unknown, no timed save is singled out.
+    companions: tuple[str, ...] = ()  # The basenames of checkpoints that go with their step.
 
     @property
     def metric(self) -> str | None:

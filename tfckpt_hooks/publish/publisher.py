@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable, Collection, NamedTuple, Sequence
+from typing import Any, Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterConflictError
 from tfckpt_hooks.events import StagedStepLost, logger
@@ -164,6 +164,10 @@ class Publisher:
         self._finished, self._problems = [], []
         self._recover(basename, defer)
         self._connection.wait_for_permissions()
+        return self.starting_point()
+
+    def starting_point(self) -> Recovery:
+        """Returns where training goes on from, as of the last look or recovery."""
         unscheduled = dict(self.state.unscheduled).get(self.state.latest) if self.state else None
         path, step = self.latest_path, self.committed_step
         return Recovery(
@@ -243,10 +247,6 @@ class Publisher:
 
     def set_aside(self, files: Sequence[ObjectInfo], reason: str) -> str:
         return self._writer.set_aside(files, reason)
-
-    def retire_with_each_step(self, basenames: Collection[str]) -> None:
-        """Has the checkpoints of those Savers deleted along with their step."""
-        self._cleaner.companion_basenames = basenames
 
     def retire_some(self) -> bool:
         """Deletes a batch of retired checkpoints, and returns whether more are due."""

@@ -52,7 +52,6 @@ class Cleaner:
         self._not_before: dict[str, float] = {}
         self._resting_until = -math.inf
         self.deleted: set[str] = set()  # The next commit takes them off the ledger.
-        self.companion_basenames: Collection[str] = ()  # Their checkpoints go with their step.
 
     def start_over(self) -> None:
         self.deleted, self._not_before = set(), {}
@@ -153,7 +152,7 @@ class Cleaner:
         return [prefix for prefix in prefixes if BEST not in reasons.get(step_of(prefix), ())]
 
     def _input_states(self, step: int) -> list[str]:
-        return [f"{basename}-{step}" for basename in self.companion_basenames]
+        return [f"{basename}-{step}" for basename in self._retention().companions]
 
     def _delete(self, info: ObjectInfo) -> StoreError | None:
         try:

@@ -40,6 +40,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _sigterm: SigtermHandler
     _requests: SaveRequests
     _is_time_to_save: Callable[[], bool]
+    _end_trial: Callable[[], None]
     _first_save: Callable[[Any, object], None] | None  # If it is put off until the input is ready.
 
     def __post_init__(self) -> None:
@@ -60,6 +61,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         return tf.train.SessionRunArgs(self._loop.global_step)
 
     def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._end_trial()
         session, progress, read = run_context.session, self._progress, run_values.results
         # What came with the run was read before or after its increment. A TPU runs a whole loop.
         step = read + (read <= self._step_before_run)
@@ -122,6 +124,8 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 self._other_hooks.read_after_commit("evaluate", stock)
 
     def before_save(self, session: Any, step: int) -> None:
+        if step != self._saver.last_step:
+            self._end_trial()
         self._announced_in, self._before_the_save = session, self._progress.activity
         self._progress.begin("saving")
         self._saver.begin_pause(session, int(step))
@@ -163,6 +167,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             self._saver.save(session, prefix, step)
         else:
             # A direct call skips the listeners, and its caller may end the session next.
+            self._end_trial()
             is_new = self._saver.begin_pause(session, step) is not None
             # Before the first step the masters are right, and the slices may not be filled yet.
             if is_new and step > self._progress.first_step:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import math
 import os
 import sys
@@ -21,19 +20,16 @@ from tfckpt_hooks.events import (
     make_visible,
 )
 from tfckpt_hooks.formats import records
-from tfckpt_hooks.policy.retention import SaverRetention
 from tfckpt_hooks.publish.background import assemble
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.publish.publisher import Recovery
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.process import process_of
-from tfckpt_hooks.runtime.threads import ThreadPool, in_background
-from tfckpt_hooks.runtime.waiting import wait_until
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.open_shards import StagedShards
 from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.stage.stage import Stage, stage_folder
@@ -48,9 +44,10 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
-from tfckpt_hooks.training.routes.choice import choose_route
+from tfckpt_hooks.training.routes.choice import choose_route, is_remote
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
+from tfckpt_hooks.training.takeover import Takeover
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
 from tfckpt_hooks.training.wiring import Installed, install
 
@@ -66,7 +63,6 @@ class TrainingJob:
         self.location = location
         self.finished = self._failed = False
         self._installed: Installed | None = None  # It comes with the graph.
-        self._unused_recovery: Recovery | None = None
         self._settings, self._deadline = settings, settings.retry.deadline
         retry, rate, project = settings.retry, settings.rate, settings.user_project
         clock = self._clock = Clock()
@@ -80,18 +76,26 @@ class TrainingJob:
         deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)
         self._staged_shards = StagedShards()
         parts = assemble(connection, reader, stage, queue, deleters, settings.retire_grace)
-        parts.publisher.retention = SaverRetention(rules=settings.retention)  # Recovery heeds them.
         self._connection, self._reader, self._parts = connection, reader, parts
         self._publisher, self._background = parts.publisher, parts.background
         self._health, self._sender = parts.health, parts.sender
         progress = self.progress = JobProgress(new_id(connection.rng), parts.background, events)
-        self._journal = JournalWriter(connection, progress, process_of(os.getpid()))
-        self._heartbeat = HeartbeatWriter(connection, stage, queue, parts.publisher, progress)
-        events.tell_of_retries(self._heartbeat.describe_stakes)
+        journal = JournalWriter(connection, progress, process_of(os.getpid()))
+        heartbeat = HeartbeatWriter(connection, stage, queue, parts.publisher, progress)
+        events.tell_of_retries(heartbeat.describe_stakes)
         self._requests = SaveRequests(
             connection.single_attempts, clock, lambda: parts.publisher.committed_step
         )
         self.request_save = self._requests.request
+        self._takeover = Takeover(
+            clock,
+            parts,
+            heartbeat,
+            journal,
+            self._requests,
+            self._staged_shards,
+            settings.retention,
+        )
         self._sigterm = SigtermHandler(
             settings.shutdown_grace,
             clock,
@@ -106,7 +110,7 @@ class TrainingJob:
         self._closing.callback(self._staged_shards.close)
         self._closing.callback(self._background.close)
         self._closing.callback(connection.close)
-        self._closing.callback(self._journal.close)
+        self._closing.callback(journal.close)
         self._patches = self._closing.enter_context(contextlib.ExitStack())
         atexit.register(self._finish_at_exit)
 
@@ -126,15 +130,15 @@ class TrainingJob:
         The run is taken over only if this cannot wait, so that a bad launch stops no healthy job.
         """
         self.progress.max_steps = max_steps
-        preview = self._background.look()
-        if preview.has_staged_steps or doubled_slash:
+        preview, takeover = self._takeover.look(), self._takeover
+        if doubled_slash or (preview.has_staged_steps and not takeover.is_beside_a_live_job):
             self._recover_early()
         if doubled_slash:
             clear_doubled_slash(self.location, self._reader, self._publisher)
         step = self._publisher.latest_step
         if step is None or max_steps is None or step < max_steps:
             return True
-        if preview.needs_mending:
+        if preview.needs_mending and not takeover.is_beside_a_live_job:
             self._recover_early()
         logger.info("Nothing to train: step %d is committed; max_steps is %d.", step, max_steps)
         return False
@@ -147,13 +151,13 @@ class TrainingJob:
             if self._installed:
                 # First, or recovery would clear the stage under a save that is still going on.
                 self._installed.sessions.close_and_pause()
+                recovery = self._takeover.before_another_session(loop.basename)
+                if self._sigterm.requested:
+                    raise SystemExit(EXIT_STATUS)  # What could be saved is committed.
             else:
                 self._require_trainable(loop)
-            recovery, self._unused_recovery = self._unused_recovery, None
-            if recovery is None or self._publisher.basename != loop.basename:
-                recovery = self._recover(loop.basename)
-            if self._installed and self._sigterm.requested:
-                raise SystemExit(EXIT_STATUS)  # What could be saved is committed.
+                may_try = loop.has_variables_of_its_own or not is_remote(loop.target)
+                recovery = self._takeover.before_the_first_session(loop.basename, may_try)
             sessions = (self._installed or self._install(loop)).sessions
             with contextlib.closing(self._staged_shards):
                 return sessions.open(recovery, create)
@@ -236,26 +240,15 @@ class TrainingJob:
         """Refuses a launch that is bound to fail, before its takeover stops a healthy job."""
         settings = self._settings
         choose_route(settings.route, loop.target, [], bool(self.location.bucket), settings.rate)
-        if self._unused_recovery is None:  # A live job may have saved while the graph was built.
-            self._background.look(loop.basename)
+        if not self._takeover.is_done:  # A live job may have saved while the graph was built.
+            self._takeover.look(loop.basename)
         if self._publisher.latest_path:
             path, reads = self._publisher.latest_path, reads_to_resume(loop.creator)
             require_fit(self._connection, path, reads)
 
     def _recover_early(self) -> None:
-        if self._unused_recovery is None:
-            self._unused_recovery = self._recover(basename=None)
-            self._wait_for_tensorflow()
-
-    def _recover(self, basename: str | None) -> Recovery:
-        keep = functools.partial(self._staged_shards.keep_newest, self._parts.stage)
-        if self.location.bucket:  # The disk may hang, which recovery then reports.
-            wait_until(self._clock, in_background(self._clock, "stat", keep).done, _BRIEF_TIDYING)
-        recovery = self._background.recover(basename)
-        step = self._publisher.latest_step
-        self._journal.start(step if recovery.path else 0, self._parts.stage.heartbeat)
-        self._heartbeat.start(step if recovery.path else None)
-        return recovery
+        self._takeover.recover_early()
+        self._wait_for_tensorflow()
 
     def _install(self, loop: TrainingLoop) -> Installed:
         if has_doubled_slash(loop.save_dir):
@@ -269,15 +262,15 @@ class TrainingJob:
             ParallelRestore(self._connection, self._settings.rate, self._staged_shards),
             self._requests,
             self.wait,
+            self._takeover.end_trial,
             self.progress,
         )
-        installed = self._installed = self._patches.enter_context(parts)
-        in_background(self._clock, "requests", self._requests.run)
-        return installed
+        self._installed = self._patches.enter_context(parts)
+        return self._installed
 
     def _complete(self) -> None:
         self.wait()
-        if self.hook and not self._sigterm.requested:
+        if self.hook and self._takeover.is_done and not self._sigterm.requested:
             self._background.make_latest_regular()
         self._clock.hurry()
         self._send_last_side_files(self._deadline)
@@ -304,7 +297,7 @@ class TrainingJob:
 
     def _wait_for_tensorflow(self) -> None:
         path = self._publisher.committed_path
-        is_ours = self._publisher.run_id and self._publisher.latest_path == path
+        is_ours = self._takeover.is_done and self._publisher.latest_path == path
         if is_ours and not self._sigterm.requested:
             attempts.wait_until_tensorflow_sees(self._clock, self.location, path)
 
@@ -312,7 +305,8 @@ class TrainingJob:
         self._patches.close()  # Nothing adds to them after this.
         if self._installed:
             self._installed.status_summaries.record()
-        self._sender.send(limit)
+        if self._takeover.is_done:
+            self._sender.send(limit)
 
     def _report_losses(self) -> None:
         """Logs what an exit after SIGTERM loses. Every other thread may be hanging."""

@@ -45,7 +45,7 @@ class StagedCheckpointListener:
         on_nonfinite: For weights that have become NaN or infinite: "stop" or "commit".
         save_every: Also commits a checkpoint this often, and keeps it until the next. "auto" is 10
             minutes, unless that would call your own saving listeners. None turns it off.
-        retention: A Retention.
+        retention: A Retention. Without one, the run's last job's holds.
         on_mismatch: For a warm start that is plainly a mistake: "stop" or "warn".
     """
 
@@ -83,6 +83,7 @@ class StagedCheckpointListener:
         if max_staged_bytes is not None:
             max_staged_bytes = units.parse_size(max_staged_bytes, "max_staged_bytes")
         retry, rate = retry or RetryPolicy(), rate or RateLimit()
+        bound = retention or Retention()  # With whatever gin binds.
         require_progress(rate, retry.deadline)
         settings = Settings(
             route=units.parse_choice(route, "route", ROUTES),
@@ -102,7 +103,7 @@ class StagedCheckpointListener:
             on_nonfinite=units.parse_choice(on_nonfinite, "on_nonfinite", ("stop", "commit")),
             on_mismatch=units.parse_choice(on_mismatch, "on_mismatch", ("stop", "warn")),
             save_every=units.parse_seconds_or_auto(save_every, "save_every"),
-            retention=retention or Retention(),
+            retention=retention or (bound if bound.keep_every_steps or bound.metric else None),
         )
         from tfckpt_hooks.training.trainer import Trainer  # It imports TensorFlow.
 

@@ -19,8 +19,6 @@ from tfckpt_hooks.training.patches import other_savers
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.restoring.attempts import read_patiently
 
-TRAIN_AND_EVALUATE = "train_and_evaluate"
-
 
 @dataclasses.dataclass(eq=False)
 class OtherHooks:
@@ -29,6 +27,7 @@ class OtherHooks:
     _publisher: Publisher
     _after_save: str
     wait_for_commit: Callable[[], bool]
+    _end_trial: Callable[[], None]
     _progress: JobProgress
 
     def __post_init__(self) -> None:
@@ -60,8 +59,13 @@ class OtherHooks:
     def called_at_each_save(self) -> list[str]:
         """Returns the names of the user's code that a save out of turn would run once more."""
         listeners = (type(one).__name__ for one in self._loop.users_listeners)
-        names = (TRAIN_AND_EVALUATE if "ListenerForEvaluate" in n else n for n in listeners)
+        names = ("train_and_evaluate" if "ListenerForEvaluate" in n else n for n in listeners)
         return [*names, *other_savers.overriding_class(self._loop.saver_hook)]
+
+    def prepare_for_saves(self) -> bool:
+        """Tells whether the user's code may change what is saved, which rules spares out."""
+        acts = (other_savers.acts(one, "before_save") for one in self._loop.users_listeners)
+        return any(acts) or bool(other_savers.overriding_class(self._loop.saver_hook))
 
     def before_their_after_save(self) -> None:
         subclass = other_savers.overriding_class(self._loop.saver_hook)
@@ -86,6 +90,7 @@ class OtherHooks:
             "step is saved already, or the number is not the global step.",
             prefix,
         )
+        self._end_trial()
         self.wait_for_commit()
         # TensorFlow would list this one alone in the state file.
         path = stock(self._publisher.latest_path != self.path_of(prefix))
@@ -115,10 +120,11 @@ class OtherHooks:
         return folder_within(self._location, os.fsdecode(folder) or ".") == ""
 
     def _update_state_file(self, update: Callable[[], None]) -> None:
+        self._end_trial()
         self.wait_for_commit()
         update()
         self._publisher.note_foreign_save()
 
 
 def _acting(listeners: list[Any]) -> list[str]:
-    return [type(one).__name__ for one in listeners if other_savers.acts_after_save(one)]
+    return [type(one).__name__ for one in listeners if other_savers.acts(one, "after_save")]

@@ -7,6 +7,8 @@ import functools
 import random
 from typing import Any, Callable
 
+import tensorflow.compat.v1 as tf
+
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
@@ -133,7 +135,10 @@ class Sessions:
         return session
 
     def restore_inputs(self, session: Any) -> None:
-        if self._progress.furthest_step and not self._saves_input:
+        first, furthest = self._progress.first_step, self._progress.furthest_step
+        if furthest > first:
+            logger.warning("Steps %d to %d are trained again.", first + 1, furthest)
+        if furthest and not self._saves_input:
             logger.warning(
                 "The new session goes on from step %d, but reads its data from the beginning "
                 "again, as with stock TensorFlow. To have the data go on where it was, set T5's "
@@ -167,6 +172,8 @@ class Sessions:
             may_refill = feed == "infeed" and is_from_bucket(error) and not self._saves_input
             refill = functools.partial(self._refill, session) if may_refill else None
             self._watch.note_dead_feed(feed, error, refill)
+        elif not isinstance(error, tf.errors.OutOfRangeError):
+            self._spares.note_fatal_feed_error()
         return False
 
     def close(self) -> None:

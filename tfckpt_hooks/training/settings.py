@@ -29,4 +29,4 @@ class Settings(NamedTuple):
     on_nonfinite: str
     on_mismatch: str
     save_every: float | str | None
-    retention: Retention
+    retention: Retention | None  # None leaves it to the run.

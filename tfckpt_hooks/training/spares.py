@@ -24,11 +24,14 @@ from tfckpt_hooks.storage.health import BucketHealth
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
-from tfckpt_hooks.training.tf_errors import is_from_bucket
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, is_from_bucket
+from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 # A step is overdue after so many seconds, but only if it has also taken thrice the usual time.
 _OVERDUE_SECONDS, _OVERDUE_IN_AN_OUTAGE = 30.0, 2.0
 _OVERDUE_AFTER_SIGTERM = 6.0  # Whatever the usual time. It is just over a loop's default length.
+# The data's end, or a session that has gone and taken the spare along.
+_NO_FAILURE_OF_THE_STEP = (tf.errors.OutOfRangeError, tf.errors.CancelledError, *PREEMPTION_ERRORS)
 
 
 @dataclasses.dataclass(eq=False)
@@ -43,9 +46,11 @@ class Spares:
     _clock: Clock
     _has_room: Callable[[], bool]
     _is_on: bool
-    _is_on_tpu: bool
+    _tpu_loops: TpuLoops | None
 
     def __post_init__(self) -> None:
+        self._is_on_tpu = self._tpu_loops is not None
+        self._is_doomed = False
         self._budget = schedule.SpareBudget(self._is_on_tpu)
         self._usual_seconds = self._longest_run = 0.0
         self._running_since = math.inf
@@ -60,7 +65,9 @@ class Spares:
             return
         if saver.is_saving and self._is_on_tpu and self._bucket.reads_fail and self._has_room():
             saver.wait_until_staged()  # The next loop may be the one that starves.
-        if not saver.is_saving and self._budget.is_due(now, is_down):
+        # A starved loop cannot be fed again in its order, so such a job goes back to its spare.
+        is_needed = self._graph.input_pipelines and self._tpu_loops and self._tpu_loops.is_last
+        if not saver.is_saving and (is_needed or self._budget.is_due(now, is_down)):
             self._take(session)
         is_due = schedule.is_due_in_an_outage(now - saver.saved_at, saver.staging_seconds)
         if is_down and is_due and self._has_room():
@@ -81,6 +88,8 @@ class Spares:
         except tf.errors.OpError as error:
             if is_from_bucket(error):
                 self.fall_back("the input has failed")
+            elif not isinstance(error, _NO_FAILURE_OF_THE_STEP):
+                self.fall_back("a step has failed")
             raise
 
     def stage_if_overdue(self) -> None:
@@ -90,8 +99,14 @@ class Spares:
         if math.isfinite(self._clock.exit_at):
             patience = min(patience, _OVERDUE_AFTER_SIGTERM)
         with self._lock:
-            if self._clock.monotonic() - self._running_since >= patience:
+            if self._clock.monotonic() - self._running_since >= (
+                0 if self._is_doomed else patience
+            ):
                 self._saver.stage_spare("training stands still")
+
+    def note_fatal_feed_error(self) -> None:
+        """Has the spare staged in the next run, as TPUEstimator will soon close the session."""
+        self._is_doomed = True
 
     def fall_back(self, reason: str) -> None:
         """Stages the spare, and waits for that, since it is about to go with its session."""

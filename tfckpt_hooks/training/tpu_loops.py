@@ -35,7 +35,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._inputs = LoopInputs(self._setter.variable)
         self._planner = self._make_planner()
         self._warned = self._is_steered = False
-        self._next_steps = 0
+        self._next_steps = self.first_step = 0
         self.steps_done = self._steps_left = 0  # Of the whole loop, before and after the next.
         self._done_of_first = 0  # Of that loop, by the job that saved in the middle of it.
         self.is_first = self.is_last = True  # Of the pieces of a whole loop, the running one.
@@ -75,6 +75,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
 
     def before_run(self, run_context: Any) -> Any:
         self.is_first, self.is_last = self.is_last, self._steps_left == 0
+        self.first_step = self._progress.current_step - self.steps_done
         self._progress.running_steps, self._started = self._next_steps, self._clock.monotonic()
         return tf.train.SessionRunArgs(self._occasional, self._inputs.feed(self.steps_done))
 

@@ -23,7 +23,7 @@ from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.other_hooks import TRAIN_AND_EVALUATE, OtherHooks
+from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.patches import summaries, tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
@@ -69,6 +69,7 @@ def install(
     restorer: ParallelRestore,
     requests: SaveRequests,
     wait_for_commit: Callable[[], bool],
+    end_trial: Callable[[], None],
     progress: JobProgress,
 ) -> Iterator[Installed]:
     reader, stage, queue, _, publisher, health, _, sender, background = parts
@@ -76,7 +77,7 @@ def install(
     stock_saver = loop.build_saver()
     with contextlib.ExitStack() as undo:
         other_hooks = OtherHooks(
-            loop, connection, publisher, settings.after_save, wait_for_commit, progress
+            loop, connection, publisher, settings.after_save, wait_for_commit, end_trial, progress
         )
         undo.enter_context(other_hooks.in_step())
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
@@ -110,13 +111,13 @@ def install(
             host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
         _check_room(queue, graph, route_name, to_bucket)
         kept = stock_saver.saver_def
-        rules, hours = settings.retention, kept.keep_checkpoint_every_n_hours
-        publisher.retention = SaverRetention(max(0, kept.max_to_keep), hours * 3600, rules)
-        if (rules.keep_best or rules.keep_every_steps) and kept.max_to_keep <= 0:
+        rules, hours = publisher.retention.rules, kept.keep_checkpoint_every_n_hours
+        keep, companions = max(0, kept.max_to_keep), tuple(hook.basename for hook in inputs)
+        publisher.retention = SaverRetention(keep, hours * 3600, rules, companions)
+        if rules and (rules.keep_best or rules.keep_every_steps) and kept.max_to_keep <= 0:
             logger.warning(
                 "Every regular checkpoint is kept. For Retention, set keep_checkpoint_max."
             )
-        publisher.retire_with_each_step([hook.basename for hook in inputs])
         sender.send()
         logger.info(
             'The staged checkpoint writer is active for %s: %s by route "%s" (%s), stage %s.',
@@ -138,9 +139,8 @@ def install(
         def has_room() -> bool:
             return queue.has_room_to_spare(graph.tensor_bytes + graph.other_bytes)
 
-        # The user's listeners would not hear of a spare, and may change or add to what is saved.
-        is_on = graph.copies and set(other_hooks.called_at_each_save()) <= {TRAIN_AND_EVALUATE}
-        spares = Spares(loop, graph, saver, progress, bucket, clock, has_room, is_on, bool(setter))
+        is_on = graph.copies and not other_hooks.prepare_for_saves()
+        spares = Spares(loop, graph, saver, progress, bucket, clock, has_room, is_on, tpu_loops)
         sessions = Sessions(
             loop,
             graph,
@@ -179,6 +179,7 @@ def install(
             sigterm,
             requests,
             is_time_to_save,
+            end_trial,
             first_save,
         )
         undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))

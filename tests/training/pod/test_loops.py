@@ -110,6 +110,22 @@ def test_what_happens_once_a_loop_gives_stocks_weights_by_default(
 
 
 @pytest.mark.tpu_vm
+def test_a_hook_that_fetches_the_step_gets_the_whole_loops_first(bucket_dir, pieces):
+    class Fetching(tf.train.SessionRunHook):
+        def before_run(self, run_context):
+            return tf.train.SessionRunArgs({"step": [tf.train.get_global_step()]})
+
+        def after_run(self, run_context, run_values):
+            seen.extend(run_values.results["step"])
+
+    estimator, seen = scheduled(bucket_dir, by_step), []
+    attach(estimator, Listener())
+    model.train(estimator, 30, input_fn=model.batches(0.02), hooks=[Fetching()])
+    assert pieces().count(1) > 1
+    assert seen == [0, 10, 20]
+
+
+@pytest.mark.tpu_vm
 def test_a_job_that_resumes_within_a_loop_keeps_that_loops_rate(bucket_dir):
     class Crash(Exception):
         pass

@@ -19,6 +19,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import attach
+from tfckpt_hooks.policy.schedule import SpareBudget
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.snapshot.input_pipeline import InputPipeline
 
@@ -61,6 +62,29 @@ def test_with_the_inputs_state_no_finished_loop_is_redone_and_the_data_goes_on(
     assert (loops.starts_of_sessions, loops.ends) == ([0, 30], [10, 20, 30, 40, 50])
     model.assert_as_if_unbroken(bucket_dir, [0, 50])
     assert "from the beginning" not in log.text
+
+
+@pytest.mark.tpu_vm
+def test_nor_is_one_with_slow_spares_and_a_listener(tpu_vm, bucket_dir, emulator, log, monkeypatch):
+    class Notifier(tf.train.CheckpointSaverListener):
+        def after_save(self, session, step):
+            heard.append(step)
+
+    monkeypatch.setattr(SpareBudget, "is_due", lambda *_: False)
+    listener, heard = Listener(), []
+    tpu, actions = tpu_vm(listener, loop=10, every=NEVER), {30: outage(emulator, listener, log)}
+    loops = model.train(tpu, 40, actions, without_read_ahead, saving_listeners=[Notifier()])
+    assert (loops.starts_of_sessions, set(heard) <= {0, 30, 40}) == ([0, 30], True)
+    model.assert_as_if_unbroken(bucket_dir, [0, 40])
+
+
+@pytest.mark.tpu_vm
+def test_data_that_may_not_be_read_ends_the_job_with_its_last_loop_committed(tpu_vm, emulator):
+    listener, faults = Listener(), FaultPlan(Fault("error", status=403, name="numbers-"))
+    tpu, actions = tpu_vm(listener, loop=10, every=NEVER), {20: lambda: emulator.set_faults(faults)}
+    with pytest.raises(tf.errors.PermissionDeniedError):
+        model.train(tpu, 40, actions, without_read_ahead)
+    assert listener.steps("committed") == [0, 20]
 
 
 @pytest.mark.parametrize("last", [pytest.param(30, marks=pytest.mark.full), 40])

@@ -78,6 +78,7 @@ class Piece(Protocol):
     is_first: bool  # In this session, which may have begun within the loop.
     is_last: bool
     steps_done: int
+    first_step: int  # Of the whole.
 
     def note_steering(self, hook: str) -> None:
         """Hears of a hook that has fed the loop a value, or has changed a variable for it."""
@@ -100,6 +101,7 @@ class _WholeLoops:
         self._before, self._after = hook.before_run, hook.after_run
         self._name, self._piece = type(hook).__name__, piece
         self._step = tf.train.get_global_step()
+        self._step_reads = [self._step, *tf.get_collection("global_step_read_op_cache")]
 
     def before_run(self, context: Any) -> Any:
         if self._piece.is_first:  # Its own context, so that a request to stop waits for the end.
@@ -116,7 +118,17 @@ class _WholeLoops:
         if self._piece.is_last:
             if self._context.stop_requested:
                 context.request_stop()
-            self._after(context, values)
+            self._after(context, self._as_for_the_whole(values))
+
+    def _as_for_the_whole(self, values: Any) -> Any:
+        """Has a step that was fetched with the last piece be the one at which the whole began."""
+        fetches = tf.nest.flatten(self._request and self._request.fetches)
+        is_step = [any(fetch is step for step in self._step_reads) for fetch in fetches]
+        if not (self._piece.steps_done and any(is_step)):
+            return values
+        pairs, first = zip(tf.nest.flatten(values.results), is_step), self._piece.first_step
+        results = [type(value)(first) if is_one else value for value, is_one in pairs]
+        return values._replace(results=tf.nest.pack_sequence_as(values.results, results))
 
     def _watching(self, session: Any) -> Callable[..., Any]:
         stock, trainer = session.run, threading.current_thread()

@@ -51,6 +51,12 @@ class TrainingLoop:
         }
 
     @property
+    def has_variables_of_its_own(self) -> bool:
+        """Whether its variables are apart from those of other sessions on the same workers."""
+        config = self.creator._config
+        return config is not None and bool(config.cluster_def.job or config.isolate_session_state)
+
+    @property
     def master_task(self) -> str | None:
         address = self.target.rpartition("://")[2]
         return next((task for task, other in self.addresses.items() if other == address), None)

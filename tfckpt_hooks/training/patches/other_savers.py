@@ -19,9 +19,10 @@ _HARMLESS = (
 _UPDATE_PARAMETERS = ("save_dir", "path", "all_paths", "latest_filename")
 
 
-def acts_after_save(listener: Any) -> bool:
-    owner = next((cls for cls in type(listener).__mro__ if "after_save" in vars(cls)), None)
-    own = "after_save" in getattr(listener, "__dict__", ())
+def acts(listener: Any, method: str) -> bool:
+    """Tells whether that method of a saving listener does anything that concerns us."""
+    owner = next((cls for cls in type(listener).__mro__ if method in vars(cls)), None)
+    own = method in getattr(listener, "__dict__", ())
     return own or owner is None or not (_is_stock(owner) and owner.__name__ in _HARMLESS)
 
 
