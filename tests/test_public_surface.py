@@ -106,6 +106,7 @@ def json_keys(folder, capsys):
         ["show", source],
         ["export", source, folder / "exported"],
         ["status", source],
+        ["report", live],
         ["save", live],
         ["score", source, 9, "loss=1"],
         ["prune", live, "--keep-last", 1],

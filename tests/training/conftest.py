@@ -83,10 +83,3 @@ def tpu(cluster, bucket_dir):
 def tpu_vm(bucket_dir):
     """Like `tpu`, with everything in this process."""
     return functools.partial(_tpu_estimator, [], bucket_dir)
-
-
-@pytest.fixture
-def hosts_read(monkeypatch):
-    """As for a large model, which hosts restore by themselves."""
-    for name, value in [("_MOST_TO_FEED", 0), ("_CLIENT_CONNECTIONS", 0), ("_LEAST_READ", 8)]:
-        monkeypatch.setattr(f"tfckpt_hooks.policy.restoring.{name}", value)

@@ -9,12 +9,15 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks import RetryPolicy, StagedCheckpointListener
+from tfckpt_hooks.policy.thresholds import Thresholds
 from tfckpt_hooks.testing import Fault, FaultPlan
 
 OUTAGE = FaultPlan(Fault("error"))
 needs_short_retries = pytest.mark.skipif(
     tf.__version__.startswith("2.2."), reason="its own retries take 90 s"
 )
+# As for a large model, which hosts restore by themselves.
+HOSTS_READ = {"most_to_feed": 0, "client_connections": 0, "least_read": 8}
 
 
 def quick_retry(**changes):
@@ -22,10 +25,11 @@ def quick_retry(**changes):
 
 
 class Listener(StagedCheckpointListener):
-    """With short delays, and a record of its events."""
+    """With short delays, a record of its events, and any changes to the `thresholds`."""
 
-    def __init__(self, **settings):
+    def __init__(self, thresholds=(), **settings):
         self.events = []
+        self._thresholds = Thresholds(**{"name_interval": 0, **dict(thresholds)})
         super().__init__(**{"retry": quick_retry(), "on_event": self.events.append, **settings})
 
     def steps(self, kind):

@@ -10,8 +10,6 @@ from tensorflow.python.ops.lookup_ops import MutableHashTable
 from tests.training.support import Listener, assert_exact, counter_model, estimator, input_fn, train
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.formats.index import parse_index
-from tfckpt_hooks.training.routes import gather as gather_route
-from tfckpt_hooks.training.snapshot import plan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 
@@ -91,18 +89,17 @@ def contents(prefix):
     ],
 )
 def test_file_names_shapes_dtypes_and_bytes_equal_a_stock_save(
-    tmp_path, monkeypatch, extra, route, snapshot, shard_count
+    tmp_path, extra, route, snapshot, shard_count
 ):
     # So that small tensors are cut into pieces, and slices land in different segments.
-    monkeypatch.setattr(gather_route, "_PIECE_BYTES", 700)
-    monkeypatch.setattr(plan, "_MIN_STAGED_SEGMENT_BYTES", 900)
+    small = {"gathered_piece": 700, "least_staged_segment": 900}
     model_fn = counter_model(extra=extra)
     config = {"session_config": tf.ConfigProto(device_count={"CPU": 2}, allow_soft_placement=True)}
     stock, ours = (
         estimator(str(tmp_path / name), model_fn, **config) for name in ("stock", "ours")
     )
     stock.train(input_fn, max_steps=2)
-    train(ours, Listener(route=route, snapshot=snapshot), 2)
+    train(ours, Listener(small, route=route, snapshot=snapshot), 2)
 
     assert contents(f"{tmp_path}/ours/model.ckpt-2") == contents(f"{tmp_path}/stock/model.ckpt-2")
     assert shards(ours.model_dir) == shards(stock.model_dir)

@@ -16,7 +16,6 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import RateLimit
-from tfckpt_hooks.storage import connection
 
 pytestmark = pytest.mark.tensorflow
 
@@ -35,8 +34,7 @@ def our_threads():
 
 
 @pytest.mark.full
-def test_200_saves_leave_memory_threads_and_descriptors_flat(bucket_dir, monkeypatch):
-    monkeypatch.setattr(connection, "_GCS_NAME_INTERVAL", 0)
+def test_200_saves_leave_memory_threads_and_descriptors_flat(bucket_dir):
     listener, samples = Listener(rate=RateLimit(max_concurrency=4, requests_per_second=None)), []
 
     def sample():

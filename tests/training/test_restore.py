@@ -6,6 +6,7 @@ import tensorflow.compat.v1 as tf
 
 from tests.training.pod import model as pod
 from tests.training.support import (
+    HOSTS_READ,
     OUTAGE,
     Listener,
     estimator,
@@ -179,13 +180,12 @@ def test_a_step_that_is_still_staged_is_not_downloaded(bucket_dir, emulator, log
 
 @pytest.mark.every_stack
 @pytest.mark.parametrize("reader", ["client", "hosts"])
-def test_a_pod_resumes_from_a_stock_run(tpu, bucket_dir, emulator, request, log, reader):
-    if reader == "hosts":
-        request.getfixturevalue("hosts_read")
+def test_a_pod_resumes_from_a_stock_run(tpu, bucket_dir, emulator, log, reader):
+    listener = Listener(HOSTS_READ if reader == "hosts" else {})
     no_hook = [tf.train.SessionRunHook()]
     pod.train(tpu(None, size=MIB // 4, host_call=None), 2, hooks=no_hook)
     emulator.requests(clear=True)
-    pod.train(tpu(Listener(), size=MIB // 4, host_call=None), 4, hooks=no_hook)
+    pod.train(tpu(listener, size=MIB // 4, host_call=None), 4, hooks=no_hook)
     reads = [read for read in data_reads(emulator) if read.bytes_out > 10_000]
     assert {read.client == "tensorflow" for read in reads} == {reader == "hosts"}
     assert reader == "hosts" or sum(read.bytes_out for read in reads) < 3.1 * MIB
@@ -194,8 +194,8 @@ def test_a_pod_resumes_from_a_stock_run(tpu, bucket_dir, emulator, request, log,
 
 
 @needs_short_retries
-def test_a_hosts_failed_read_is_repeated_alone(tpu, bucket_dir, emulator, hosts_read, log):
-    no_hook, listener = [tf.train.SessionRunHook()], Listener()
+def test_a_hosts_failed_read_is_repeated_alone(tpu, bucket_dir, emulator, log):
+    no_hook, listener = [tf.train.SessionRunHook()], Listener(HOSTS_READ)
     pod.train(tpu(Listener(route="direct"), host_call=None), 2, hooks=no_hook)
     emulator.requests(clear=True)
     last, other = (f"model.ckpt-2.data-0000{number}-of-00004" for number in (3, 2))
@@ -208,8 +208,8 @@ def test_a_hosts_failed_read_is_repeated_alone(tpu, bucket_dir, emulator, hosts_
 
 
 @needs_short_retries
-def test_a_listing_that_fails_once_is_no_missing_checkpoint(bucket_dir, emulator, hosts_read):
-    model = attached(bucket_dir, counter_of(1))
+def test_a_listing_that_fails_once_is_no_missing_checkpoint(bucket_dir, emulator):
+    model = attached(bucket_dir, counter_of(1), Listener(HOSTS_READ))
     model.train(input_fn, max_steps=1)
     for times in (3, 4, 5):  # With one of these, TensorFlow gives up just as the bucket heals.
         fault = Fault("error", client="tensorflow", operations=["list"], times=times)
@@ -240,9 +240,8 @@ def test_a_checkpoint_that_goes_during_its_restore_is_not_found(bucket_dir, emul
 
 @pytest.mark.every_stack
 @pytest.mark.parametrize("reader", ["client", "hosts"])
-def test_a_failed_restore_leaves_no_buffers_on_a_worker(bucket_dir, emulator, request, reader):
-    if reader == "hosts":
-        request.getfixturevalue("hosts_read")
+def test_a_failed_restore_leaves_no_buffers_on_a_worker(bucket_dir, emulator, reader):
+    listener = Listener(HOSTS_READ if reader == "hosts" else {})
     estimator(bucket_dir, counter_of(1000)).train(input_fn, max_steps=1)
     shard = f"{bucket_dir}/model.ckpt-1.data-00000-of-00001"
     emulator.write(shard, emulator.read(shard)[:-1] + b"\1")
@@ -252,7 +251,7 @@ def test_a_failed_restore_leaves_no_buffers_on_a_worker(bucket_dir, emulator, re
         def begin(self):
             graphs.append(tf.get_default_graph())
 
-    model = attached(bucket_dir, counter_of(1000))
+    model = attached(bucket_dir, counter_of(1000), listener)
     model._config._evaluation_master = worker.target
     with pytest.raises(CheckpointError, match="tfckpt verify"):
         model.evaluate(input_fn, 1, [Noting()], checkpoint_path=f"{bucket_dir}/model.ckpt-1")

@@ -7,6 +7,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 from tests.training.support import (
+    HOSTS_READ,
     OUTAGE,
     Listener,
     assert_exact,
@@ -18,11 +19,9 @@ from tests.training.support import (
 )
 from tests.training.test_contents import contents, every_kind
 from tfckpt_hooks import CheckpointError, RateLimit
-from tfckpt_hooks.policy import pieces
 from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.routes import choice as route_choice
-from tfckpt_hooks.training.snapshot import plan
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
 
@@ -65,15 +64,15 @@ def test_auto_gathers_a_small_remote_state_and_resumes(pod, bucket_dir, hidden_s
 
 
 def test_auto_goes_direct_for_a_large_one_and_no_name_is_shared(
-    pod, bucket_dir, hidden_stage, emulator, log, monkeypatch
+    pod, bucket_dir, hidden_stage, emulator, log
 ):
     picks = [
         route_choice.choose_route("auto", "grpc://x", [mib * 2**20] * hosts, True, RateLimit())[0]
         for hosts, mib in [(1, 1024), (4, 16), (4, 128), (1, 3000)]
     ]
     assert picks == ["gather", "gather", "direct", "direct"]
-    monkeypatch.setattr(route_choice, "_MOST_TO_GATHER", 1000)
-    train(pod, Listener(staging_dir=hidden_stage), 4)
+    small = {"most_to_gather": 1000}
+    train(pod, Listener(small, staging_dir=hidden_stage), 4)
     assert re.search(r'route "direct" \(.* lives on remote workers', log.text)
     assert not shards_sent_by_the_client(emulator)
     by_workers = [r.name for r in emulator.requests() if r.client == "tensorflow" and r.bytes_in]
@@ -93,9 +92,9 @@ def test_route_local_is_refused_for_remote_variables(pod):
     ("route", "sharded"), [("gather", True), ("direct", True), ("direct", False)]
 )
 def test_remote_tensors_of_every_kind_equal_a_stock_save(
-    cluster, bucket_dir, hidden_stage, emulator, tmp_path, monkeypatch, route, sharded
+    cluster, bucket_dir, hidden_stage, emulator, tmp_path, route, sharded
 ):
-    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 300)  # So that tensors are cut.
+    small = {"least_direct_piece": 300}  # So that tensors are cut.
 
     def spread():
         def by_name(op):
@@ -110,21 +109,19 @@ def test_remote_tensors_of_every_kind_equal_a_stock_save(
     stock = cluster.estimator(str(tmp_path / "stock"), counter_model(extra=spread))
     stock.train(input_fn, max_steps=2)
     model = cluster.estimator(bucket_dir, counter_model(extra=spread))
-    train(model, Listener(route=route, staging_dir=hidden_stage), 2)
+    train(model, Listener(small, route=route, staging_dir=hidden_stage), 2)
     emulator.download(bucket_dir, tmp_path / "ours")
     assert contents(f"{tmp_path}/ours/model.ckpt-2") == contents(f"{tmp_path}/stock/model.ckpt-2")
     assert bool(shards_sent_by_the_client(emulator)) == (route == "gather")
 
 
-def test_a_piece_damaged_on_the_way_is_written_again_and_no_other(
-    cluster, bucket_dir, emulator, monkeypatch
-):
+def test_a_piece_damaged_on_the_way_is_written_again_and_no_other(cluster, bucket_dir, emulator):
     """Of one variable, in more pieces than a compose takes."""
-    monkeypatch.setattr(pieces, "_MIN_PIECE_BYTES", 1000)
+    small = {"least_direct_piece": 1000}
     damage = Fault("flip_byte", name=r"/2-\w+/shard1-try1-piece5\.data", **WORKER_WRITES)
     emulator.set_faults(FaultPlan(damage))
     model = cluster.estimator(bucket_dir, counter_model(20_480, cluster.devices[1:2]))
-    train(model, Listener(route="direct", rate=RateLimit(connections_per_host=40)), 2)
+    train(model, Listener(small, route="direct", rate=RateLimit(connections_per_host=40)), 2)
     names = (request.name or "" for request in emulator.requests())
     written = {
         m.groups() for m in (re.search(r"/2-\w+/shard1-try(.)-piece(\d+)", n) for n in names) if m
@@ -133,14 +130,12 @@ def test_a_piece_damaged_on_the_way_is_written_again_and_no_other(
     assert_exact(bucket_dir, [0, 2])
 
 
-def test_a_host_writes_over_as_many_connections_as_are_allowed(
-    cluster, bucket_dir, emulator, monkeypatch
-):
-    monkeypatch.setattr(pieces, "_SPOOLED_BYTES", 3000)
+def test_a_host_writes_over_as_many_connections_as_are_allowed(cluster, bucket_dir, emulator):
+    small = {"most_spooled": 3000}
     stall = Fault("stall", name=r"/2-\w+/shard1-.*data", **WORKER_WRITES)
     emulator.set_faults(FaultPlan(stall))
     model = cluster.estimator(bucket_dir, counter_model(3072, cluster.devices[1:2]))
-    listener, stalled = Listener(route="direct", rate=RateLimit(connections_per_host=3)), []
+    listener, stalled = Listener(small, route="direct", rate=RateLimit(connections_per_host=3)), []
 
     def count_stalled():
         eventually(lambda: sum(bool(r.fault) for r in emulator.requests()) >= 3)
@@ -206,9 +201,7 @@ def test_a_slow_worker_is_named_and_its_late_write_does_no_harm(pod, bucket_dir,
     assert not emulator.names(f"{bucket_dir}/.tfckpt/parts")
 
 
-def test_workers_without_permission_fall_back_with_a_warning(
-    pod, bucket_dir, emulator, log, hosts_read
-):
+def test_workers_without_permission_fall_back_with_a_warning(pod, bucket_dir, emulator, log):
     emulator.set_faults(FaultPlan(Fault("error", status=403, client="tensorflow", name="tfckpt")))
     train(pod, Listener(route="direct"), 2)
     assert log.text.count("RESTORES MAY FAIL TOO") >= 1
@@ -217,7 +210,7 @@ def test_workers_without_permission_fall_back_with_a_warning(
 
     emulator.set_faults(FaultPlan(Fault("error", status=403, client="tensorflow", name=r"\.data")))
     with pytest.raises(CheckpointError, match="restore with their own identity"):
-        train(pod, Listener(), 4)
+        train(pod, Listener(HOSTS_READ), 4)
 
 
 def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
@@ -229,11 +222,11 @@ def test_one_refusal_is_only_retried(pod, bucket_dir, emulator):
 
 
 @pytest.mark.full
-def test_hung_writes_do_not_pile_up_on_a_host(cluster, bucket_dir, emulator, monkeypatch):
-    monkeypatch.setattr(plan, "_DIRECT_SEGMENT_BYTES", 1000)
+def test_hung_writes_do_not_pile_up_on_a_host(cluster, bucket_dir, emulator):
+    small = {"direct_segment": 1000}
     emulator.set_faults(FaultPlan(Fault("stall", name=r"/[24]-\w+/shard", **WORKER_WRITES)))
     model = cluster.estimator(bucket_dir, counter_model(devices=[cluster.devices[1]] * 12))
-    listener = Listener(route="direct", retry=quick_retry(deadline=12))
+    listener = Listener(small, route="direct", retry=quick_retry(deadline=12))
     train(model, listener, 6, {6: lambda: (listener.wait(), emulator.set_faults(None))})
     assert len(attempts(emulator, 0)) == 13
     assert len(attempts(emulator, 2)) == 2  # One on that host, and the global step's.

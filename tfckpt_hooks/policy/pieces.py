@@ -6,15 +6,11 @@ import itertools
 import math
 from typing import Iterable, Iterator, NamedTuple, Sequence, Tuple
 
-from tfckpt_hooks.policy.units import MIB
+from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
 
 # A tensor's number of elements, and the bytes of one.
 Extent = Tuple[int, int]
 
-_MIN_PIECE_BYTES = 16 * MIB  # Each costs TensorFlow's client a dozen requests.
-# That client copies a piece to the host's temporary folder first, through buffers that glibc is
-# slow to reuse. So the host may hold twice this, and a little more.
-_SPOOLED_BYTES = 344 * MIB
 _STAGGER = 0.3  # How far a connection's first and last piece may be from the usual size.
 _ALIGNMENT = 64  # TensorFlow slices without copying only at such multiples.
 
@@ -25,20 +21,22 @@ class Span(NamedTuple):
     length: int
 
 
-def cut_into_pieces(tensors: Sequence[Extent], connections: int) -> list[list[Span]]:
+def cut_into_pieces(
+    tensors: Sequence[Extent], connections: int, sizes: Thresholds = DEFAULT
+) -> list[list[Span]]:
     """Cuts a segment so that its host's connections pause in turn, and finish together.
 
     A connection stands idle while its next piece is spooled. With equal pieces all would spool at
     once, and wait for each other's share of the host's cores and disk.
     """
     total = sum(elements * size for elements, size in tensors)
-    rounds = math.ceil(total / _SPOOLED_BYTES)
+    rounds = math.ceil(total / sizes.most_spooled)
     if rounds > 1:
         leads = [_STAGGER * ((2 * n + 1) / connections - 1) for n in range(connections)]
         middle = [1.0] * connections * (rounds - 2)
         shares = [*(1 + lead for lead in leads), *middle, *(1 - lead for lead in leads)]
     else:
-        shares = [1.0] * max(1, min(connections, total // _MIN_PIECE_BYTES))
+        shares = [1.0] * max(1, min(connections, total // sizes.least_direct_piece))
     return list(cut(tensors, *(max(1, math.ceil(total * s / len(shares))) for s in shares)))
 
 

@@ -11,6 +11,7 @@ from typing import Any, Iterator
 from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.policy.pacing import RateLimit, unbound_rate_limit
 from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.folder import FolderStore
@@ -22,7 +23,6 @@ from tfckpt_hooks.storage.store import Store
 
 IAM_SECONDS = 600.0
 JOIN_LIMIT = 2.0
-_GCS_NAME_INTERVAL = 1.0
 _BRIEF_ATTEMPTS = 8
 _GLANCE = RetryPolicy(initial_delay=0.25, max_delay=1, deadline=5, stall_timeout=5)
 
@@ -41,6 +41,7 @@ class Connection:
     events: EventLog
     user_project: str | None = None
     public: bool = False  # It, and the folders that it looks into, may be read anonymously.
+    thresholds: Thresholds = DEFAULT
 
     def __post_init__(self) -> None:
         self.health = BucketHealth(self.clock, self.events)
@@ -78,7 +79,15 @@ class Connection:
     ) -> Store:
         pacer = Pacer(unbound_rate_limit(None), self.clock)
         place = parse_location(folder)
-        return _open_store(place, retry or self.retry, pacer, self.clock, self.user_project, public)
+        return _open_store(
+            place,
+            retry or self.retry,
+            pacer,
+            self.clock,
+            self.user_project,
+            public,
+            self.thresholds,
+        )
 
     def close(self) -> None:
         """Cuts whatever is in flight."""
@@ -96,14 +105,17 @@ def connect(
     events: EventLog,
     low_priority: bool = False,
     public: bool = False,
+    thresholds: Thresholds = DEFAULT,
 ) -> Connection:
     """Sends nothing. A run that may be `public` is opened also without credentials."""
     pacer = Pacer(rate, clock)
-    store = _open_store(location, retry, pacer, clock, user_project, public)
+    store = _open_store(location, retry, pacer, clock, user_project, public, thresholds)
     # More threads than connections, so that one that is backing off leaves none idle.
     pool = ThreadPool(clock, 2 * rate.max_concurrency, "request", low_priority)
     rng = random.Random()  # Our own, since training code often seeds the shared one.
-    return Connection(location, store, pacer, retry, clock, rng, pool, events, user_project, public)
+    return Connection(
+        location, store, pacer, retry, clock, rng, pool, events, user_project, public, thresholds
+    )
 
 
 def _open_store(
@@ -112,7 +124,8 @@ def _open_store(
     pacer: Pacer,
     clock: Clock,
     user_project: str | None,
-    public: bool = False,
+    public: bool,
+    thresholds: Thresholds,
 ) -> Store:
     """A paced store that makes one attempt at each request."""
     if location.bucket is None:
@@ -123,4 +136,4 @@ def _open_store(
 
     client = GcsClient(retry.stall_timeout, pacer.max_concurrency, user_project, public=public)
     store = GcsStore(location.bucket, location.path, client)
-    return PacedStore(store, pacer, clock, _GCS_NAME_INTERVAL)
+    return PacedStore(store, pacer, clock, thresholds.name_interval)

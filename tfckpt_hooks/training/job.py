@@ -70,7 +70,16 @@ class TrainingJob:
         events = self._events = EventLog(clock)
         events.subscribe(CheckpointEvent, callbacks.deliver)
         stage = Stage(stage_folder(settings.staging_dir, location), Disk())
-        connection = connect(location, retry, rate, project, clock, events, low_priority=True)
+        connection = connect(
+            location,
+            retry,
+            rate,
+            project,
+            clock,
+            events,
+            low_priority=True,
+            thresholds=settings.thresholds,
+        )
         reader = RunReader(connection.store, connection.open_folder)
         queue = StageQueue(stage, clock, events, settings.max_staged_bytes, settings.when_full)
         deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)

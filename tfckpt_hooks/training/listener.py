@@ -13,6 +13,7 @@ from tfckpt_hooks.policy import units
 from tfckpt_hooks.policy.pacing import RateLimit, require_progress
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.policy.thresholds import DEFAULT
 from tfckpt_hooks.stage.stage import parse_staging_dir
 from tfckpt_hooks.training.patches.versions import listener_base
 from tfckpt_hooks.training.routes.choice import ROUTES
@@ -48,6 +49,8 @@ class StagedCheckpointListener:
         retention: A Retention. Without one, the run's last job's holds.
         on_mismatch: For a warm start that is plainly a mistake: "stop" or "warn".
     """
+
+    _thresholds = DEFAULT
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         plain: type = cls
@@ -93,6 +96,7 @@ class StagedCheckpointListener:
             after_save=units.parse_choice(after_save, "after_save", ("committed", "snapshot")),
             max_loop_time=units.parse_seconds_or_auto(max_loop_time, "max_loop_time"),
             staging_dir=parse_staging_dir(staging_dir),
+            thresholds=self._thresholds,
             retry=retry,
             rate=rate,
             max_staged_bytes=max_staged_bytes,

@@ -9,6 +9,7 @@ from tfckpt_hooks.events import CheckpointEvent
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
+from tfckpt_hooks.policy.thresholds import Thresholds
 
 
 class Settings(NamedTuple):
@@ -30,3 +31,4 @@ class Settings(NamedTuple):
     on_mismatch: str
     save_every: float | str | None
     retention: Retention | None  # None leaves it to the run.
+    thresholds: Thresholds

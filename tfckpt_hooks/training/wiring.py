@@ -89,10 +89,12 @@ def install(
 
         inputs = [h for h in InputHook.among(loop.hooks) if folder_within(location, h.folder) == ""]
         saved, masters = plan.saved_tensors(stock_saver), Masters(loop.mesh_listeners)
-        placer = plan.Placer(is_remote(loop.target), loop.master_task)
+        placer = plan.Placer(is_remote(loop.target), loop.master_task, connection.thresholds)
         sizes, to_bucket, rate = placer.host_sizes(saved), bool(location.bucket), settings.rate
         fits = queue.could_fit(_with_records(sum(sizes)))
-        route_name, reason = choose_route(settings.route, loop.target, sizes, to_bucket, rate, fits)
+        route_name, reason = choose_route(
+            settings.route, loop.target, sizes, to_bucket, rate, fits, connection.thresholds
+        )
         with adding_our_ops():
             graph = SnapshotGraph(
                 placer,

@@ -56,7 +56,16 @@ class PatientReader:
         settings, clock, location = self._settings, Clock(), parse_location(folder)
         retry, project, events = settings.retry, settings.user_project, EventLog(clock)
         events.tell_of_retries()
-        connection = connect(location, retry, self.rate, project, clock, events, public=True)
+        connection = connect(
+            location,
+            retry,
+            self.rate,
+            project,
+            clock,
+            events,
+            public=True,
+            thresholds=settings.thresholds,
+        )
         with contextlib.closing(connection):
             yield connection
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Sequence
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.policy import restoring
+from tfckpt_hooks.policy.thresholds import Thresholds
 from tfckpt_hooks.training.patches.restore_ops import Read, divert
 from tfckpt_hooks.training.restoring.buffers import Buffers
 from tfckpt_hooks.training.restoring.source import Stored
@@ -25,7 +26,9 @@ class HostRead(NamedTuple):
 class RestoreGraph:
     """The client feeds the tensors whose numbers are in `fed`, and their hosts read the others."""
 
-    def __init__(self, reads: Sequence[Read], stored: list[Stored], connections: int) -> None:
+    def __init__(
+        self, reads: Sequence[Read], stored: list[Stored], connections: int, limits: Thresholds
+    ) -> None:
         self.ticket = tf.placeholder_with_default(tf.constant(0, tf.int64), [], "ticket")
         self.buffers = Buffers()
         self.fed: list[int] = []
@@ -33,11 +36,12 @@ class RestoreGraph:
         self.host_reads: list[HostRead] = []
         self.clear_ops: list[Any] = []  # They free what a failed restore leaves on the hosts.
         self._reads, self._stored, self._connections = reads, stored, connections
+        self._limits = limits
         hosts = collections.defaultdict(list)
         for number in sorted(range(len(reads)), key=self._file_order):
             hosts[reads[number].tensor.device].append(number)
         sizes = [sum(stored[number].byte_range.size for number in own) for own in hosts.values()]
-        feeds = restoring.should_feed(sizes, connections)
+        feeds = restoring.should_feed(sizes, connections, limits)
         for host, numbers in hosts.items():
             with tf.device(host):
                 self._add_host(host, numbers, [n for n in numbers if feeds and stored[n].is_plain])
@@ -59,7 +63,7 @@ class RestoreGraph:
         self.fed += fed
         others = [number for number in numbers if number not in values]
         sizes = [self._stored[number].byte_range.size for number in others]
-        for run in restoring.share_out(sizes, self._connections):
+        for run in restoring.share_out(sizes, self._connections, self._limits):
             own = [others[position] for position in run]
             line = self.board.add_line(host)
             self.host_reads.append(HostRead(line, own))

@@ -72,7 +72,9 @@ class ParallelRestore:
         key = reads[0].tensor.name
         if key not in self._graphs:
             with adding_our_ops():
-                self._graphs[key] = RestoreGraph(reads, stored, self._rate.connections_per_host)
+                self._graphs[key] = RestoreGraph(
+                    reads, stored, self._rate.connections_per_host, self._connection.thresholds
+                )
         graph = self._graphs[key]
         if not graph.fits(stored):
             return None

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Callable, Collection
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.pieces import connections_used
-from tfckpt_hooks.policy.units import GIB, format_size
+from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
+from tfckpt_hooks.policy.units import format_size
 
 if TYPE_CHECKING:
     from tfckpt_hooks.publish.health import Health
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
     from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 
 ROUTES = ("auto", "local", "gather", "direct")
-_MOST_TO_GATHER = 2 * GIB  # It all passes through the client's network and disk.
 
 
 def is_remote(target: str) -> bool:
@@ -32,6 +32,7 @@ def choose_route(
     to_bucket: bool,
     rate: RateLimit,
     fits_stage: bool = True,
+    limits: Thresholds = DEFAULT,
 ) -> tuple[str, str]:
     """Returns the route, and the reason for it. The one with more connections measures faster."""
     if asked == "local" and is_remote(target):
@@ -50,7 +51,7 @@ def choose_route(
     state = f"{format_size(sum(host_sizes))} of state lives on remote workers"
     if not to_bucket:
         return "gather", f"{state}, which may not see model_dir"
-    if sum(host_sizes) > _MOST_TO_GATHER:
+    if sum(host_sizes) > limits.most_to_gather:
         return "direct", f"{state}, too much to pass through this client"
     theirs = sum(connections_used(size, rate.connections_per_host) for size in host_sizes)
     if theirs > rate.max_concurrency:

@@ -14,7 +14,6 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.policy.pieces import Span, cut
-from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.patches.quick_ops import add_op
@@ -23,9 +22,7 @@ from tfckpt_hooks.training.snapshot.plan import Segment
 from tfckpt_hooks.training.snapshot.snapshot import Measure, Snapshot
 from tfckpt_hooks.training.snapshot.switchboard import Switchboard, call_patiently
 
-# A piece is copied several times on its way out of gRPC, so these two bound the client's memory.
-_PIECE_BYTES = 8 * MIB
-_SEGMENTS_AT_ONCE = 4
+_SEGMENTS_AT_ONCE = 4  # With the size of a piece, this bounds the client's memory.
 
 
 class Fetcher:
@@ -51,7 +48,8 @@ class Fetcher:
 
     def pieces(self, snapshot: Snapshot) -> Iterator[tuple[int, Any]]:
         """Yields (position, values), at least once for each tensor, in order."""
-        for spans in cut(map(_extent, snapshot.measures[self._segment.number]), _PIECE_BYTES):
+        extents = map(_extent, snapshot.measures[self._segment.number])
+        for spans in cut(extents, self._segment.placer.thresholds.gathered_piece):
             fetched = dict(zip(self._dtypes, self._fetch(snapshot, spans)))
             for span in spans:
                 dtype = self._segment.items[span.position].dtype.name

@@ -38,7 +38,7 @@ class HostWriter:
             (item.fixed_size // item.dtype.size, item.dtype.size) if item.has_fixed_size else (1, 0)
             for item in segment.items
         ]
-        self.pieces = cut_into_pieces(self._whole, connections)
+        self.pieces = cut_into_pieces(self._whole, connections, segment.placer.thresholds)
         self._line = board.add_line(segment.host)
         with tf.device(segment.host):  # A function cannot take a variable by reference.
             self._sources = [

@@ -10,15 +10,13 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.segments import SegmentId
-from tfckpt_hooks.policy.units import GIB, MIB
+from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
 from tfckpt_hooks.training.patches.graph_edits import needed_by
 from tfckpt_hooks.training.patches.masters import may_change_shape, variable_read_by
 from tfckpt_hooks.training.patches.quick_ops import add_op
 from tfckpt_hooks.training.snapshot.snapshot import Measure
 
-_MIN_STAGED_SEGMENT_BYTES = 32 * MIB
 _STAGED_SEGMENTS = 8  # Each may cost a request, to join its parts.
-_DIRECT_SEGMENT_BYTES = GIB  # What a host writes between two signs of progress.
 _STRING_OVERHEAD = 10  # At most this much goes into a string's stored length.
 _SIGNED = {tf.uint32: tf.int32, tf.uint64: tf.int64}  # TensorFlow 2.2 cannot Assign the unsigned.
 
@@ -50,6 +48,7 @@ class Placer(NamedTuple):
 
     remote: bool
     master_task: str | None = None  # Such as "/job:worker/task:0", if the session's config tells.
+    thresholds: Thresholds = DEFAULT
 
     def is_left_open(self, item: Saved) -> bool:
         """Whether it is for TensorFlow to choose the tensor's task, and that is the master's."""
@@ -72,8 +71,8 @@ class Placer(NamedTuple):
     def segments(self, saved: list[Saved], route: str) -> dict[SegmentId, list[Saved]]:
         """Cuts each shard by host, and then by size, so that one uploads as the next is written."""
         total = sum(item.fixed_size for item in saved)
-        staged_bytes = max(_MIN_STAGED_SEGMENT_BYTES, total / _STAGED_SEGMENTS)
-        size = _DIRECT_SEGMENT_BYTES if route == "direct" else staged_bytes
+        staged_bytes = max(self.thresholds.least_staged_segment, total / _STAGED_SEGMENTS)
+        size = self.thresholds.direct_segment if route == "direct" else staged_bytes
         shards: dict[int, dict[str, list[Saved]]] = collections.defaultdict(dict)
         for item in saved:
             shards[item.shard].setdefault(self.host_of(item), []).append(item)
