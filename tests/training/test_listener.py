@@ -21,6 +21,7 @@ from tests.training.support import (
     train,
 )
 from tfckpt_hooks import CheckpointError, RateLimit, StagedCheckpointListener, attach
+from tfckpt_hooks.policy.thresholds import DEFAULT
 from tfckpt_hooks.training.routes.local import LocalRoute
 
 pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
@@ -39,7 +40,7 @@ def own_hook(model_dir, place, listeners=(), **saver_options):
 
 
 def test_it_replaces_the_stock_save_and_says_so(bucket_dir, emulator, log):
-    listener = Listener()
+    listener = Listener({"name_interval": DEFAULT.name_interval})
     train(estimator(bucket_dir), listener, 4)
 
     requests = emulator.requests()

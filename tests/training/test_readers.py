@@ -149,7 +149,7 @@ def test_the_error_for_a_missing_state_file_is_the_public_one(folder):
     os.remove(f"{folder}/checkpoint")
     with pytest.raises(CheckpointError, match="it is missing") as caught:
         READERS["predict"](bench.estimator())
-    assert caught.type is CheckpointError
+    assert isinstance(caught.value, ValueError)  # As is the error of a stock export.
 
 
 @pytest.mark.parametrize("is_saved_anew", [False, True])

@@ -174,7 +174,7 @@ def test_a_timed_checkpoint_that_is_scored_best_while_it_retires_stays(folder, l
         train(estimator(folder, every=10, keep=2), keeping_the_best(retire_grace=0)[0], 13)
         assert [one.step for one in run.checkpoints() if "best" in one.kept_for] == [2]
     assert "may delete them" not in log.text
-    train(estimator(folder, every=10, keep=2), Listener(), 14)
+    train(estimator(folder, every=10, keep=2), Listener(retention=Retention()), 14)
     assert "The last job kept the best checkpoints by 'loss'" in log.text
 
 

@@ -12,7 +12,14 @@ from tensorflow_estimator.python.estimator.tpu.tpu_estimator import TPUInfeedOut
 from tests.training.pod import model
 from tests.training.pod.model import assert_as_if_unbroken
 from tests.training.pod.pretend_tpu import OUTFEED_DEPTH
-from tests.training.support import OUTAGE, Listener, eventually, needs_short_retries, quick_retry
+from tests.training.support import (
+    OUTAGE,
+    Listener,
+    eventually,
+    needs_short_retries,
+    quick_retry,
+    stored_steps,
+)
 from tfckpt_hooks import CheckpointError
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.routes.direct import DirectRoute
@@ -177,4 +184,6 @@ def test_a_feed_that_dies_of_any_other_error_stops_the_job_with_it(tpu, bucket_d
 
     with pytest.raises(tf.errors.NotFoundError, match="absent"):
         model.train(tpu(Listener(), loop=200, host_call=missing_file), 200)
-    assert_as_if_unbroken(bucket_dir, [0])
+    steps = stored_steps(bucket_dir)  # With the spare of the last loop that ended, if one did.
+    assert steps[0] == 0 and len(steps) <= 2
+    assert_as_if_unbroken(bucket_dir, steps)
