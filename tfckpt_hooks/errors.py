@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import sys
+from typing import Any, Callable
+
+REFUSED_STATUS = 78  # EX_CONFIG.
+
 
 def escape(text: str) -> str:
     """Spells out control characters, so that text from a bucket cannot steer a terminal."""
@@ -22,7 +27,26 @@ class WriterConflictError(CheckpointError):
 
 
 class SettingError(CheckpointError, ValueError):
-    """A setting or path that cannot work. Public as its two bases."""
+    """A setting or path that cannot work. Public as its two bases.
+
+    A program that dies of it exits with REFUSED_STATUS. It may have no heartbeat yet, so nothing
+    else could tell `tfckpt run` on another machine that a restart would not help.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        if not isinstance(sys.excepthook, _ExitIfRefused):
+            sys.excepthook = _ExitIfRefused(sys.excepthook)
+
+
+class _ExitIfRefused:
+    def __init__(self, show: Callable[..., object]) -> None:
+        self._show = show
+
+    def __call__(self, kind: type[BaseException], *details: Any) -> None:
+        self._show(kind, *details)
+        if issubclass(kind, SettingError) and not (hasattr(sys, "ps1") or sys.flags.inspect):
+            raise SystemExit(REFUSED_STATUS)
 
 
 class NewerFormat(CheckpointError):

@@ -100,6 +100,13 @@ def test_it_ends_with_the_commands_status_and_says_why(run, act, flags, starts, 
     assert words in run.err.splitlines()[-1]
 
 
+def test_a_refused_setting_is_told_by_the_exit_status_alone(run):
+    program = "from tfckpt_hooks import RetryPolicy; RetryPolicy(deadline='soon')"
+    command = [f"PYTHONPATH={PROGRAMS.parents[2]}", sys.executable, "-c", program]
+    assert run.start([*SSH, "env", *map(shlex.quote, command)]).end() == 78
+    assert run.err.count("Traceback") == 1 and "A setting was refused" in run.err
+
+
 def test_it_judges_through_a_wrapper_like_ssh(run):
     job = run.job("beat(); os.kill(os.getpid(), 9)", "beat('failed', cause='diverged'); exit(1)")
     assert (run.start([*SSH, *map(shlex.quote, job)]).end(), run.notes()) == (1, ["start"] * 2)

@@ -113,6 +113,14 @@ def test_t5_that_has_diverged_is_not_started_again(supervising, remote, model_di
 
 
 @pytest.mark.full
+def test_t5_with_a_refused_setting_is_not_started_again(supervising, remote, model_dir):
+    with supervising(REMOTE) as supervisor:
+        with remote(training(model_dir, 20, bind("StagedCheckpointListener.save_every", "often"))):
+            pass
+        assert (supervisor.wait(60), "was refused" in supervisor.log()) == (78, True)
+
+
+@pytest.mark.full
 def test_t5_that_was_taken_over_is_not_started_again(supervising, launcher, model_dir):
     with supervising([sys.executable, *training(model_dir, 10**9)]) as supervisor:
         wait_until(lambda: any(steps_committed(supervisor.log())), 300)

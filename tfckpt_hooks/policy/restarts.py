@@ -8,10 +8,10 @@ from __future__ import annotations
 import signal
 from typing import NamedTuple, Sequence
 
+from tfckpt_hooks.errors import REFUSED_STATUS
 from tfckpt_hooks.policy.hangs import LONG_PATIENCE
 from tfckpt_hooks.policy.units import count
 
-REFUSED_STATUS = 78  # EX_CONFIG. A setting may be refused before there is any heartbeat.
 _INTERRUPTED_STATUS = 128 + signal.SIGINT
 _KILLED_STATUSES = (128 + signal.SIGKILL, 128 + signal.SIGTERM, 255)  # The last is ssh's.
 _MOST_IDLE_STARTS = 3

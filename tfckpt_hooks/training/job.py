@@ -9,6 +9,8 @@ import os
 import sys
 from typing import Any, Callable
 
+import tensorflow.compat.v1 as tf
+
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError, WriterConflictError
 from tfckpt_hooks.events import (
     CheckpointEvent,
@@ -335,6 +337,8 @@ class TrainingJob:
 
 def _cause_of(error: BaseException | None) -> EndCause:
     while error:
+        if isinstance(error, tf.train.NanLossDuringTrainingError):
+            return "diverged"
         if isinstance(error, WriterConflictError):
             return "taken_over"
         if isinstance(error, SettingError):

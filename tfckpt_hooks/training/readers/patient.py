@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import math
 import tempfile
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping
 
@@ -93,6 +94,9 @@ class PatientReader:
         folder, prefix = names.split_path(path)
         with contextlib.ExitStack() as stack:
             try:
+                job = self._job_in(parse_location(folder))
+                if job and threading.current_thread() is threading.main_thread():  # In a hook.
+                    stack.enter_context(job.progress.doing("evaluating"))
                 connection = stack.enter_context(self.connected(folder))
                 stack.enter_context(holding(connection, [prefix]))
                 index = connection.store.stat(f"{prefix}.{names.INDEX}")
