@@ -5,12 +5,17 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tfckpt_hooks import RateLimit, RetryPolicy
+from tfckpt_hooks.policy.thresholds import DEFAULT
 from tfckpt_hooks.training.readers.patient import PatientReader
 
 
 def test_a_killed_readers_copy_goes_with_the_next_and_a_living_ones_stays(bucket, staging_dir):
     settings = SimpleNamespace(
-        rate=RateLimit(), retry=RetryPolicy(), user_project=None, staging_dir=staging_dir
+        rate=RateLimit(),
+        retry=RetryPolicy(),
+        user_project=None,
+        staging_dir=staging_dir,
+        thresholds=DEFAULT,
     )
     reader, path = (
         PatientReader(settings, lambda location: None),

@@ -56,7 +56,10 @@ class Supervised:
         return self
 
     def end(self):
-        self.out, err = self.process.communicate(timeout=100)
+        try:
+            self.out, err = self.process.communicate(timeout=100)
+        except subprocess.TimeoutExpired as late:
+            pytest.fail(f"status {self.process.poll()}: {late.stderr}")
         self.err = (err or b"").decode()
         return self.process.returncode
 

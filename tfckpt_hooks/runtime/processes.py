@@ -88,8 +88,10 @@ def _send(group: int, number: int) -> bool:
 
 def _children() -> set[int]:
     found = set()
-    for path in Path("/proc").glob("[0-9]*/stat"):
+    # Any look into a process's folder may fail as that ends, a glob's too.
+    for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError, IndexError):
-            if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(path.parent.name))
+            stat = Path("/proc", pid, "stat").read_bytes()
+            if int(stat.rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(pid))
     return found
