@@ -60,10 +60,10 @@ class Connection:
         """From now on. What was allowed at the start may soon be again."""
         self._retrier.forbidden_limit = IAM_SECONDS
 
-    def open_folder(self, folder: str, retry: RetryPolicy = _GLANCE) -> Store:
+    def open_folder(self, folder: str) -> Store:
         """Another one, for the caller to close."""
-        store = self.open_unretried(folder, retry, self.public)
-        return RetryingStore(store, Retrier(retry, self.clock, random.Random()), self.clock)
+        store = self.open_unretried(folder, _GLANCE, self.public)
+        return RetryingStore(store, Retrier(_GLANCE, self.clock, random.Random()), self.clock)
 
     @contextlib.contextmanager
     def patient_store(self, folder: str) -> Iterator[Store]:
@@ -78,15 +78,9 @@ class Connection:
         self, folder: str, retry: RetryPolicy | None = None, public: bool = False
     ) -> Store:
         pacer = Pacer(unbound_rate_limit(None), self.clock)
-        place = parse_location(folder)
+        place, retry = parse_location(folder), retry or self.retry
         return _open_store(
-            place,
-            retry or self.retry,
-            pacer,
-            self.clock,
-            self.user_project,
-            public,
-            self.thresholds,
+            place, retry, pacer, self.clock, self.user_project, public, self.thresholds
         )
 
     def close(self) -> None:

@@ -18,7 +18,7 @@ from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.storage.disk import sync_path
 from tfckpt_hooks.storage.locks import FileLock
-from tfckpt_hooks.storage.store import ABSENT, Body, Chunk, ObjectInfo, Page, Store
+from tfckpt_hooks.storage.store import Body, Chunk, ObjectInfo, Page, Store, generation_of
 
 _LOCK = names.OURS + "lock"
 _LOCK_WAIT = 5.0
@@ -88,7 +88,7 @@ class FolderStore(Store):
             if len(sources) == 1 and (consume or sources[0].name == name):
                 return self._rename(sources[0], name, if_generation)
             if consume and [s.name == name for s in sources] == [True, False]:
-                return self._append(sources, if_generation)
+                return self._append(sources[0], sources[1], if_generation)
             chunks = (c for s in sources for c in self.read_chunks(s, 0, s.size))
             with self._spool(chunks) as (spool, written_crc), self._locked():
                 self._require(sources)
@@ -113,23 +113,21 @@ class FolderStore(Store):
             self._prune(source.name)
             return info
 
-    def _append(self, sources: Sequence[ObjectInfo], if_generation: int) -> ObjectInfo:
-        """In place, since TensorBoard keeps an event file open, and would not see a new one."""
-        first, *rest = sources
-        joined_crc = crc.concatenate((self.crc_of(source), source.size) for source in sources)
+    def _append(self, first: ObjectInfo, tail: ObjectInfo, if_generation: int) -> ObjectInfo:
+        """Appends in place, since TensorBoard keeps a file open, and would miss a new one."""
+        joined_crc = crc.concatenate((self.crc_of(source), source.size) for source in (first, tail))
         with self._locked():
             self._expect(first.name, if_generation)
-            self._require(sources)
+            self._require([first, tail])
             path = self._root / first.name
             try:
                 with open(path, "ab") as file:
-                    file.writelines(c for s in rest for c in self.read_chunks(s, 0, s.size))
+                    file.writelines(self.read_chunks(tail, 0, tail.size))
                 sync_path(path)
             except OSError:
                 os.truncate(path, first.size)
                 raise
-            for consumed in {source.name for source in rest} - {first.name}:
-                self._unlink(consumed)
+            self._unlink(tail.name)
             status = path.stat()
         size, updated = status.st_size, status.st_mtime
         return ObjectInfo(first.name, size, _generation(status), joined_crc, updated)
@@ -161,17 +159,13 @@ class FolderStore(Store):
             return None
         return ObjectInfo(name, status.st_size, _generation(status), None, status.st_mtime)
 
-    def _generation_of(self, name: str) -> int:
-        info = self._describe(name)
-        return info.generation if info else ABSENT
-
     def _expect(self, name: str, generation: int) -> None:
-        if self._generation_of(name) != generation:
+        if generation_of(self._describe(name)) != generation:
             raise PreconditionFailed(f"{self.url(name)} was changed by someone else")
 
     def _require(self, sources: Sequence[ObjectInfo]) -> None:
         for source in sources:
-            if self._generation_of(source.name) != source.generation:
+            if generation_of(self._describe(source.name)) != source.generation:
                 raise self._gone(source)
 
     def _gone(self, info: ObjectInfo) -> NotFound:

@@ -141,7 +141,7 @@ class GcsSession:
         except (OSError, ValueError, http.client.HTTPException, urllib3.exceptions.HTTPError) as e:
             stalled = watch.was_cut or "timed out" in str(e)
             cause = "the connection stalled" if stalled else redact(_causes(e)[-1])
-            remedy = remedies.for_connection(f"{type(e).__name__}: {e}")
+            remedy = remedies.look_up(remedies.CONNECTION, f"{type(e).__name__}: {e}")
             if remedy:
                 raise StoreError(f"{failed}: {cause}. {remedy}") from None
             raise TransientError(f"{failed}: {cause}") from None
@@ -157,7 +157,7 @@ class GcsSession:
         """Tells a token server that is down from one that refuses."""
         message = f"{self._attempt.failed}: no access token ({redact(error)})"
         status = self._attempt.token_status
-        remedy = remedies.for_token(str(error))
+        remedy = remedies.look_up(remedies.TOKEN, str(error))
         if remedy:
             return StoreError(f"{message}. {remedy}")
         was_refused = status and 400 <= status < 500 and status not in (408, 429)
@@ -212,7 +212,7 @@ class GcsSession:
                 "application-default set-quota-project PROJECT`",
                 status,
             )
-        remedy = remedies.for_refusal(f"HTTP {status} {reason} {words}")
+        remedy = remedies.look_up(remedies.REFUSAL, f"HTTP {status} {reason} {words}")
         if remedy:
             return StoreError(
                 f"{message}. {remedy.replace(' URL ', f' {shlex.quote(url)} ')}", status

@@ -9,7 +9,7 @@ SIGN_IN = "Run `gcloud auth application-default login`, or set GOOGLE_APPLICATIO
 # An access token, or a proxy's password.
 _SECRET = re.compile(r"(Bearer\s+|ya29\.)[\w.~+/=-]+|(?<=//)[^/@ ]+(?=@)")
 _PROXY = "The proxy wants a login. Put it in HTTPS_PROXY, as http://USER:PASSWORD@HOST:PORT"
-_CONNECTION = {
+CONNECTION = {
     "CERTIFICATE_VERIFY_FAILED|certificate verify failed|hostname .* doesn't match": (
         "The server's certificate is not trusted. Check this machine's clock; behind a proxy "
         "that inspects TLS, set REQUESTS_CA_BUNDLE to its CA file"
@@ -22,8 +22,8 @@ _CONNECTION = {
         "Correct the address in STORAGE_EMULATOR_HOST or HTTPS_PROXY"
     ),
 }
-_TOKEN = {
-    **_CONNECTION,
+TOKEN = {
+    **CONNECTION,
     "invalid_(grant|client|scope|rapt)|unauthorized_client|access_denied|deleted_client"
     "|Reauthentication|do not contain the necessary fields": (
         "Run `gcloud auth application-default login` again, or use a new key file"
@@ -33,7 +33,7 @@ _TOKEN = {
         "google.colab.auth.authenticate_user()"
     ),
 }
-_REFUSAL = {
+REFUSAL = {
     "^HTTP 407": _PROXY,
     "insufficientPermissions|SCOPE_INSUFFICIENT|authentication scopes|scope.s. are not auth": (
         "This VM's access scope does not allow it, whatever its roles. Give the VM the scope "
@@ -60,25 +60,12 @@ _REFUSAL = {
 }
 
 
-def for_connection(error: str) -> str | None:
-    return _look_up(_CONNECTION, error)
-
-
-def for_token(error: str) -> str | None:
-    return _look_up(_TOKEN, error)
-
-
-def for_refusal(reply: str) -> str | None:
-    """`reply` is the status, the reason code and the message."""
-    return _look_up(_REFUSAL, reply)
-
-
 def redact(text: object, token: str = "") -> str:
     """Returns the text as one short line, without secrets."""
     line = " ".join(str(text).split())
     return _SECRET.sub("<token>", line.replace(token, "<token>") if token else line)[:400]
 
 
-def _look_up(remedies: Mapping[str, str], text: str) -> str | None:
+def look_up(remedies: Mapping[str, str], text: str) -> str | None:
     found = (remedy for sign, remedy in remedies.items() if re.search(sign, text, re.I | re.S))
     return next(found, None)

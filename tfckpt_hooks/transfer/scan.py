@@ -32,7 +32,7 @@ class ByteRange(NamedTuple):
     # Gives the (offset, length) runs for (at, length), where the bytes do not stay in one piece.
     scatter: Callable[[int, int], Iterable[tuple[int, int]]] | None = None
 
-    def pieces(self, size: int = BATCH_BYTES) -> list[Piece]:
+    def pieces(self, size: int) -> list[Piece]:
         return [Piece(self, at, min(size, self.size - at)) for at in range(0, self.size, size)]
 
 

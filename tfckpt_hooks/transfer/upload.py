@@ -152,7 +152,7 @@ class Uploader:
         present: dict[str, ObjectInfo],
         transfer: _Upload,
     ) -> ObjectInfo:
-        name = _part_name(save, file, *span)
+        name = f"{save.parts}{file.suffix}.{span[0]}-{span[1]}"
         body = Body.of_file(save.path_of(file.suffix), *span, checked=False)
 
         def while_wanted() -> Iterator[Chunk]:
@@ -247,10 +247,6 @@ def compose_all(
         # In the pool, a lone one would wait behind all the parts that are queued.
         parts = pool.run_all(tasks) if len(tasks) > 1 else [tasks[0]()]
     return parts
-
-
-def _part_name(save: SaveAttempt, file: StagedFile, start: int, end: int) -> str:
-    return f"{save.parts}{file.suffix}.{start}-{end}"
 
 
 def _spans(save: SaveAttempt, file: StagedFile, present: Iterable[str]) -> list[tuple[int, int]]:
