@@ -124,19 +124,19 @@ time.sleep(60)
 
 def test_serving_in_the_foreground_keeps_objects_after_an_interrupt(tmp_path):
     program = """
-import contextlib, json, signal, sys
-from tfckpt_hooks.testing import Fault
-from tfckpt_hooks.testing import FaultPlan
-from tfckpt_hooks.testing._serve import serve
+import signal
+from tfckpt_hooks.cli.main import main
 signal.signal(signal.SIGINT, signal.default_int_handler)
-plan = FaultPlan(Fault("error", times=1))
-with contextlib.suppress(KeyboardInterrupt):
-    serve(sys.argv[1], 0, plan, lambda environment: print(json.dumps(environment), flush=True))
+main()
 """
-    with python("-c", program, tmp_path) as server, requests.Session() as session:
+    plan = tmp_path / "plan.json"
+    plan.write_text(json.dumps({"faults": [{"action": "error", "times": 1}]}))
+    arguments = ["emulator", tmp_path, "--faults", plan]
+    with python("-c", program, *arguments) as server, requests.Session() as session:
         try:
             session.trust_env = False
-            url = json.loads(server.stdout.readline())["STORAGE_EMULATOR_HOST"]
+            variable, url = server.stdout.readline().strip().split("=")
+            assert variable == "export STORAGE_EMULATOR_HOST"
             url += "/upload/storage/v1/b/bucket/o?uploadType=media&name=a"
             assert [session.post(url, b"data").status_code for _ in range(2)] == [503, 200]
         finally:

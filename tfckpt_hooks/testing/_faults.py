@@ -82,12 +82,9 @@ def _check_fault(fault: Fault) -> None:
     check_number("status", fault.status, 400, 599, whole=True)
     check_number("rate", fault.rate, 0, 1)
     check_number("after", fault.after, 0, whole=True)
-    if fault.times is not None:
-        check_number("times", fault.times, 0, whole=True)
-    if fault.seconds is not None:
-        check_number("seconds", fault.seconds, 0)
-    if fault.retry_after is not None:
-        check_number("retry_after", fault.retry_after, 0)
+    for setting in ("times", "seconds", "retry_after"):
+        if getattr(fault, setting) is not None:
+            check_number(setting, getattr(fault, setting), 0, whole=setting == "times")
     if fault.client is not None:
         check_choice("client", fault.client, CLIENTS)
     for operation in fault.operations:

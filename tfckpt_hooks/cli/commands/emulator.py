@@ -23,20 +23,24 @@ def emulator(folder: str, port: int, faults: str | None) -> Report:
 
     It prints the clients' environment as lines for a shell to source. gs://bucket always exists.
     """
-    from tfckpt_hooks.testing._faults import load_plan
+    from tfckpt_hooks.testing._faults import FaultPlan, load_plan
+    from tfckpt_hooks.testing._redirect import client_environment
+    from tfckpt_hooks.testing._server.server import Server
+    from tfckpt_hooks.testing._settings import Settings
 
     path = open_run(folder).dir
     if path.startswith("gs://"):
         raise SettingError(f"DIR is where the emulator keeps objects. Give a folder, not {folder}.")
     try:
-        plan = None if faults is None else load_plan(faults)
+        plan = FaultPlan() if faults is None else load_plan(faults)
     except (OSError, ValueError) as error:
         raise SettingError(f"--faults needs a JSON fault plan: {error}.") from error
+    settings = Settings(path, port)
     try:
-        from tfckpt_hooks.testing._serve import serve
-
-        with contextlib.suppress(KeyboardInterrupt):  # The usual way to end it.
-            serve(path, port, plan, _announce)
+        with contextlib.suppress(KeyboardInterrupt), Server(settings) as server:  # Ctrl-C ends it.
+            server.faults.replace(plan)
+            _announce(client_environment(settings, server.port))
+            server.serve_forever()
     except ImportError as error:
         raise CheckpointError(f'{error}. Run: pip install "tfckpt-hooks[testing]"') from error
     except BrokenPipeError:

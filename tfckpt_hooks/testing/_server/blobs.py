@@ -72,8 +72,6 @@ def total_size(blobs: Sequence[Blob]) -> int:
 
 
 def total_crc32c(blobs: Sequence[Blob]) -> int:
-    if len(blobs) == 1:
-        return blobs[0].crc32c
     return crc.concatenate((blob.crc32c, blob.size) for blob in blobs)
 
 

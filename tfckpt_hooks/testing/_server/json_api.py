@@ -36,7 +36,7 @@ class JsonApi:
         if not match:
             return None
         words = [unquote(word, errors="strict") for word in (match[1] or "").split("/")]
-        bucket = words[0]
+        bucket, prefix = words[0], exchange.query.get("prefix", "")
         # The path's shape, with a star for each name: "*/o/*/compose".
         shape = "/".join(word if index % 2 else "*" for index, word in enumerate(words[:4]))
         request = f"{exchange.method} {shape}"
@@ -47,10 +47,8 @@ class JsonApi:
         if request == "GET *" and bucket:
             return Call("bucket", bucket, "", lambda: self._get_bucket(exchange, bucket))
         if request == "GET */o":
-            prefix = exchange.query.get("prefix", "")
             return Call("list", bucket, prefix, lambda: self._list(exchange, bucket, prefix))
         if request == "GET */folders":
-            prefix = exchange.query.get("prefix", "")
             return Call("list", bucket, prefix, lambda: self._list_folders(bucket, prefix))
         if request == "DELETE */folders/*":
             return Call("delete", bucket, words[2], lambda: self._delete_folder(bucket, words[2]))

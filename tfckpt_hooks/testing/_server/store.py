@@ -160,9 +160,8 @@ class Store:
             stored = self.get(target)
             require_not_held(stored)
             self._admit_change(target)
-            if not self.features.noncurrent.pop(
-                (stored.bucket, stored.name, stored.generation), None
-            ):
+            version = (stored.bucket, stored.name, stored.generation)
+            if not self.features.noncurrent.pop(version, None):
                 self._catalog(target.bucket).remove(stored.name)
             if not purge:
                 self.features.removed(stored, by_generation=target.generation is not None)

@@ -13,6 +13,7 @@ import ssl
 import struct
 import threading
 import time
+from dataclasses import dataclass
 from email.utils import formatdate
 from http.client import responses
 from typing import Iterator
@@ -198,10 +199,10 @@ class Exchange:
             self._due += seconds
 
 
+@dataclass
 class Traffic:
     """What has crossed the wire so far. The request log outlives the exchange with only this."""
 
-    def __init__(self) -> None:
-        self.status: int | None = None
-        self.bytes_in = 0
-        self.bytes_out = 0
+    status: int | None = None
+    bytes_in: int = 0
+    bytes_out: int = 0
