@@ -25,18 +25,12 @@ staging_dir = click.option(
 
 
 def step(purpose: str) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
-        by_score = "With --step best: the score to go by, in place of the run's own."
-        which_way = "With --step best: whether a lower or a higher score is better."
-        for add in [
-            click.option("--mode", "best_mode", type=click.Choice(["min", "max"]), help=which_way),
-            click.option("--metric", "best_metric", metavar="NAME", help=by_score),
-            click.option("--step", "--name", "step", metavar="N|NAME|best", help=purpose),
-        ]:
-            command = add(command)
-        return command
-
-    return decorate
+    by_score = "With --step best: the score to go by, in place of the run's own."
+    which_way = "With --step best: whether a lower or a higher score is better."
+    name = click.option("--step", "--name", "step", metavar="N|NAME|best", help=purpose)
+    metric = click.option("--metric", "best_metric", metavar="NAME", help=by_score)
+    mode = click.option("--mode", "best_mode", type=click.Choice(["min", "max"]), help=which_way)
+    return lambda command: name(metric(mode(command)))
 
 
 def duration(
@@ -57,19 +51,12 @@ def step_or_all(command: Command) -> Command:
 
 def where(deadline: str | None) -> Callable[[Command], Command]:
     """Adds the arguments of `open_run`, and `--json`, which `main` acts on."""
-
-    def decorate(command: Command) -> Command:
-        payer = "Who pays, for a requester-pays bucket."
-        for add in [
-            duration("--deadline", deadline, "How long to retry a request."),
-            click.option("--user-project", metavar="PROJECT", help=payer),
-            click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object."),
-            click.argument("dir"),
-        ]:
-            command = add(command)
-        return command
-
-    return decorate
+    json = click.option("--json", is_flag=True, expose_value=False, help="Print one JSON object.")
+    payer = click.option(
+        "--user-project", metavar="PROJECT", help="Who pays, for a requester-pays bucket."
+    )
+    patience = duration("--deadline", deadline, "How long to retry a request.")
+    return lambda command: click.argument("dir")(json(payer(patience(command))))
 
 
 def run(deadline: str) -> Callable[[Callable[..., Report]], Callable[..., Report]]:

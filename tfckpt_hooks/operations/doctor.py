@@ -49,7 +49,8 @@ def doctor(
 ) -> tuple[Check, ...]:
     require_restorable(location)
     storage_checks, size = _check_storage(location, connect)
-    return (*check_packages(), *storage_checks, check_staging(staging_dir, location, size))
+    packages = [_check_tensorflow(), *map(_check_companion, _TESTED), _check_checksums()]
+    return (*packages, *storage_checks, _check_staging(staging_dir, location, size))
 
 
 def _check_storage(
@@ -71,7 +72,7 @@ def _check_storage(
     else:
         detail = f"{location} holds no checkpoints. For a new run that is as it should be."
         checks.append(Check("list", WARNING, detail))
-    return [*checks, *check_writing(connection, size)], size
+    return [*checks, *_check_writing(connection, size)], size
 
 
 def _credentials_in_use() -> str:
@@ -91,28 +92,23 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
-def check_packages() -> list[Check]:
-    return [_check_tensorflow(), *map(_check_companion, _TESTED), _check_checksums()]
-
-
-def check_staging(staging_dir: Path, location: Location, step_size: int) -> Check:
-    def verdict(status: str, detail: str) -> Check:
-        return Check("staging", status, detail)
-
+def _check_staging(staging_dir: Path, location: Location, step_size: int) -> Check:
     remedy = "Set staging_dir (--staging-dir) to a folder on another disk."
     try:
         folder = stage_folder(staging_dir, location)
     except SettingError as error:
-        return verdict(FAILED, str(error))
+        return Check("staging", FAILED, str(error))
     nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-        return verdict(FAILED, f"{nearest} is not a folder that you can write to. {remedy}")
+        return Check(
+            "staging", FAILED, f"{nearest} is not a folder that you can write to. {remedy}"
+        )
     free = max(0, room_left(None, 0, *Disk().space(nearest)))
     room = f"{format_size(free)} of room for {staging_dir}"
     if step_size:
         room += f", and a checkpoint takes {format_size(step_size)}"
     if free < max(1, step_size) and not location.bucket:
-        return verdict(FAILED, f"{room}. {remedy}")
+        return Check("staging", FAILED, f"{room}. {remedy}")
     warnings = []
     if free < max(1, step_size):
         warnings.append(
@@ -123,8 +119,8 @@ def check_staging(staging_dir: Path, location: Location, step_size: int) -> Chec
     if _file_system_of(nearest) in _IN_MEMORY:
         warnings.append("It is in memory, which training needs too, and a reboot empties it.")
     if warnings:
-        return verdict(WARNING, " ".join([f"{room}.", *warnings, remedy]))
-    return verdict(OK, room)
+        return Check("staging", WARNING, " ".join([f"{room}.", *warnings, remedy]))
+    return Check("staging", OK, room)
 
 
 def _file_system_of(path: Path) -> str | None:
@@ -162,7 +158,7 @@ def _check_checksums() -> Check:
     return Check("google-crc32c", OK, "has its C extension")
 
 
-def check_writing(connection: Connection, step_size: int) -> list[Check]:
+def _check_writing(connection: Connection, step_size: int) -> list[Check]:
     """Stops at the first failure, since the later trials build on the earlier ones."""
     scratch = f"{names.TEMP}doctor-{new_id(connection.rng)}/"
     checks, trying = [], "delete"

@@ -66,7 +66,7 @@ class FiniteScan:
         view = self._view
         named = [one.step for one in view.steps if one.prefix == view.latest_prefix]
         for one in reversed([s for s in view.steps if not named or s.step <= named[0]]):
-            if self._view.reader.examine(one).whole and not self.nonfinite(one):
+            if view.reader.examine(one).whole and not self.nonfinite(one):
                 return one
         raise CheckpointError(
             f"{view.location} has no whole checkpoint with finite weights, so nothing was "
@@ -93,9 +93,8 @@ class FiniteScan:
 
         def judge(arrived: list[tuple[Piece, memoryview]]) -> None:
             for piece, data in arrived:
-                values[piece] = floats.worst_value(
-                    bytes(data), chosen[piece.byte_range.number].dtype
-                )
+                dtype = chosen[piece.byte_range.number].dtype
+                values[piece] = floats.worst_value(bytes(data), dtype)
 
         connection, size = self._connection, sum(byte_range.size for byte_range in ranges)
         activity = f"Reading {checkpoint.prefix}"

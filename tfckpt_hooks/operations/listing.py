@@ -58,12 +58,8 @@ def describe(
     view: RunView, pool: ThreadPool, latest: Latest, pruning: SaverRetention | None = None
 ) -> tuple[CheckpointInfo, ...]:
     """Describes each checkpoint, and why the last job's rules, or those for `pruning`, keep it."""
-    reader, state, retiring, pinned = (
-        view.reader,
-        view.state or State(""),
-        view.retiring,
-        view.pinned(),
-    )
+    reader, state = view.reader, view.state or State("")
+    retiring, pinned = view.retiring, view.pinned()
     saved = dict(zip(map(prefix_of, state.paths), state.timestamps))
     named, is_ours = None if latest.elsewhere else view.latest_prefix, names.OURS in view.folders
     in_use = holds.in_use(reader) if is_ours else ()
@@ -72,10 +68,8 @@ def describe(
     metric = retention.metric if retention else None
     scores = read_scores(reader, pool, view.checkpoints, metric) if is_ours else {}
     whole = {one.prefix: one for one in view.steps if one.has_all_files}
-    steps, facts = (
-        {one.step for one in whole.values()},
-        facts_of(state, whole.values(), pinned, scores, metric),
-    )
+    steps = {one.step for one in whole.values()}
+    facts = facts_of(state, whole.values(), pinned, scores, metric)
     if pruning:  # Unlike a job it counts unlisted ones, but a later one may be in mid-commit.
         later = {step for step in steps if step > names.step_of(state.latest)}
         facts = facts._replace(unlisted=later, retiring=set())

@@ -73,10 +73,8 @@ class Committer:
         """Stores a checkpoint where TensorFlow can load it and no job looks. Returns its path."""
         save, store = staged.save, self._store
         sources, stem = self._uploader.finish(save, staged.files), save.aside + save.prefix
-        for file in sorted(
-            by_final_file(staged.files), key=lambda file: file.suffix == names.INDEX
-        ):
-            store.compose(f"{stem}.{file.suffix}", sources[file.suffix], ABSENT, consume=True)
+        for suffix in sorted(sources, key=lambda suffix: suffix == names.INDEX):
+            store.compose(f"{stem}.{suffix}", sources[suffix], ABSENT, consume=True)
         with contextlib.suppress(StoreError):
             self._delete_earlier_nonfinite()
         return store.url(stem)
@@ -132,9 +130,7 @@ class Committer:
             if reader.matches(existing.get(file.suffix), file)
             and (not is_another or any(s.remote and not store.stat(s.remote) for s in segments))
         }
-        unplaced = [
-            segment for file in files if file.suffix not in placed for segment in files[file]
-        ]
+        unplaced = [one for file in files if file.suffix not in placed for one in files[file]]
         sources = self._uploader.finish(save, [*unplaced, *staged.companions])
         # Side by side, since in a storm every round of requests costs a backoff.
         checks: list[Callable[[], object]]

@@ -40,7 +40,7 @@ def facts_of(
 
 
 def gather_facts(
-    reader: RunReader, pool: ThreadPool, state: State, retention: SaverRetention, warn: bool = False
+    reader: RunReader, pool: ThreadPool, state: State, retention: SaverRetention, warn: bool
 ) -> Facts:
     """Reads only what a job's rules need, since each request holds up a commit."""
     rules = retention.rules

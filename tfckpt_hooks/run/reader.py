@@ -171,7 +171,7 @@ class RunReader:
             same = "\0" not in folder and os.path.realpath(folder) == os.path.realpath(root)
         return None if same else folder
 
-    def locate(self, latest: str, known: Sequence[Checkpoint] = ()) -> StateTarget:
+    def locate(self, latest: str, known: Sequence[Checkpoint]) -> StateTarget:
         """Finds and judges the checkpoint at a state file's path.
 
         Runs get copied, so a path to another folder means the files here of that name. But not if

@@ -10,10 +10,7 @@ import click
 from tfckpt_hooks.api import Run
 from tfckpt_hooks.cli import options, progress
 from tfckpt_hooks.cli.output import Report, age, fields, note, score_data, score_text, table
-from tfckpt_hooks.operations.results import (
-    CheckpointInfo,
-    PrunePlan,
-)
+from tfckpt_hooks.operations.results import CheckpointInfo, PrunePlan
 from tfckpt_hooks.policy.units import count, format_size
 
 

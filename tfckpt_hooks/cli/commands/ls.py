@@ -11,11 +11,7 @@ from tfckpt_hooks.api import open_run
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.output import Report, age, fields, note, score_data, score_text, table
 from tfckpt_hooks.errors import RetriesExhausted
-from tfckpt_hooks.operations.results import (
-    CheckpointInfo,
-    Listing,
-    StageInfo,
-)
+from tfckpt_hooks.operations.results import CheckpointInfo, Listing, StageInfo
 from tfckpt_hooks.policy.units import count, format_size, some_of
 
 _DEADLINE = 20.0

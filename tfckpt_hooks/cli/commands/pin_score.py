@@ -10,9 +10,7 @@ from tfckpt_hooks.api import Run
 from tfckpt_hooks.cli import options
 from tfckpt_hooks.cli.output import Report, fields, score_data, score_text
 from tfckpt_hooks.errors import SettingError
-from tfckpt_hooks.operations.results import (
-    PinResult,
-)
+from tfckpt_hooks.operations.results import PinResult
 
 
 @click.command(short_help="Keep a checkpoint from being deleted.")

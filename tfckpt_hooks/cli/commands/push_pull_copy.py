@@ -10,9 +10,7 @@ from tfckpt_hooks.api import Run, open_run
 from tfckpt_hooks.cli import options, progress
 from tfckpt_hooks.cli.output import Report, fields
 from tfckpt_hooks.formats.names import NO_STEP, split_prefix, step_of
-from tfckpt_hooks.operations.results import (
-    PushResult,
-)
+from tfckpt_hooks.operations.results import PushResult
 from tfckpt_hooks.policy.units import some_of
 
 
