@@ -15,7 +15,7 @@ _WORD = 0xFFFFFFFF
 
 
 def crc32c(data: bytes | memoryview, previous: int = 0) -> int:
-    """The CRC of `data`, continuing from the CRC of what came before it."""
+    """Returns the CRC of `data`, continuing from the CRC of what came before it."""
     try:
         return int(google_crc32c.extend(previous, data))
     except TypeError:  # Before 1.9 it takes bytes only.
@@ -32,7 +32,7 @@ def crc32c_of_chunks(chunks: Iterable[bytes | memoryview]) -> int:
 
 
 def concatenate(pieces: Iterable[tuple[int, int]]) -> int:
-    """The CRC of pieces laid end to end, from each one's (crc, size) alone."""
+    """Returns the CRC of pieces laid end to end, from each one's (crc, size) alone."""
     whole = 0
     for crc, size in pieces:
         whole = _multiply(whole, _shift(size)) ^ crc
@@ -45,7 +45,7 @@ def of_zeros(size: int) -> int:
 
 
 def mask(crc: int) -> int:
-    """The form in which TensorFlow's files store a CRC."""
+    """Returns a CRC in the form in which TensorFlow's files store it."""
     return ((crc >> 15 | crc << 17) + _MASK_DELTA) & _WORD
 
 
@@ -55,7 +55,7 @@ def unmask(masked: int) -> int:
 
 
 def to_base64(crc: int) -> str:
-    """The form in which Cloud Storage sends a CRC."""
+    """Returns a CRC in the form in which Cloud Storage sends it."""
     return base64.b64encode(crc.to_bytes(4, "big")).decode()
 
 
@@ -75,7 +75,7 @@ def _multiply(a: int, b: int) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def _shift(size: int) -> int:
-    """x**(8 * size) modulo the polynomial: what appending `size` bytes multiplies a CRC by."""
+    """Returns what appending `size` bytes multiplies a CRC by: x**(8 * size), reduced."""
     if size < 2:
         return _ONE >> (8 * size)
     half = _shift(size // 2)

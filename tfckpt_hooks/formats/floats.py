@@ -21,7 +21,7 @@ FLOATS = frozenset({*_LAYOUTS, *_BYTES})
 
 
 def worst_value(data: bytes, dtype: str) -> int:
-    """Works on each byte position of all numbers at once, as one large integer of flags."""
+    """Returns NAN, INFINITE or FINITE. It tests all numbers at once, as one integer of flags."""
     if dtype in _BYTES:
         found = (
             kind for byte, kind in _BYTES[dtype].items() if byte in data or byte | 0x80 in data

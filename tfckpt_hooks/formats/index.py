@@ -45,7 +45,7 @@ class Index(NamedTuple):
     entries: dict[bytes, Entry]
 
     def by_shard(self) -> list[ShardContents]:
-        """For each shard, what it stores, in file order."""
+        """Returns what each shard stores, in file order."""
         shards: list[ShardContents] = [[] for _ in range(self.shard_count)]
         for key, entry in sorted(self.entries.items(), key=lambda e: (e[1].offset, e[1].size)):
             if not entry.slices:
@@ -120,7 +120,7 @@ def encode_extents(extents: Extents) -> bytes:
 
 
 def slice_key(name: bytes, extents: Extents) -> bytes:
-    """The key of one slice of a partitioned tensor, in TensorFlow's order-preserving code."""
+    """Returns the key of a partitioned tensor's slice, in TensorFlow's order-preserving code."""
     escaped = re.sub(b"[\0\xff]", lambda m: b"\0\xff" if m[0] == b"\0" else b"\xff\0", name)
     rank = bytes([1, len(extents)]) if extents else b"\0"
     bounds = b"".join(_ordered_signed(number) for pair in extents for number in pair)
@@ -128,7 +128,7 @@ def slice_key(name: bytes, extents: Extents) -> bytes:
 
 
 def tensor_name(key: bytes) -> str:
-    """The name that a user knows the tensor or slice under `key` by."""
+    """Returns the name that a user knows the tensor or slice under `key` by."""
     name = key[1:].partition(b"\0\1")[0] if key.startswith(b"\0") else key
     return name.decode(errors="replace")
 
@@ -151,7 +151,7 @@ def _parse_header(header: bytes) -> int:
 
 
 def _check_overlap(entries: Iterable[Entry]) -> None:
-    """Tensors may share bytes, but not so often that checking a small file would never end."""
+    """Refuses tensors that share their bytes so often that checking them would never end."""
     ends: dict[int, int] = {}
     total = 0
     for entry in entries:
@@ -162,7 +162,7 @@ def _check_overlap(entries: Iterable[Entry]) -> None:
 
 
 def _check_version(version: bytes) -> None:
-    """TensorFlow's own test, as the reader of version 1 that every release has."""
+    """Refuses the versions that TensorFlow does, whose every release reads as version 1."""
     for tag, number, packed in wire.read_fields(version):
         barred, at = {number}, 0
         while at < len(packed):

@@ -14,7 +14,7 @@ _TRAINABLE = b"\n\x13trainable_variables"
 
 
 def trainable_names(read: Callable[[int, int], bytes], size: int) -> set[str]:
-    """As a Saver names them by default."""
+    """Returns the trainable variables' names, as a Saver gives them by default."""
     at = 0
     for _ in range(_MOST_FIELDS):
         if at >= size:

@@ -23,7 +23,7 @@ _NAMES = {
 
 
 def objection_to(tensor: Tensor) -> str | None:
-    """Why the format cannot hold it."""
+    """Says why the format cannot hold the tensor, if it cannot."""
     if tensor.dtype not in _NAMES:
         return f"is of dtype {tensor.dtype}"
     if tensor.name == _METADATA or tensor.name.encode() != tensor.key:
@@ -34,7 +34,7 @@ def objection_to(tensor: Tensor) -> str | None:
 
 
 def lay_out(tensors: Sequence[Tensor], **metadata: str) -> tuple[bytes, list[tuple[Tensor, int]]]:
-    """The header, and each tensor's offset in the file. The widest go first, to be aligned."""
+    """Returns the header and each tensor's offset. The widest go first, to be aligned."""
     fields: dict[str, object] = {_METADATA: metadata} if metadata else {}
     placed, at = [], 0
     for tensor in sorted(tensors, key=lambda tensor: -(DTYPES[tensor.entry.dtype].width or 0)):

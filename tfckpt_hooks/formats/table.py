@@ -114,7 +114,7 @@ def _split_into_blocks(items: list[tuple[bytes, bytes]]) -> Iterator[list[tuple[
 
 
 def _append_block(out: bytearray, items: list[tuple[bytes, bytes]], interval: int) -> bytes:
-    """Returns the block's handle."""
+    """Adds a block to `out`, and returns its handle."""
     block, restarts, last_key = bytearray(), [0], b""
     for position, (key, value) in enumerate(items):
         if position and position % interval == 0:

@@ -65,7 +65,7 @@ class Tensor(NamedTuple):
         return has_rows and _tile(self.shape, [part.extents for part in self.parts])
 
     def runs(self, part: Part, at: int, length: int) -> Iterator[tuple[int, int]]:
-        """Where those bytes of `part` lie in the joined tensor, as (offset, length)."""
+        """Yields where those bytes of `part` lie in the joined tensor, as (offset, length)."""
         shape, extents = self.shape, part.extents
         cut = max((axis for axis, size in enumerate(shape) if extents[axis][1] != size), default=0)
         item = self.size // math.prod(shape)
@@ -83,14 +83,14 @@ class Tensor(NamedTuple):
 
 
 def list_tensors(index: Index) -> list[Tensor]:
-    """Returns them in name order. Raises UnknownFormat if an entry does not add up."""
+    """Returns the tensors in name order. Raises UnknownFormat if an entry does not add up."""
     geometry = functools.lru_cache(maxsize=None)(_geometry)  # A model has few different shapes.
     entries = sorted(item for item in index.entries.items() if not item[0].startswith(b"\0"))
     return [_tensor(index, key, entry, geometry) for key, entry in entries]
 
 
 def find_extents(tensor: Tensor, slice_spec: str) -> Extents | None:
-    """What RestoreV2 is asked for, unless that is a slice of a tensor of another shape."""
+    """Returns what RestoreV2 is asked for, or None for a slice of a tensor of another shape."""
     shape, given = parse_slice_spec(slice_spec) if slice_spec else (tensor.shape, ())
     bounds = given or [(0, -1)] * len(shape)
     extents = tuple((at, n if n >= 0 else whole) for (at, n), whole in zip(bounds, shape))
@@ -98,7 +98,7 @@ def find_extents(tensor: Tensor, slice_spec: str) -> Extents | None:
 
 
 def is_optimizer_state(name: str, names: Container[str]) -> bool:
-    """By the names that TensorFlow's, Keras's, BERT's and mesh's optimizers give it."""
+    """Tells a slot from a weight, by the names that TensorFlow, Keras, BERT and mesh give it."""
     slot = _SLOT_OF.fullmatch(name)
     return bool((slot and slot[1] in names) or _OPTIMIZER_STATE.search(name))
 
@@ -157,7 +157,7 @@ def _geometry(message: bytes) -> _Geometry:
 
 
 def _repeated(message: bytes, wanted: int) -> list[dict[int, int]]:
-    """The numbers in each dimension's message, by tag."""
+    """Returns the numbers in each dimension's message, by tag."""
     found = [value for tag, _, value in read_fields(message) if tag == wanted]
     if len(found) > _MAX_RANK:
         raise UnknownFormat(f"a tensor has over {_MAX_RANK} dimensions")

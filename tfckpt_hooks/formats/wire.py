@@ -45,7 +45,7 @@ def read_varint(data: bytes, at: int) -> tuple[int, int]:
 
 
 def number_field(tag: int, value: int) -> bytes:
-    """Zero is left out, as proto3 does."""
+    """Encodes a number. Zero is left out, as in proto3."""
     return varint(tag << 3) + varint(value) if value else b""
 
 

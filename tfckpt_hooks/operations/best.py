@@ -17,7 +17,7 @@ NO_SCORES = "No checkpoint has a score yet. Record some with `tfckpt score`."
 
 
 def find_best(view: RunView, pool: ThreadPool, metric: str | None, mode: str | None) -> Checkpoint:
-    """Goes by the last job's rule, where `metric` or `mode` is not given. The oldest wins a tie."""
+    """Returns the best checkpoint. The last job's rule fills in, and the oldest wins a tie."""
     beat = view.reader.heartbeat()
     rules = beat.retention.rules if beat and beat.retention else None
     metric = metric or (rules.metric if rules else None)

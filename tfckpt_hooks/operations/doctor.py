@@ -56,7 +56,7 @@ def doctor(
 def _check_storage(
     location: Location, connect: Callable[[], Connection]
 ) -> tuple[list[Check], int]:
-    """Also returns the size of the newest checkpoint, or 0."""
+    """Checks the run's store, and also returns the size of the newest checkpoint, or 0."""
     connection = None
     try:
         connection = connect()
@@ -159,7 +159,7 @@ def _check_checksums() -> Check:
 
 
 def _check_writing(connection: Connection, step_size: int) -> list[Check]:
-    """Stops at the first failure, since the later trials build on the earlier ones."""
+    """Tries each kind of request, up to the first failure, since the later ones build on it."""
     scratch = f"{names.TEMP}doctor-{new_id(connection.rng)}/"
     checks, trying = [], "delete"
     with _leaving_no_folders(connection):
@@ -213,7 +213,7 @@ def _clean_up(connection: Connection, scratch: str) -> list[Check]:
 
 @contextlib.contextmanager
 def _leaving_no_folders(connection: Connection) -> Iterator[None]:
-    """A store in a folder makes that folder, and its own lock, at its first change."""
+    """Removes the folders and the lock that a store in a folder makes at its first change."""
     if connection.location.bucket:
         yield
         return

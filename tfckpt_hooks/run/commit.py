@@ -114,7 +114,7 @@ class Committer:
         return state._replace(last_preserved=plan.last_preserved), plan
 
     def _place_files(self, staged: StagedCheckpoint, marked: bool) -> None:
-        """Makes one attempt. The caller knows that no committed checkpoint has these names."""
+        """Tries once to place the files. The caller knows that no committed one has their names."""
         store, reader, writer, save = self._store, self._reader, self._writer, staged.save
         # A job that takes over deletes our parts, so do not send them again.
         writer.ownership.confirm()

@@ -120,4 +120,4 @@ def _holds(reader: RunReader) -> list[tuple[ObjectInfo, bool]]:
 
 
 def _ignore(error: Exception) -> None:
-    """Renewing ends when the connection is closed."""
+    """Drops the error with which renewing ends when the connection is closed."""

@@ -57,17 +57,17 @@ class Connection:
         return Retrier(policy, self.clock, self.rng, self.health.note_retry, self.health.note_reply)
 
     def wait_for_permissions(self) -> None:
-        """From now on. What was allowed at the start may soon be again."""
+        """Retries refusals from now on, since what was allowed at the start may soon be again."""
         self._retrier.forbidden_limit = IAM_SECONDS
 
     def open_folder(self, folder: str) -> Store:
-        """Another one, for the caller to close."""
+        """Opens another folder for a quick look. The caller closes it."""
         store = self.open_unretried(folder, _GLANCE, self.public)
         return RetryingStore(store, Retrier(_GLANCE, self.clock, random.Random()), self.clock)
 
     @contextlib.contextmanager
     def patient_store(self, folder: str) -> Iterator[Store]:
-        """For this folder or another, with the same retries."""
+        """Yields a store for this folder or another, with this connection's retries."""
         if parse_location(folder) == self.location:
             yield self.store
         else:
@@ -101,7 +101,7 @@ def connect(
     public: bool = False,
     thresholds: Thresholds = DEFAULT,
 ) -> Connection:
-    """Sends nothing. A run that may be `public` is opened also without credentials."""
+    """Opens a run, and sends nothing. One that may be `public` needs no credentials."""
     pacer = Pacer(rate, clock)
     store = _open_store(location, retry, pacer, clock, user_project, public, thresholds)
     # More threads than connections, so that one that is backing off leaves none idle.
@@ -121,7 +121,7 @@ def _open_store(
     public: bool,
     thresholds: Thresholds,
 ) -> Store:
-    """A paced store that makes one attempt at each request."""
+    """Opens a paced store that makes one attempt at each request."""
     if location.bucket is None:
         return PacedStore(FolderStore(Path(location.path), clock), pacer, clock, name_interval=0)
     # Google's libraries are slow to import, and a folder does not need them.

@@ -11,7 +11,7 @@ from typing import Iterable
 
 class Disk:
     def make_folder(self, path: Path, durably: bool = True) -> None:
-        """Private to the user, since it will hold model weights."""
+        """Makes a folder that is private to the user, since it will hold model weights."""
         if not path.is_dir():
             self.make_folder(path.parent)
             path.mkdir(mode=0o700, exist_ok=True)
@@ -35,12 +35,12 @@ class Disk:
             path.unlink(missing_ok=True)
 
     def space(self, path: Path) -> tuple[int, int]:
-        """Bytes free, and bytes in all."""
+        """Returns the bytes that are free, and the bytes in all."""
         usage = shutil.disk_usage(next(p for p in (path, *path.parents) if p.exists()))
         return usage.free, usage.total
 
     def replace_durably(self, path: Path, data: bytes) -> None:
-        """After a crash or power cut, `path` holds the old content or the new."""
+        """Replaces a file so that, after a power cut, it holds the old content or the new."""
         temporary = path.with_name(path.name + ".tmp")
         self.write(temporary, [data])
         self.sync(temporary)

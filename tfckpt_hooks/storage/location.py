@@ -63,7 +63,7 @@ def parse_location(value: str | os.PathLike[str], setting: str = "model_dir") ->
 
 
 def folder_within(model_dir: Location, path: str) -> str | None:
-    """As a prefix for object names, or None if `path` is elsewhere."""
+    """Returns `path` as a prefix for the run's object names, or None if it is elsewhere."""
     try:
         root, inner = f"{model_dir}/", f"{parse_location(path)}/"
     except SettingError:
@@ -72,7 +72,7 @@ def folder_within(model_dir: Location, path: str) -> str | None:
 
 
 def require_restorable(location: Location) -> None:
-    """TensorFlow finds a checkpoint's files by glob, and does not escape the folder.
+    """Refuses a folder that TensorFlow would misread, since it globs without escaping it.
 
     `*`, `?` and a lone bracket do no harm, since as patterns they match themselves.
     """

@@ -35,7 +35,7 @@ class FileLock:
         _unlock(descriptor)
 
     def is_held(self) -> bool:
-        """Unlike acquiring it, this writes nothing."""
+        """Tells whether any process holds the lock. Unlike acquiring it, this writes nothing."""
         try:
             descriptor = _lock(self._path, os.O_RDONLY, fcntl.LOCK_SH)
         except (FileNotFoundError, NotADirectoryError):
@@ -66,7 +66,7 @@ def _unlock(descriptor: int | None) -> None:
 
 
 def _forget_in_child() -> None:
-    """A forked data loader that outlived a killed job would otherwise keep its lock."""
+    """Closes a child's copies, or a data loader that outlived a killed job would keep its lock."""
     while _held:
         os.close(_held.pop())
 

@@ -74,7 +74,7 @@ class Pacer:
 
 
 class PacedStore(StoreWrapper):
-    """Also keeps changes to any one name `name_interval` seconds apart.
+    """Holds a store to a Pacer, and keeps changes to one name `name_interval` seconds apart.
 
     Deletes and bulk writes give way to other requests, or a commit would queue behind thousands.
     """
@@ -121,7 +121,7 @@ class PacedStore(StoreWrapper):
 
     @contextlib.contextmanager
     def _spaced(self, name: str) -> Iterator[None]:
-        """One change of `name` at a time, or two threads would wait out the same second."""
+        """Admits one change of `name` at a time, or two threads would wait out the same second."""
         ticket = object()
 
         def claim() -> bool:

@@ -145,7 +145,7 @@ class RetryingStore(StoreWrapper):
                 raise
 
     def _write_large(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
-        """A bucket may take a whole body before it refuses it. So in doubt, an empty one asks."""
+        """Writes a large body. A bucket may take it all and then refuse, so in doubt, probes."""
         now = self._clock.monotonic
         try:
             stale = now() - self._worked_at > _GOOD_NEWS_SECONDS
@@ -187,7 +187,7 @@ class RetryingStore(StoreWrapper):
     def _find_own_write(
         self, name: str, size: int, checksum: int | None, error: StoreError
     ) -> ObjectInfo:
-        """A repeat of a write whose reply was lost fails on that write's own result."""
+        """Returns what our own write stored if only its reply was lost, and else raises `error`."""
         info = self.stat(name)
         if info is None or info.size != size:
             raise error

@@ -66,7 +66,7 @@ class Body(NamedTuple):
 
     @staticmethod
     def of_file(path: Path, start: int, end: int, checked: bool = True) -> Body:
-        """To be `checked`, the range is read once more, now."""
+        """Returns a range of a file. To be `checked`, the range is read once more, now."""
 
         def chunks() -> Iterator[Chunk]:
             if end - start <= CHUNK_BYTES:
@@ -90,15 +90,15 @@ class ReadableStore(abc.ABC):
 
     @abc.abstractmethod
     def url(self, name: str) -> str:
-        """Where TensorFlow finds `name`."""
+        """Returns where TensorFlow finds `name`."""
 
     @abc.abstractmethod
     def stat(self, name: str) -> ObjectInfo | None:
-        """The live object under `name`, with its CRC, or None."""
+        """Returns the live object under `name`, with its CRC, or None."""
 
     @abc.abstractmethod
     def list_page(self, prefix: str, recursive: bool, token: str | None) -> Page:
-        """Some of the objects whose names start with `prefix`, in name order.
+        """Returns some of the objects whose names start with `prefix`, in name order.
 
         Unless `recursive`, names with a further slash are summed up as folders. A page may be
         empty; only a `next_token` of None ends the listing.
@@ -106,7 +106,7 @@ class ReadableStore(abc.ABC):
 
     @abc.abstractmethod
     def read(self, info: ObjectInfo, start: int, end: int) -> bytes:
-        """Bytes `start` to `end` of that very generation. Raises NotFound if it is gone.
+        """Returns bytes `start` to `end` of that very generation, or raises NotFound.
 
         As in a slice, a range that reaches past the object's end stops there.
         """
@@ -143,7 +143,7 @@ class ReadableStore(abc.ABC):
         return b"".join(self.read_chunks(info, 0, info.size))
 
     def crc_of(self, info: ObjectInfo) -> int:
-        """From metadata where the store has it, by reading where not."""
+        """Returns the object's CRC: from metadata where the store has it, by reading where not."""
         if info.crc is not None:
             return info.crc
         return crc.crc32c_of_chunks(self.read_chunks(info, 0, info.size))
@@ -173,7 +173,7 @@ class Store(ReadableStore):
     def copy(
         self, name: str, source: ObjectInfo, if_generation: int, consume: bool = False
     ) -> ObjectInfo:
-        """Like a compose of one object, but of any storage class, and keeping its metadata."""
+        """Copies an object with its metadata. Unlike a compose, it takes any storage class."""
         return self.compose(name, [source], if_generation, consume)
 
     def copy_from(self, name: str, url: str, source: ObjectInfo, if_generation: int) -> ObjectInfo:
@@ -185,7 +185,7 @@ class Store(ReadableStore):
         """Removes that generation. A name that is already empty is no error."""
 
     def remove_empty_folders(self, prefix: str) -> None:
-        """Those below `prefix`, in a store where folders outlive their objects."""
+        """Removes the empty folders below `prefix`, where folders outlive their objects."""
 
 
 def generation_of(info: ObjectInfo | None) -> int:

@@ -75,7 +75,7 @@ class Watchdog:
                 self._watches.remove(watch)
 
     def cut_all(self) -> None:
-        """Also ends the thread, unless a request is slow to notice that it was cut."""
+        """Cuts every request, and ends the thread, unless one is slow to notice."""
         with self._lock:
             for watch in self._watches:
                 watch.abandoned = True
@@ -96,7 +96,7 @@ class Watchdog:
 
 
 def _watched_pool(pool_class: Any) -> type:
-    """A pool whose connections show their socket to the current thread's Watch."""
+    """Makes a pool class whose connections show their socket to the current thread's Watch."""
     base = pool_class.ConnectionCls
 
     def expose(connection: Any) -> None:

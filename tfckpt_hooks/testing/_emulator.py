@@ -111,11 +111,11 @@ class Emulator:
         return f"http://{HOST}:{self._running_port()}"
 
     def environment(self) -> dict[str, str]:
-        """Variables to add to a process's own, so that its gs:// traffic comes here."""
+        """Returns the variables that bring a process's gs:// traffic here."""
         return client_environment(self._settings, self._running_port())
 
     def command(self, argv: Iterable[str | os.PathLike[str]]) -> list[str]:
-        """`argv`, wrapped if the installed TensorFlow would not trust the emulator otherwise."""
+        """Returns `argv`, wrapped if TensorFlow would not trust the emulator otherwise."""
         if isinstance(argv, str):
             raise TypeError("argv must be a list of arguments, not one string")
         return trusting_command([os.fspath(word) for word in argv], self._settings.certificate)
@@ -127,7 +127,7 @@ class Emulator:
         self._ask("set_faults", body=plan_to_json(plan or FaultPlan()))
 
     def requests(self, clear: bool = False) -> list[Request]:
-        """The last 100,000 requests in order of arrival. `clear` forgets those returned."""
+        """Returns the last 100,000 requests in order of arrival. `clear` forgets them."""
         rows = json.loads(self._ask("take_requests" if clear else "requests"))
         return [Request(**row) for row in rows]
 
@@ -136,11 +136,11 @@ class Emulator:
         self._ask("create_bucket", f"gs://{name}")
 
     def names(self, url_prefix: str) -> list[str]:
-        """The sorted full names, without the bucket, of the objects that start so."""
+        """Returns the sorted full names, without the bucket, of the objects that start so."""
         return list(json.loads(self._ask("names", url_prefix)))
 
     def read(self, url: str) -> bytes:
-        """An object's bytes. Raises FileNotFoundError if there is none."""
+        """Returns an object's bytes. Raises FileNotFoundError if there is none."""
         return self._ask("read", url)
 
     def write(self, url: str, data: bytes) -> None:
@@ -158,15 +158,15 @@ class Emulator:
         self._ask("update", url, json.dumps(fields).encode())
 
     def describe(self, url: str) -> dict[str, Any]:
-        """An object's JSON resource."""
+        """Returns an object's JSON resource."""
         return dict(json.loads(self._ask("describe", url)))
 
     def billable_bytes(self, url_prefix: str) -> int:
-        """Of the objects that start so: live, noncurrent and soft-deleted."""
+        """Counts the live, noncurrent and soft-deleted bytes of the objects that start so."""
         return int(self._ask("billable_bytes", url_prefix))
 
     def folders(self, url_prefix: str) -> list[str]:
-        """Like `names`, for the folders of a hierarchical bucket."""
+        """Lists the folders of a hierarchical bucket, as `names` does objects."""
         return list(json.loads(self._ask("folders", url_prefix)))
 
     def advance(self, seconds: float) -> None:

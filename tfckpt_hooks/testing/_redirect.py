@@ -39,7 +39,7 @@ def client_environment(settings: Settings, port: int) -> dict[str, str]:
 
 
 def trusting_command(argv: list[str], certificate: Path) -> list[str]:
-    """`argv`, made to see `certificate` as the system's CA file if TensorFlow needs that."""
+    """Returns `argv`, made to see `certificate` as the system's CA file if TensorFlow needs it."""
     version = _tensorflow_version()
     if version is None or version >= _HONOURS_CA_BUNDLE:
         return argv

@@ -15,7 +15,7 @@ __all__ = ["gcs_emulator"]
 def gcs_emulator(
     tmp_path_factory: pytest.TempPathFactory, monkeypatch: pytest.MonkeyPatch
 ) -> Iterator[Emulator]:
-    """A running Cloud Storage emulator, with gs://bucket empty and the environment set for it."""
+    """Runs a Cloud Storage emulator, with gs://bucket empty and the environment set for it."""
     with Emulator(tmp_path_factory.mktemp("gcs")) as emulator:
         for variable, value in emulator.environment().items():
             monkeypatch.setenv(variable, value)

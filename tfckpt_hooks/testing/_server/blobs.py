@@ -46,7 +46,7 @@ class BlobFolder:
         return self.adopt(name, size, checksum)
 
     def adopt(self, name: str, size: int, checksum: int) -> Blob:
-        """The one blob for a file that is in the folder."""
+        """Returns the one blob for a file that is in the folder."""
         blob = self._live.get(name)
         if blob is None:
             blob = self._live[name] = Blob(os.path.join(self._folder, name), size, checksum)

@@ -50,7 +50,7 @@ def attributes_of(resource: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_received(exchange: Exchange, data: Iterable[bytes]) -> Iterator[bytes]:
-    """An upload's data, with the first byte flipped if a fault says so."""
+    """Yields an upload's data, with the first byte flipped if a fault says so."""
     for chunk in data:
         if chunk and exchange.corrupt_upload:
             exchange.corrupt_upload = False

@@ -52,7 +52,7 @@ class Catalog:
     def walk(
         self, prefix: str, delimiter: str, start: str
     ) -> Iterator[tuple[str, StoredObject | None]]:
-        """Entries from `start` on, in order. A folded prefix comes with None for its object."""
+        """Yields the entries from `start` on, in order. A folded prefix has no object."""
         names = self._names
         position = bisect.bisect_left(names, max(prefix, start))
         while position < len(names) and names[position].startswith(prefix):

@@ -11,7 +11,7 @@ GOOGLE_HOSTS = ("www.googleapis.com", "storage.googleapis.com")
 
 
 def tls_context(certificate: Path) -> ssl.SSLContext:
-    """A server context for `certificate`, which is created unless it is there already."""
+    """Returns a server context for `certificate`, which it creates unless it is there."""
     key = certificate.with_name("key.pem")
     if not (certificate.exists() and key.exists()):
         with warnings.catch_warnings():

@@ -32,7 +32,7 @@ class RequestLog:
             self._entries.append((facts, traffic))
 
     def rows(self, *, clear: bool) -> list[dict[str, Any]]:
-        """The fields of a `Request` for each entry."""
+        """Returns the fields of a `Request` for each entry."""
         with self._lock:
             entries = list(self._entries)
             if clear:

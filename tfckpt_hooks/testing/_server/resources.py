@@ -37,7 +37,7 @@ def object_resource(stored: StoredObject) -> dict[str, Any]:
 
 
 def resource_reply(exchange: Exchange, resource: dict[str, Any]) -> Reply:
-    """`resource`, cut to the `fields` asked for: forgetting nextPageToken must hurt here too."""
+    """Replies with only the `fields` asked for: forgetting nextPageToken must hurt here too."""
     fields = exchange.query.get("fields")
     if not fields or "*" in fields:
         return json_reply(resource)

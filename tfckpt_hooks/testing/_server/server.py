@@ -56,7 +56,7 @@ class Server(socketserver.ThreadingTCPServer):
                     pass
 
     def _serve(self, exchange: Exchange) -> bool:
-        """Returns whether the connection can take another request."""
+        """Answers a request, and returns whether the connection can take another."""
         if exchange.method == "CONNECT":
             return self._open_tunnel(exchange)
         reply = _answer(lambda: self._dispatch(exchange))
@@ -76,7 +76,7 @@ class Server(socketserver.ThreadingTCPServer):
         return True
 
     def _dispatch(self, exchange: Exchange) -> Reply | None:
-        """The reply, or None to drop the connection."""
+        """Returns the reply, or None to drop the connection."""
         if exchange.path.startswith(CONTROL_PATH):
             return obey(exchange, self._store, self.faults, self._log)
         running = self.faults.running
@@ -124,7 +124,7 @@ class Server(socketserver.ThreadingTCPServer):
 
 
 def _answer(attempt: Callable[[], Reply | None], *, xml: bool = False) -> Reply | None:
-    """The result of `attempt`, or the error reply for what it raised."""
+    """Returns the result of `attempt`, or the error reply for what it raised."""
     try:
         return attempt()
     except ApiError as error:

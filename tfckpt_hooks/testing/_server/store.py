@@ -104,7 +104,7 @@ class Store:
     def put(
         self, target: Target, blobs: Sequence[Blob], attributes: dict[str, Any], purge: bool = False
     ) -> StoredObject:
-        """With `purge`, no billable copy stays of the object that is replaced."""
+        """Stores an object. With `purge`, no billable copy stays of the one that it replaces."""
         attributes = {**self._defaults, **attributes}
         check_object_name(target.name)
         size, checksum = total_size(blobs), total_crc32c(blobs)

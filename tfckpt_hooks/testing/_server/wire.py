@@ -93,7 +93,7 @@ class Exchange:
         return self._more_chunks or self._unread > 0
 
     def read(self, limit: int = CHUNK_SIZE) -> bytes:
-        """The next piece of the request's body; empty at its end."""
+        """Returns the next piece of the request's body, which is empty at its end."""
         if self._expects_continue:
             self._expects_continue = False
             self.connection.socket.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -114,7 +114,7 @@ class Exchange:
         return iter(self.read, b"")
 
     def document(self) -> bytes:
-        """The whole of a body that is meant to be small."""
+        """Returns the whole of a body that is meant to be small."""
         document = bytearray()
         for piece in self.body():
             document += piece
