@@ -12,6 +12,7 @@ import requests
 
 import tfckpt_hooks
 from tests.testing.client import Client, wait_until
+from tfckpt_hooks.cli.main import run
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 from tfckpt_hooks.testing._server.certificate import tls_context
 
@@ -96,6 +97,12 @@ def test_a_missing_dependency_names_the_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cryptography", None)
     with pytest.raises(ImportError, match=r"tfckpt-hooks\[testing\]"):
         tls_context(tmp_path / "certificate.pem")
+
+
+def test_the_command_names_the_extra_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    assert run(["emulator", str(tmp_path)]) == 1
+    assert capsys.readouterr().err.count("tfckpt-hooks[testing]") == 1
 
 
 def test_the_server_dies_with_its_parent(tmp_path):

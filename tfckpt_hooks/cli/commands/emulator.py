@@ -42,7 +42,7 @@ def emulator(folder: str, port: int, faults: str | None) -> Report:
             _announce(client_environment(settings, server.port))
             server.serve_forever()
     except ImportError as error:
-        raise CheckpointError(f'{error}. Run: pip install "tfckpt-hooks[testing]"') from error
+        raise CheckpointError(str(error)) from error
     except BrokenPipeError:
         raise
     except OSError as error:
