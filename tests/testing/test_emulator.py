@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -103,6 +104,18 @@ def test_the_command_names_the_extra_once(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "cryptography", None)
     assert run(["emulator", str(tmp_path)]) == 1
     assert capsys.readouterr().err.count("tfckpt-hooks[testing]") == 1
+
+
+@pytest.mark.parametrize("distribution", ["tensorflow-cpu", "tensorflow-aarch64", "tf-nightly"])
+@pytest.mark.parametrize(("version", "is_wrapped"), [("2.11.1", True), ("2.12.0", False)])
+def test_any_old_tensorflow_is_wrapped(tmp_path, monkeypatch, distribution, version, is_wrapped):
+    def installed(name):
+        if name != distribution:
+            raise metadata.PackageNotFoundError(name)
+        return version
+
+    monkeypatch.setattr(metadata, "version", installed)
+    assert (Emulator(tmp_path).command(["train"]) != ["train"]) == is_wrapped
 
 
 def test_the_server_dies_with_its_parent(tmp_path):

@@ -92,6 +92,10 @@ def installed_version(distribution: str) -> str | None:
         return None
 
 
+def installed_tensorflow() -> str | None:
+    return next(filter(None, map(installed_version, _TENSORFLOW_DISTRIBUTIONS)), None)
+
+
 def _check_staging(staging_dir: Path, location: Location, step_size: int) -> Check:
     remedy = "Set staging_dir (--staging-dir) to a folder on another disk."
     try:
@@ -135,7 +139,7 @@ def _file_system_of(path: Path) -> str | None:
 
 
 def _check_tensorflow() -> Check:
-    version = next(filter(None, map(installed_version, _TENSORFLOW_DISTRIBUTIONS)), None)
+    version = installed_tensorflow()
     if version is None:
         return Check("tensorflow", WARNING, "not installed. Training needs it; tfckpt does not.")
     problem = tensorflow_problem(version)

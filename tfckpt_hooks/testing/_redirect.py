@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 from pathlib import Path
 
+from tfckpt_hooks.operations.doctor import installed_tensorflow
+from tfckpt_hooks.policy.versions import release
 from tfckpt_hooks.testing._settings import HOST, Settings
 
-_TENSORFLOW_DISTRIBUTIONS = ("tensorflow", "tensorflow-cpu", "tensorflow-gpu")
 # 2.2 ignores CURL_CA_BUNDLE and 2.12 honours it. Wrapping the releases between does no harm.
 _HONOURS_CA_BUNDLE = (2, 12)
 _BUILT_IN_CA_FILE = "/etc/ssl/certs/ca-certificates.crt"
@@ -40,8 +40,8 @@ def client_environment(settings: Settings, port: int) -> dict[str, str]:
 
 def trusting_command(argv: list[str], certificate: Path) -> list[str]:
     """Returns `argv`, made to see `certificate` as the system's CA file if TensorFlow needs it."""
-    version = _tensorflow_version()
-    if version is None or version >= _HONOURS_CA_BUNDLE:
+    version = installed_tensorflow()
+    if version is None or release(version) >= _HONOURS_CA_BUNDLE:
         return argv
     unshare = shutil.which("unshare")
     if unshare is None:
@@ -52,15 +52,3 @@ def trusting_command(argv: list[str], certificate: Path) -> list[str]:
     namespaces = ["--mount"] if os.geteuid() == 0 else ["--map-root-user", "--mount"]
     script = f'mount --bind "$0" {_BUILT_IN_CA_FILE} && exec "$@"'
     return [unshare, *namespaces, "sh", "-c", script, str(certificate), *argv]
-
-
-def _tensorflow_version() -> tuple[int, ...] | None:
-    from importlib import metadata  # Slow to import, and seldom needed.
-
-    for distribution in _TENSORFLOW_DISTRIBUTIONS:
-        try:
-            version = metadata.version(distribution)
-        except metadata.PackageNotFoundError:
-            continue
-        return tuple(int(number) for number in re.findall(r"\d+", version)[:2])
-    return None
