@@ -1,3 +1,4 @@
+import functools
 import json
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import requests
 
 from tests.cli.runs import OWNER
 from tfckpt_hooks.operations import doctor
+from tfckpt_hooks.policy.thresholds import Thresholds
+from tfckpt_hooks.storage.connection import connect
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.testing import Fault, FaultPlan
 
@@ -16,7 +19,8 @@ TRIALS = {"delete", "write", "stat", "preconditions", "read", "compose", "append
 
 @pytest.fixture(autouse=True)
 def no_pause_between_changes_of_a_name(monkeypatch):
-    monkeypatch.setattr("tfckpt_hooks.storage.connection._GCS_NAME_INTERVAL", 0)
+    unpaused = functools.partial(connect, thresholds=Thresholds(name_interval=0))
+    monkeypatch.setattr("tfckpt_hooks.api.connect", unpaused)
 
 
 def with_status(result, status):
