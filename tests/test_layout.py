@@ -1,6 +1,7 @@
 """The package's layers import only those before them, and only one imports TensorFlow."""
 
 import ast
+import functools
 import re
 import subprocess
 import sys
@@ -37,13 +38,16 @@ def layer_of(path):
     return Path(path.relative_to(PACKAGE).parts[0]).stem
 
 
+@functools.lru_cache(None)
 def imports_of(path):
+    found = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            found += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            found += (f"{node.module}.{alias.name}" for alias in node.names)
+    return found
 
 
 def importers_of(*prefixes):

@@ -8,7 +8,7 @@ import pytest
 from tests.cli.t5_runs import gin_of, load, save, weights_of
 from tfckpt_hooks.formats.casting import convert
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 
 def values(bits, dtype):

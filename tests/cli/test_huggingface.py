@@ -22,7 +22,7 @@ from tfckpt_hooks.operations.tensors import Selection
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 FORMAT, GIN = "--format=huggingface", "operative_config.gin"
 WI = "encoder/block_000/layer_001/DenseReluDense/wi/kernel"

@@ -103,7 +103,7 @@ def test_progress_in_a_pipe_is_a_plain_line_now_and_then(capsys):
     assert capsys.readouterr().err == "Uploading: 1.0 KiB of 4.0 KiB, about 18 s left\n"
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 def test_progress_on_a_terminal_is_a_bar(source, bucket):
     bucket.emulator.set_faults(FaultPlan(Fault("stall", operations=["write"], name="/parts/")))
     screen, terminal = pty.openpty()

@@ -26,7 +26,7 @@ def loaded(folder):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 @pytest.mark.parametrize("kind", UNDERSTOOD)
 def test_every_command_takes_it(tfckpt, source, bucket, tmp_path, kind):
     assert loaded(filled(source, UNDERSTOOD[kind])) == VALUES

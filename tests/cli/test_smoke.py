@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.runs import Folder
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 WITHOUT_TENSORFLOW = """
 import sys

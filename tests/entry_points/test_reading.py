@@ -32,6 +32,7 @@ def read(request, emulator, launcher, our_run):
     return run
 
 
+@pytest.mark.full
 def test_eval_finds_every_checkpoint_after_step_0(read, tmp_path):
     read(
         "--gin_file=eval.gin",

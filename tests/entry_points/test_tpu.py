@@ -53,7 +53,6 @@ def summary_steps(emulator, model_dir, folder):
     ]
 
 
-@pytest.mark.every_stack
 def test_t5_keeps_every_step_checkpoint_and_summary_through_an_outage(
     pod, emulator, launcher, model_dir, tmp_path
 ):

@@ -76,6 +76,7 @@ def test_s3_is_refused(launcher, way):
     assert "Use gs://BUCKET/FOLDER" in output.splitlines()[-1]
 
 
+@pytest.mark.full
 def test_staging_dir_takes_a_tilde_and_spaces(launcher, model_dir, tmp_path):
     flag = "--staging_dir=~/my stage"
     launcher.run(COUNTER, model_dir, "attach", flag, environment={"HOME": str(tmp_path)})

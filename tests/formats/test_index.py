@@ -104,6 +104,7 @@ def test_hostile_records_are_refused(items, complaint):
     ],
     ids=["tensors", "slices", "names"],
 )
+@pytest.mark.full
 def test_an_index_over_the_limits_is_refused(number, stem, entry, complaint):
     items = [HEADER, *((stem + b"%07d" % n, entry) for n in range(number))]
     with pytest.raises(FormatError, match=complaint):

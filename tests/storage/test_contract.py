@@ -11,7 +11,7 @@ from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.storage.folder import FolderStore
 from tfckpt_hooks.storage.store import ABSENT, CHUNK_BYTES, MAX_COMPOSE_SOURCES, Body
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 
 @pytest.fixture(params=["folder", "gcs"])

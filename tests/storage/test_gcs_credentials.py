@@ -11,7 +11,7 @@ from tests.storage.support import TOKEN, FakeCredentials, put, retrying
 from tfckpt_hooks.errors import StoreError
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 
 def test_a_refused_token_is_refreshed_and_the_whole_body_sent_again(emulator, transport, connect):

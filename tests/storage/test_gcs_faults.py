@@ -7,7 +7,7 @@ from tfckpt_hooks.errors import NotFound, PreconditionFailed, RetriesExhausted, 
 from tfckpt_hooks.storage.store import ABSENT
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 
 def test_every_operation_gets_through_a_storm_without_bucket_metadata(emulator, transport, connect):

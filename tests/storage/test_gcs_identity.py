@@ -17,7 +17,7 @@ from tfckpt_hooks.errors import RetriesExhausted, StoreError
 from tfckpt_hooks.storage.gcs import GcsStore
 from tfckpt_hooks.storage.gcs_client import GcsClient
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 OBJECT = (200, {}, {"name": "a", "generation": "7"})
 GRANTED = (200, {}, {"access_token": TOKEN, "expires_in": 3600})

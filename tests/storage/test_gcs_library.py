@@ -12,7 +12,7 @@ from tfckpt_hooks.errors import TransientError
 from tfckpt_hooks.storage.store import ABSENT
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 CALLS = {
     "stat": lambda store, info: store.stat("absent"),

@@ -11,7 +11,7 @@ from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.storage.store import ABSENT, ObjectInfo
 from tfckpt_hooks.testing import Emulator, Fault, FaultPlan
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 DATA = b"bytes" * 2**20
 

@@ -13,7 +13,7 @@ from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.storage.pacing import PacedStore, Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
 
-pytestmark = [pytest.mark.every_stack, pytest.mark.timeout(60)]
+pytestmark = [pytest.mark.oldest_stack, pytest.mark.timeout(60)]
 
 # Longer than the emulator's pause between trickled bytes, so no socket timeout can end those.
 STALL = 0.5

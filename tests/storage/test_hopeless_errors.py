@@ -13,7 +13,7 @@ from tfckpt_hooks.storage.gcs_client import GcsClient
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.testing._server.certificate import tls_context
 
-pytestmark = pytest.mark.every_stack
+pytestmark = pytest.mark.oldest_stack
 
 
 def failure_of(store):

@@ -57,7 +57,7 @@ def test_what_cannot_work_is_refused_with_the_remedy(typed, remedy):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 @pytest.mark.parametrize("name", ["a[1]", "a\\b", "a[", "a]", "a*", "a?", "é +%20#", "a{b}"])
 def test_exactly_the_folders_that_tensorflow_cannot_search_are_refused(tmp_path, name):
     import tensorflow.compat.v1 as tf

@@ -85,7 +85,10 @@ def small_disk(monkeypatch):
     monkeypatch.setattr(Disk, "space", lambda self, path: (2 * 10**6, 10**9))
 
 
-@pytest.mark.parametrize("place", [pytest.param("tpu_vm", marks=pytest.mark.tpu_vm), "tpu"])
+@pytest.mark.parametrize(
+    "place",
+    [pytest.param("tpu_vm", marks=pytest.mark.tpu_vm), pytest.param("tpu", marks=pytest.mark.full)],
+)
 def test_without_room_in_the_stage_the_hosts_save_by_themselves_through_an_outage(
     request, place, small_disk, bucket_dir, emulator, log
 ):

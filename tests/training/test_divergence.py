@@ -33,7 +33,7 @@ def diverging(at, to=math.nan, dtype=tf.float32):
     return model_fn
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 @pytest.mark.parametrize(("to", "dtype"), [(math.nan, tf.bfloat16), (-math.inf, tf.float16)])
 def test_the_job_stops_and_the_last_finite_step_stays_the_latest(folder, to, dtype):
     listener = Listener()
@@ -74,7 +74,7 @@ def test_a_run_that_committed_such_weights_is_found_out_and_repaired(folder, by,
     assert tf.train.latest_checkpoint(folder).endswith("-4")
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 def test_on_a_pod_the_hosts_find_it_in_a_resumed_session(cluster, bucket_dir):
     def model_fn(features, labels, mode, params):
         step, updates = tf.train.get_global_step(), []

@@ -102,7 +102,7 @@ def test_too_little_room_for_one_checkpoint_fails_before_step_one(folder, tmp_pa
     assert script.trained == []
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 @pytest.mark.parametrize("route", ["local", "gather"])
 def test_a_disk_that_fills_in_mid_write_publishes_nothing_torn(tmp_path, folder, route):
     mount = 'mount -t tmpfs -o size=4m none "$1" && shift && exec "$@"'

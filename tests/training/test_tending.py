@@ -84,7 +84,7 @@ def test_timed_and_requested_saves_shift_no_regular_one_even_across_a_restart(fo
     assert "failed. It had reached step 13" in log.text
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 def test_on_a_pod_the_loops_fall_back_into_step(tpu, bucket_dir, monkeypatch):
     listener = Listener(max_loop_time=60)  # Its first loop is one step long.
     monkeypatch.setattr(Spares, "after_step", lambda *_: crash_after(listener)())

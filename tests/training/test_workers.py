@@ -23,7 +23,7 @@ from tfckpt_hooks.storage.pacing import Pacer
 from tfckpt_hooks.testing import Fault, FaultPlan
 from tfckpt_hooks.training.routes import choice as route_choice
 
-pytestmark = [pytest.mark.tensorflow, pytest.mark.every_stack]
+pytestmark = [pytest.mark.tensorflow, pytest.mark.oldest_stack]
 
 WORKER_WRITES = {"client": "tensorflow", "operations": ["write"]}
 

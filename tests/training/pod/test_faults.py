@@ -30,13 +30,14 @@ pytestmark = pytest.mark.tensorflow
 every_stack = pytest.mark.every_stack
 
 
+@pytest.mark.full
 def test_stock_gives_the_weights_that_these_tests_expect(tpu, bucket_dir):
     model.train(tpu(None), 8)
     assert_as_if_unbroken(bucket_dir, [0, 4, 8])
 
 
 @every_stack
-@pytest.mark.parametrize("route", ["direct", "gather"])
+@pytest.mark.parametrize("route", ["direct", pytest.param("gather", marks=pytest.mark.full)])
 def test_an_outage_costs_no_step_checkpoint_or_summary(tpu, bucket_dir, emulator, route):
     loop = OUTFEED_DEPTH  # So that an outfeed that stood still would fill.
     listener = Listener(route=route)
@@ -82,7 +83,9 @@ def test_a_host_frozen_between_saves_is_named_and_stops_the_job(tpu, cluster, bu
     assert_as_if_unbroken(bucket_dir, [0, 4])
 
 
-@pytest.mark.parametrize("name", ["after_create_session", "end"])
+@pytest.mark.parametrize(
+    "name", ["after_create_session", pytest.param("end", marks=pytest.mark.full)]
+)
 def test_so_is_one_that_freezes_as_tpuestimators_own_hooks_start_or_end(
     tpu, cluster, monkeypatch, name
 ):
@@ -150,7 +153,7 @@ def test_sessions_that_keep_failing_are_paced_and_given_up_on(tpu, log):
 
 
 @needs_short_retries
-@pytest.mark.parametrize("feed", ["infeed", "outfeed"])
+@pytest.mark.parametrize("feed", ["infeed", pytest.param("outfeed", marks=pytest.mark.full)])
 def test_a_feed_that_dies_of_an_ignored_error_gives_a_new_session(
     tpu, bucket_dir, emulator, log, feed
 ):

@@ -99,6 +99,7 @@ def test_in_one_process_it_resumes_and_is_deleted_with_its_step(folder):
     assert tf.io.gfile.glob(f"{folder}/input.ckpt-*.index") == [f"{folder}/input.ckpt-9.index"]
 
 
+@pytest.mark.full
 def test_without_a_state_of_its_step_it_takes_what_stock_takes_and_warns(tpu, bucket_dir, log):
     model.train(tpu(Listener()), 4)
     model.train(tpu(Listener()), 8, hooks=[tf.train.SessionRunHook()])

@@ -51,6 +51,7 @@ def test_only_the_step_is_copied_and_training_on_changes_nothing(cluster, bucket
     assert_exact(bucket_dir, [0, 4, 8])
 
 
+@pytest.mark.full
 def test_a_save_before_mesh_has_filled_the_slices_leaves_the_masters_alone(cluster, bucket_dir):
     class EarlySaver(tf.train.SessionRunHook):
         def after_create_session(self, session, coord):

@@ -29,6 +29,7 @@ def start(patient_host, bucket_dir, tmp_path):
         )
 
 
+@pytest.mark.full
 def test_sigterm_and_a_kill_end_in_the_weights_of_an_unbroken_run(start, bucket_dir):
     stopped = start(step_seconds=0)
     stopped.wait_for("trained 6")

@@ -28,6 +28,7 @@ def test_after_save_finds_its_own_step_and_the_state_file_is_an_order(tpu, bucke
     assert tf.train.load_variable(bucket_dir, "digest") == model.digest_after(6)
 
 
+@pytest.mark.full
 def test_the_current_step_is_staged_before_the_job_stops_for_the_bucket(tpu, bucket_dir, emulator):
     listener = Listener(route="direct", retry=quick_retry(deadline=4))
     actions = {

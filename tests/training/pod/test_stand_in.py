@@ -9,7 +9,7 @@ from tests.training.support import OUTAGE, Listener, needs_short_retries
 pytestmark = [pytest.mark.tensorflow, pytest.mark.tpu_vm]
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 def test_a_tpu_vm_resumes_in_the_middle_of_its_files(tpu_vm, bucket_dir):
     input_fn = model.batches(source=model.from_many_files)
     for last in (7, 90):

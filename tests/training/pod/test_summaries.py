@@ -43,7 +43,7 @@ def recorded(folder):
     return sorted(values)
 
 
-@pytest.mark.every_stack
+@pytest.mark.oldest_stack
 @pytest.mark.parametrize("functional_conditions", [False, True])
 def test_every_kind_of_summary_equals_stock(cluster, bucket_dir, emulator, functional_conditions):
     """Under `record_if`, a writing op is in a branch of the graph or in a function."""
