@@ -113,6 +113,8 @@ def test_a_large_model_is_in_shards_that_the_index_names(tfckpt, t5, folder):
         ("EncDecAttention.num_heads = 6", "EncDecAttention.num_heads = 6"),
         ("DenseReluDense.activation = ['gelu', 'linear']", "no place for decoder/"),
         ("DenseReluDense.activation = 'tanh'", "'tanh' has no equivalent"),
+        ("DenseReluDense.use_bias = False", "does not name DenseReluDense.activation"),
+        ("encoder/make_layer_stack.layers = [@SelfAttention, @mine.DenseReluDense]", "@mine"),
         ("decoder/Unitransformer.shared_embedding_and_softmax_weights = False", "logits/kernel"),
         ("unit_scaling_convention.value = True", "unit_scaling_convention"),
         ("decoder/SelfAttention.fold_scaling_into_initializer = False", "fold_scaling"),

@@ -57,7 +57,10 @@ LEGITIMATE = {
     "norms that a filter leaves out": (t5(), OLDER, "Attention|Dense"),
     "norms left out by the model's name": (t5(), OLDER, "^(?!.*rms_norm)"),
     "norms left out by the checkpoint's name": (t5(), OLDER, "^(?!.*layer_norm)"),
-    "a filter for the step alone": (t5(), t5(), "global_step"),
+    "experts in one block, and one more block": (
+        {**renamed(t5(3), "encoder/block_000/layer_001/Dense/wi/kernel", "encoder/block_000/moe")},
+        t5(),
+    ),
 }
 MISTAKES = {
     "older norms": (t5(), OLDER, "", "encoder/LayerStack.norm_epsilon = 1e-6"),
@@ -69,6 +72,16 @@ MISTAKES = {
     "a gated layer": (t5(inputs=("wi_0", "wi_1")), t5(), "", r"wi_\*/kernel \(4\).*Build the"),
     "a renamed stack": (renamed(t5(), "^encoder", "enc"), t5(), "", "spells encoder/"),
     "a scope around all": (renamed(t5(), "^(?!global)", "student/"), t5(), "", "matches none"),
+    "a typo beside the step": (t5(), t5(), "encodr|global_step", "matches none"),
+    "no blocks": (renamed(t5(1, 1), "block_000/", ""), t5(1, 1), "", "spells decoder/block_000"),
+    "blocks": (t5(1, 1), renamed(t5(1, 1), "block_000/", ""), "", "spells decoder/layer_0"),
+    "an inserted layer": (
+        {**renamed(t5(), "layer_001", "layer_002"), "encoder/block_000/layer_001/Conv/w": VECTOR},
+        t5(1, 0),
+        "",
+        "spells encoder/block_000/layer_001/Dense",
+    ),
+    "an embedding of its own": (renamed(t5(), "shared", "encoder"), t5(), "", "spells shared/"),
     "a filter with a typo": (t5(), t5(), "encodr", "matches none"),
 }
 

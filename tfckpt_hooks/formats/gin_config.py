@@ -15,6 +15,8 @@ from tfckpt_hooks.formats.wire import FormatError
 MAX_BYTES = 256 * 1024
 MAX_NESTING = 32
 MAX_VALUES = 100  # In a setting that is read, with its macros. Also adjacent strings anywhere.
+# Any other module stays in a name, so that a user's own layer is not taken for mesh's.
+_MESH_MODULES = re.compile(r"\b(mesh_tensorflow|transformer|transformer_layers|attention)\.")
 
 
 class _Macro(NamedTuple):
@@ -25,7 +27,7 @@ class _Names:
     """Stands in for gin's registry. A reference becomes text, such as "@SelfAttention"."""
 
     def configurable_reference(self, name: str, evaluate: bool) -> str:
-        return "@" + re.sub(r"\w+\.", "", name) + "()" * evaluate
+        return "@" + _MESH_MODULES.sub("", name) + "()" * evaluate
 
     def macro(self, name: str) -> _Macro:
         return _Macro(name)

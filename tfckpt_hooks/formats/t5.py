@@ -86,7 +86,11 @@ def config_of(gin: Bindings, rows: int) -> dict[str, Any]:
     for key, stack in [("num_layers", "encoder"), ("num_decoder_layers", "decoder")]:
         name = "make_layer_stack.num_layers"
         sizes[key] = _size(f"{stack}/{name}", gin.get(stack, name), _MAX_LAYERS)
-    activation = _in_both(gin, "DenseReluDense.activation", "relu")
+    # Early releases have no such setting, nor `use_bias`. Gin leaves out a function that is bound.
+    is_early = gin.get("encoder", "DenseReluDense.use_bias") is None
+    activation = _in_both(gin, "DenseReluDense.activation", "relu" if is_early else None)
+    if activation is None:
+        raise FormatError("it does not name DenseReluDense.activation. Add that, such as 'gelu'")
     known = [key for key, names in _ACTIVATIONS.items() if names in (activation, [activation])]
     if not known:
         raise FormatError(f"DenseReluDense.activation = {activation!r} has no equivalent")

@@ -68,9 +68,10 @@ class Model:
         self, connection: Connection, vocabulary: str | os.PathLike[str] | None
     ) -> dict[str, bytes]:
         config, rows = self._config, self._config["vocab_size"]
-        is_byt5 = (
-            rows == tokenizer.BYTE_ROWS and config["num_layers"] > config["num_decoder_layers"]
-        )
+        is_byt5 = (rows, config["feed_forward_proj"]) == (
+            tokenizer.BYTE_ROWS,
+            "gated-gelu",
+        ) and config["num_layers"] >= 3 * config["num_decoder_layers"]
         if vocabulary is None and not is_byt5:
             logger.warning(
                 "No tokenizer is written, since a checkpoint has no vocabulary. To add it, run "

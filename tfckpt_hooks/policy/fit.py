@@ -10,6 +10,7 @@ from tfckpt_hooks.policy.units import some_of
 
 _NUMBER = re.compile("([0-9]+)")
 _IN_A_LAYER = re.compile("(block|layer)_?[0-9]")
+_BLOCK = re.compile("block_?[0-9]+")
 _MOST_BY_NAME = 50
 _MOST_PATTERNS = 1000
 _OLDER_NORMS = ("layer_norm", "final_layer_norm")
@@ -65,25 +66,23 @@ def judge(
         if names
     ]
     missed = set(filter(is_wanted, fresh))
-    twins = find_twins(model, stored, missed, filter(is_wanted, unused))
+    twins = find_twins(model, stored, missed, set(filter(is_wanted, unused)))
     mistake = None
-    if twins:
-        mistake = f"The warm start from {path} would leave weights fresh. {describe_twins(twins)}"
-    elif not any(model[name].is_weight for name in loads if name in model) and (
-        missed or not loads
-    ):
+    if not any(model[name].is_weight for name in loads if name in model):
         mistake = (
             f"The warm start from {path} matches none of the model's weights. Check the path, the "
             "model's scopes, and any filter or map of names."
         )
+    elif twins:
+        mistake = f"The warm start from {path} would leave weights fresh. {describe_twins(twins)}"
     return Verdict(summary, warnings, mistake)
 
 
 def find_twins(
     model: Mapping[str, Variable],
     stored: Mapping[str, Variable],
-    fresh: Iterable[str],
-    unused: Iterable[str],
+    fresh: Collection[str],
+    unused: Collection[str],
 ) -> list[Twins]:
     """Pairs weights of one shape whose names differ in one word, which only one side has there.
 
@@ -96,11 +95,40 @@ def find_twins(
         for name, key, word in _unshared_words(fresh, model, stored)
         if key in others
     )
-    return [
+    twins = [
         pair
         for pair in pairs
         if _IN_A_LAYER.search(pair.fresh) or all("norm" in word for word in pair[2:])
     ]
+    return twins or _find_moved(model, stored, fresh, unused)
+
+
+def _find_moved(
+    model: Mapping[str, Variable],
+    stored: Mapping[str, Variable],
+    fresh: Collection[str],
+    unused: Collection[str],
+) -> list[Twins]:
+    """Pairs embeddings, and layers' weights that have moved within their block or out of it."""
+
+    def role(name: str, variable: Variable) -> object:
+        words = name.split("/")
+        if words[-1] == "embedding":
+            return variable.shape
+        return (words[0], *words[-2:], variable.shape) if _IN_A_LAYER.search(name) else name
+
+    def block(name: str) -> str:
+        return "".join(_BLOCK.findall(name))
+
+    others: dict[object, dict[str, str]] = collections.defaultdict(dict)
+    for name in sorted(unused):
+        others[role(name, stored[name])].setdefault(block(name), name)
+    twins = []
+    for name in sorted(fresh):
+        alike = others[role(name, model[name])]
+        blocks = [block(name), ""] if block(name) else list(alike)
+        twins += [Twins(name, alike[one], "", "") for one in blocks if one in alike][:1]
+    return twins
 
 
 def describe_twins(twins: Collection[Twins]) -> str:
