@@ -14,8 +14,7 @@ from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.manifest import StagedFile
 from tfckpt_hooks.formats.segments import SegmentId
-from tfckpt_hooks.publish.background import Publishing, assemble
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.pending import PendingCheckpoint
@@ -61,7 +60,7 @@ def resend(
 
     def publish() -> None:
         job.queue.add(staged)
-        job.background.drain(retry.deadline)
+        job.drain(retry.deadline)
 
     emulator.set_faults(faults)
     row = metered(emulator, publish)
@@ -69,11 +68,12 @@ def resend(
     return {**row, "sent_over_stored": row["sent_bytes"] / staged.size, "intact": stored == data}
 
 
-def _open(work: Path, retry: RetryPolicy) -> Publishing:
+def _open(work: Path, retry: RetryPolicy) -> BackgroundPublisher:
     clock, stage = Clock(), Stage(work / "stage", Disk())
     events = EventLog(clock)
     connection = connect(parse_location(MODEL_DIR), retry, RateLimit(), None, clock, events)
-    reader, queue = RunReader(connection.store), StageQueue(stage, clock, events)
-    job = assemble(connection, reader, stage, queue, connection.pool, retire_grace=0)
-    job.background.recover(None)
+    queue = StageQueue(stage, clock, events)
+    job = BackgroundPublisher(connection, stage, queue, connection.pool, retire_grace=0)
+    job.look()
+    job.recover(None)
     return job

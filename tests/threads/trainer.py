@@ -13,9 +13,8 @@ from tfckpt_hooks.formats.index import serialize_index
 from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.background import assemble
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.stage.queue import StageQueue
@@ -24,7 +23,6 @@ from tfckpt_hooks.training.routes.direct import DirectRoute
 from tfckpt_hooks.training.sigterm import SigtermHandler
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.snapshot.snapshot import Measure
-from tfckpt_hooks.training.snapshot.stalls import StallDetector
 
 _RETRY = RetryPolicy()
 
@@ -145,21 +143,20 @@ class Trainer:
         connection = self.connection = connect(
             world, Wire(world.bucket, passing), clock, retry, threads
         )
-        reader, graph = RunReader(connection.store), Graph(world, hosts, shard_bytes)
+        graph = Graph(world, hosts, shard_bytes)
         queue = self.queue = StageQueue(stage, clock, connection.events, max_bytes, when_full)
-        parts = assemble(connection, reader, stage, queue, ThreadPool(clock, 4, "delete"), 0)
+        parts = BackgroundPublisher(connection, stage, queue, ThreadPool(clock, 4, "delete"), 0)
         parts.publisher.retention = SaverRetention(keep, rules=Retention())
-        self.background, self.health, self.sender = parts.background, parts.health, parts.sender
+        self.background, self.health, self.sender = parts, parts.health, parts.sender
         self.publisher = parts.publisher
         self.hosts = [Host(world, number) for number in range(hosts)]
         chosen = self.gather = Gather(graph.shards, clock, staging_seconds)
         if route == "direct":
-            chosen = DirectRoute(graph.shards, self.hosts, chosen, connection, reader, self.health)
-        stalls = StallDetector(clock, retry.deadline, graph.shards, stage.steps)
+            chosen = DirectRoute(
+                graph.shards, self.hosts, chosen, connection, parts.reader, self.health
+            )
         self.progress = JobProgress("job", self.background, connection.events)
-        self.saver = SnapshotSaver(
-            graph, chosen, self.background, self.health, stalls, connection, self.progress
-        )
+        self.saver = SnapshotSaver(graph, chosen, self.background, connection, self.progress)
         self.sigterm = SigtermHandler(grace, clock, self._report_losses, self._exit)
         self._closing = contextlib.ExitStack()
         self._closing.callback(self.background.close)
@@ -173,6 +170,8 @@ class Trainer:
         return round(self.world.clock.now - EPOCH, 1)
 
     def open_session(self):
+        if not self.publisher.run_id:
+            self.background.look(names.DEFAULT_BASENAME)
         self.session, recovery = Session(), self.background.recover(names.DEFAULT_BASENAME)
         self.saver.start_session(recovery.step, list)
         return recovery.step

@@ -131,7 +131,7 @@ def fill_a_real_disk(folder, tmp_path, route):
         (disk / "filler").write_bytes(bytes(3_600_000))
 
     def free_later():
-        eventually(lambda: listener._trainer.job._background.waiting_for_room)
+        eventually(lambda: listener._trainer.job._background.stager.waiting_for_room)
         (disk / "filler").unlink()
 
     train(estimator(folder, MEGABYTE_MODEL), listener, 4, {1: fill, 3: free_later})

@@ -108,7 +108,7 @@ def test_tensorboard_follows_a_live_run(folder):
     reader = EventAccumulator(run)
 
     def look():
-        listener._trainer.job._sender.send(30)
+        listener._trainer.job._background.sender.send(30)
         seen.append(reader.Reload().Scalars("loss")[-1].step)
 
     train(estimator(run), listener, 10, dict.fromkeys([4, 7, 10], look))

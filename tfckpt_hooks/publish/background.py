@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from concurrent.futures import Future
-from typing import Any, Callable, NamedTuple, TypeVar
+from typing import Any, Callable, TypeVar
 
 from tfckpt_hooks.errors import CheckpointError, StoreError, WriterConflictError
 from tfckpt_hooks.events import CheckpointStatus, logger
@@ -16,8 +15,8 @@ from tfckpt_hooks.publish.commit_loop import CommitLoop
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.publisher import Publisher, Recovery, RecoveryPreview
 from tfckpt_hooks.publish.side_files import SideFiles, SideFileSender
-from tfckpt_hooks.publish.stager import Stager, StagingRequest
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.publish.stager import Stager
+from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.runtime.threads import ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, Stuck, ticks, wait_until
 from tfckpt_hooks.stage.queue import StageQueue
@@ -30,57 +29,58 @@ _PROGRESS_INTERVAL = 30.0
 _STAT_LIMIT = 0.5
 
 
-@dataclasses.dataclass(eq=False)
 class BackgroundPublisher:
-    """Runs the threads that commit checkpoints, delete old ones, and send and spool side files."""
+    """Builds the parts between a snapshot and the bucket, and runs their threads from `recover` on.
 
-    _connection: Connection
-    _stage: Stage
-    _queue: StageQueue
-    _uploader: Uploader
-    _publisher: Publisher
-    _stager: Stager
-    _commits: CommitLoop
-    _sender: SideFileSender
-    _health: Health
-    _disk_work: ThreadPool
+    With no `disk_threads`, callers do the disk's work.
+    """
 
-    def __post_init__(self) -> None:
-        self._location, self._retry = self._connection.location, self._connection.retry
-        self._clock, self._bucket = self._connection.clock, self._connection.health
+    def __init__(
+        self,
+        connection: Connection,
+        stage: Stage,
+        queue: StageQueue,
+        deleters: ThreadPool,
+        retire_grace: float,
+        disk_threads: int = 1,
+    ) -> None:
+        clock, events, retry = connection.clock, connection.events, connection.retry
+
+        def describe_hang() -> str:
+            return f"{queue.describe()}. Check that disk and {connection.location}, and restart."
+
+        self._location, self._retry = connection.location, retry
+        self._clock, self._bucket = clock, connection.health
+        self._disk_work = ThreadPool(clock, disk_threads, "disk")
         self._loops: list[Future[None]] = []
         self._task: Future[Any] | None = None
-        self._has_looked = False
-
-    @property
-    def waiting_for_room(self) -> bool:
-        return self._stager.waiting_for_room
-
-    @property
-    def commit_seconds(self) -> float | None:
-        """The time from the latest checkpoint's snapshot to its commit, if this job made both."""
-        return self._commits.commit_seconds
+        self.stage, self.queue, self.reader = stage, queue, reader_of(connection)
+        self.uploader = uploader = Uploader(
+            connection.store, connection.pool, clock, queue.note_progress
+        )
+        self.publisher = Publisher(connection, self.reader, uploader, stage, retire_grace, deleters)
+        self.health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
+        self.stager = Stager(connection, stage, queue, uploader, self.health, self._disk_work)
+        self.commits = CommitLoop(
+            self.publisher, queue, uploader, self.health, clock, self._disk_work
+        )
+        confirm_ownership = self.publisher.confirm_ownership
+        files = SideFiles(connection, stage, confirm_ownership, queue.try_charge_side_file)
+        self.sender = SideFileSender(files, clock, confirm_ownership, self.health)
 
     def look(self, basename: str | None = None) -> RecoveryPreview:
         """Returns what `recover` would find. It takes nothing over, and waits out any outage."""
-        self._has_looked = True
-        return self._open_run(lambda: self._publisher.look(basename, not self._stage.is_in_use()))
+        return self._open_run(lambda: self.publisher.look(basename, not self.stage.is_in_use()))
 
     def recover(self, basename: str | None) -> Recovery:
-        """Commits the newest staged step, despite any outage. Call it before every session."""
+        """Commits the newest staged step, despite any outage. Call it after `look`."""
         if self._loops:
             self.drain()
-        elif not self._has_looked:
-            self.look(basename)
         return self._open_run(functools.partial(self._recover, basename))
-
-    def submit(self, request: StagingRequest) -> None:
-        """Stages a checkpoint, and returns once that is done."""
-        self._stager.stage(request, self._publisher.run_id)
 
     def drain(self, idle_limit: float = math.inf, timeout: float = math.inf) -> bool:
         """Waits for the steps staged so far. Raises after `idle_limit` without progress."""
-        clock, queue, health = self._clock, self._queue, self._health
+        clock, queue, health = self._clock, self.queue, self.health
         give_up, awaited = clock.monotonic() + timeout, {staged.save.id for staged in queue.steps}
         seconds = idle_limit if idle_limit < self._retry.deadline else math.inf  # See `Health`.
 
@@ -94,13 +94,13 @@ class BackgroundPublisher:
 
     def make_latest_regular(self) -> None:
         """Has the latest count as a regular save. Call it once the queue is drained."""
-        self._open_run(self._publisher.make_latest_regular)
+        self._open_run(self.publisher.make_latest_regular)
 
     def tidy_up(self, limit: float | None = None) -> None:
         """Deletes what the last commit left. With a `limit`, only parts, and for that long."""
-        if not self._loops or self._health.failure:
+        if not self._loops or self.health.failure:
             return
-        tidy = functools.partial(self._commits.tidy_up, retire=limit is None)
+        tidy = functools.partial(self.commits.tidy_up, retire=limit is None)
         if limit is not None:
             wait_until(self._clock, in_background(self._clock, "tidy", tidy).done, limit)
             return
@@ -110,13 +110,13 @@ class BackgroundPublisher:
             logger.warning("%s The next job deletes them.", error)
 
     def status(self) -> CheckpointStatus:
-        steps = {staged.save.step for staged in self._queue.steps if staged.is_finite}
-        failure = self._health.failure
+        steps = {staged.save.step for staged in self.queue.steps if staged.is_finite}
+        failure = self.health.failure
         return CheckpointStatus(
-            committed_step=self._publisher.committed_step,
-            pending_steps=tuple(sorted(steps and steps - self._publisher.listed_steps())),
-            staged_bytes=self._queue.staged_bytes,
-            upload_bytes_per_second=self._uploader.current.speed,
+            committed_step=self.publisher.committed_step,
+            pending_steps=tuple(sorted(steps and steps - self.publisher.listed_steps())),
+            staged_bytes=self.queue.staged_bytes,
+            upload_bytes_per_second=self.uploader.current.speed,
             retries=self._bucket.retries,
             error=str(failure) if failure else None,
         )
@@ -126,14 +126,14 @@ class BackgroundPublisher:
         threads = [*self._loops, *filter(None, [self._task])]
         wait_until(self._clock, lambda: all(thread.done() for thread in threads), JOIN_LIMIT)
         if self._loops:
-            self._sender.leave_the_rest_in_the_stage()
+            self.sender.leave_the_rest_in_the_stage()
         self.report_uncommitted()
         # Last in line, so that no slow write of this job's lands among the next job's.
-        wait_until(self._clock, self._disk_work.submit(self._stage.unlock).done, JOIN_LIMIT)
+        wait_until(self._clock, self._disk_work.submit(self.stage.unlock).done, JOIN_LIMIT)
 
     def surviving_steps(self) -> list[StagedCheckpoint]:
         """Returns the queued steps that nobody has deleted, or all if the disk hangs."""
-        steps = [staged for staged in self._queue.sealed_steps if staged.is_finite]
+        steps = [staged for staged in self.queue.sealed_steps if staged.is_finite]
         found = in_background(
             self._clock, "stat", lambda: [s for s in steps if s.save.path_of(MANIFEST).exists()]
         )
@@ -142,23 +142,23 @@ class BackgroundPublisher:
 
     def report_uncommitted(self) -> None:
         surviving, pending = self.surviving_steps(), self.status().pending_steps
-        sealed = {staged.save.step for staged in self._queue.sealed_steps}
+        sealed = {staged.save.step for staged in self.queue.sealed_steps}
         gone = sorted(sealed.intersection(pending) - {staged.save.step for staged in surviving})
         if gone:
             listed = ", ".join(map(str, gone))
-            logger.error("Lost, as they were deleted from %s: %s.", self._stage.folder, listed)
-        for save in (staged.save for staged in self._queue.steps if not staged.is_finite):
+            logger.error("Lost, as they were deleted from %s: %s.", self.stage.folder, listed)
+        for save in (staged.save for staged in self.queue.steps if not staged.is_finite):
             logger.warning("The non-finite step %d is only in %s.", save.step, save.folder)
         if surviving:
             logger.warning(
                 "%s. A restart, or `tfckpt push`, commits them unless the run has moved on.",
-                self._queue.describe(surviving),
+                self.queue.describe(surviving),
             )
 
     def _open_run(self, task: Callable[[], T]) -> T:
-        doing = f"{self._location} and {self._stage.folder} are being read"
+        doing = f"{self._location} and {self.stage.folder} are being read"
         try:
-            with self._stage.explaining_errors():
+            with self.stage.explaining_errors():
                 return self._despite_hangs(doing, task)
         except StoreError as error:
             raise CheckpointError(f"Cannot open the run in {self._location}: {error}.") from error
@@ -167,9 +167,9 @@ class BackgroundPublisher:
         """Runs a task on a thread that can be left behind, as a mount can hold a read for ever."""
 
         def last_progress() -> float:
-            return max(self._bucket.replies.last_advance, self._health.last_progress())
+            return max(self._bucket.replies.last_advance, self.health.last_progress())
 
-        limit = StallLimit(self._clock, self._health.hang_limit, lambda: doing, last_progress)
+        limit = StallLimit(self._clock, self.health.hang_limit, lambda: doing, last_progress)
         future = in_background(self._clock, "recover", task)
         self._task = future
         wait_until(self._clock, future.done, limit)
@@ -178,18 +178,18 @@ class BackgroundPublisher:
     def _recover(self, basename: str | None) -> Recovery:
         first = not self._loops
         if first:
-            self._stage.create()
-            self._publisher.take_over()
-            self._stage.lock(self._clock, self._retry.deadline)
-        with self._commits.paused():
-            recovery = self._publisher.recover(basename, defer=self._queue.add)
-        self._queue.aside_bytes = self._stage.aside_bytes()
+            self.stage.create()
+            self.publisher.take_over()
+            self.stage.lock(self._clock, self._retry.deadline)
+        with self.commits.paused():
+            recovery = self.publisher.recover(basename, defer=self.queue.add)
+        self.queue.aside_bytes = self.stage.aside_bytes()
         if first:
-            self._sender.take_on_what_was_left()
-            self._start("commit", self._commits.run_commits)
-            self._start("clean-up", self._commits.run_cleaning)
-            self._start("side-files", self._sender.run_sending)
-            self._start("spool", self._sender.run_spooling)
+            self.sender.take_on_what_was_left()
+            self._start("commit", self.commits.run_commits)
+            self._start("clean-up", self.commits.run_cleaning)
+            self._start("side-files", self.sender.run_sending)
+            self._start("spool", self.sender.run_spooling)
             self._start("progress", self._run_reporting)
         return recovery
 
@@ -202,15 +202,15 @@ class BackgroundPublisher:
                 of_bucket = (StoreError, WriterConflictError)
                 can_stage = isinstance(error, of_bucket) or isinstance(error.__cause__, of_bucket)
                 if not self._clock.cancelled:
-                    self._health.fail(error, can_stage)
+                    self.health.fail(error, can_stage)
 
         self._loops.append(in_background(self._clock, name, run))
 
     def _run_reporting(self) -> None:
         for _ in ticks(self._clock, _PROGRESS_INTERVAL):
-            sending, progress = self._queue.sending, self._uploader.current
+            sending, progress = self.queue.sending, self.uploader.current
             now = self._clock.monotonic()
-            if sending is None or now - self._health.committing_since < _PROGRESS_INTERVAL:
+            if sending is None or now - self.health.committing_since < _PROGRESS_INTERVAL:
                 continue
             total, idle = sending.local_size, now - progress.last_advance
             left, speed = max(0, total - progress.done), progress.speed
@@ -219,48 +219,5 @@ class BackgroundPublisher:
             else:
                 pace = f"no part has arrived for {format_seconds(idle)}"
             sent = f"{format_size(total - left)} of {format_size(total)}, {pace}"
-            step, others = sending.save.step, len(self._queue.steps) - 1
+            step, others = sending.save.step, len(self.queue.steps) - 1
             logger.info("step %d is uploading: %s; %d more waiting.", step, sent, others)
-
-
-class Publishing(NamedTuple):
-    reader: RunReader
-    stage: Stage
-    queue: StageQueue
-    uploader: Uploader
-    publisher: Publisher
-    health: Health
-    commits: CommitLoop
-    sender: SideFileSender
-    background: BackgroundPublisher
-
-
-def assemble(
-    connection: Connection,
-    reader: RunReader,
-    stage: Stage,
-    queue: StageQueue,
-    deleters: ThreadPool,
-    retire_grace: float,
-    disk_threads: int = 1,
-) -> Publishing:
-    """Builds the parts, and starts none. With no `disk_threads`, callers do the disk's work."""
-    clock, events, retry = connection.clock, connection.events, connection.retry
-
-    def describe_hang() -> str:
-        return f"{queue.describe()}. Check that disk and {connection.location}, and restart."
-
-    uploader = Uploader(connection.store, connection.pool, clock, queue.note_progress)
-    publisher = Publisher(connection, reader, uploader, stage, retire_grace, deleters)
-    health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
-    disk_work = ThreadPool(clock, disk_threads, "disk")
-    commits = CommitLoop(publisher, queue, uploader, health, clock, disk_work)
-    files = SideFiles(connection, stage, publisher.confirm_ownership, queue.try_charge_side_file)
-    sender = SideFileSender(files, clock, publisher.confirm_ownership, health)
-    stager = Stager(connection, stage, queue, uploader, health, disk_work)
-    background = BackgroundPublisher(
-        connection, stage, queue, uploader, publisher, stager, commits, sender, health, disk_work
-    )
-    return Publishing(
-        reader, stage, queue, uploader, publisher, health, commits, sender, background
-    )

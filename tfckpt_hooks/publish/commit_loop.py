@@ -33,7 +33,7 @@ class CommitLoop:
 
     def __post_init__(self) -> None:
         self._committing, self._cleaning = FairSemaphore(self._clock), FairSemaphore(self._clock)
-        self.commit_seconds: float | None = None
+        self.commit_seconds: float | None = None  # From the latest's snapshot to its commit.
         self._has_spent_parts = False
         self._staged_before_loss: float = math.inf
 

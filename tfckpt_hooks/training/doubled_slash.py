@@ -12,8 +12,7 @@ import os
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.storage.location import Location
 
 
@@ -21,7 +20,8 @@ def has_doubled_slash(model_dir: str | os.PathLike[str]) -> bool:
     return os.fspath(model_dir).endswith("//")
 
 
-def clear_doubled_slash(location: Location, reader: RunReader, publisher: Publisher) -> None:
+def clear_doubled_slash(location: Location, background: BackgroundPublisher) -> None:
+    reader, publisher = background.reader, background.publisher
     strays = list(reader.objects("/")) if location.bucket else []
     if any(info.name.endswith(f".{names.INDEX}") for info in strays):
         raise SettingError(

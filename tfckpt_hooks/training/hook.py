@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import EventLog, StepEnded
+from tfckpt_hooks.events import StepEnded, logger
 from tfckpt_hooks.formats.state import UnscheduledSave
-from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.publish.save_requests import SaveRequests
+from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
+from tfckpt_hooks.policy.schedule import AUTO_SAVE_SECONDS, SaveClock
+from tfckpt_hooks.policy.units import AUTO
 from tfckpt_hooks.training.other_hooks import OtherHooks
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.sessions import Sessions
-from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
+from tfckpt_hooks.training.sigterm import EXIT_STATUS
+from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
@@ -28,22 +31,20 @@ from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     """Runs as the loop's last hook. It saves through the saver hook, so that mesh copies first."""
 
+    _job: JobParts
     _loop: TrainingLoop
+    _graph: SnapshotGraph
     _saver: SnapshotSaver
     _spares: Spares
     _sessions: Sessions
     _host_summaries: HostSummaries
     _other_hooks: OtherHooks
-    _progress: JobProgress
-    _events: EventLog
-    _health: Health
-    _sigterm: SigtermHandler
-    _requests: SaveRequests
-    _is_time_to_save: Callable[[], bool]
-    _end_trial: Callable[[], None]
     _first_save: Callable[[Any, object], None] | None  # If it is put off until the input is ready.
 
     def __post_init__(self) -> None:
+        self._progress, self._end_trial = self._job.progress, self._job.takeover.end_trial
+        every = _save_interval(self._job.settings.save_every, self._loop, self._other_hooks)
+        self._schedule = SaveClock(every)
         self._session: Any = None
         self._step_before_run = 0
         self._before_the_save = self._progress.activity
@@ -69,14 +70,14 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
             step = session.run(self._loop.global_step)
         progress.current_step = max(progress.current_step, int(step))
         progress.furthest_step = max(progress.furthest_step, progress.current_step)
-        self._events.publish(StepEnded(progress.current_step))
+        self._job.connection.events.publish(StepEnded(progress.current_step))
         self._saver.require_finite()
         if not progress.may_save:
             if self._sessions.dead_feed:
                 raise self._sessions.dead_feed
             return
         self._stop_if_failed(session)
-        if self._sigterm.requested:
+        if self._job.sigterm.requested:
             self.save(session)
             self._host_summaries.let_the_host_call_finish()
             raise SystemExit(EXIT_STATUS)
@@ -119,7 +120,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 self.save(self._session)
 
     def evaluate(self, stock: Callable[[], None]) -> None:
-        if not self._sigterm.requested:
+        if not self._job.sigterm.requested:
             with self._progress.doing("evaluating"):
                 self._other_hooks.read_after_commit("evaluate", stock)
 
@@ -140,9 +141,9 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._progress.current_step = int(step)
         self._progress.begin("ending")
         self._host_summaries.fetch_last(session)  # Now, since closing the session has a time limit.
-        if not self._other_hooks.wait_for_commit():
+        if not self._job.wait_for_commit():
             self._loop.save_now(session, step)
-            if not self._other_hooks.wait_for_commit():
+            if not self._job.wait_for_commit():
                 raise CheckpointError(
                     f"The last step, {step}, was lost before it was staged or committed; the log "
                     "says why. Start the job again to go on from the newest committed step."
@@ -179,18 +180,45 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         return self._other_hooks.path_of(prefix)
 
     def _save_if_wanted(self, session: Any) -> bool:
-        if self._requests.take(lambda: int(session.run(self._loop.global_step))):
+        if self._job.requests.take(lambda: int(session.run(self._loop.global_step))):
             return self.save(session)
-        is_due = self._is_time_to_save()
-        # A timed save can wait, so it never pauses training for the last one's staging.
-        return is_due and not self._saver.is_saving and self.save(session, timed=True)
+        return self._is_time_to_save() and self.save(session, timed=True)
+
+    def _is_time_to_save(self) -> bool:
+        background, now = self._job.background, self._job.connection.clock.monotonic()
+        slowest = self._graph.tensor_bytes / SLOWEST_SOUND_SPEED
+        seconds = background.commits.commit_seconds or slowest
+        return (
+            self._schedule.is_due(now, self._saver.saved_at, seconds)
+            # It must not push a regular checkpoint out of the stage, or make one wait.
+            and (not background.queue.steps or self._spares.has_room())
+            and not self._saver.is_saving  # It can wait, and so never pauses training for that.
+        )
 
     def _stop_if_failed(self, session: Any) -> None:
         """Raises the background's failure. If only the bucket failed, it stages this step first."""
         try:
-            self._health.check()
+            self._job.background.health.check()
         except CheckpointError:
-            if self._health.can_stage:
+            if self._job.background.health.can_stage:
                 with contextlib.suppress(CheckpointError, tf.errors.OpError):
                     self.save_and_stage(session)
             raise
+
+
+def _save_interval(
+    setting: float | str | None, loop: TrainingLoop, other_hooks: OtherHooks
+) -> float | None:
+    if setting != AUTO:
+        return None if setting is None else float(setting)
+    if (loop.save_seconds or math.inf) <= AUTO_SAVE_SECONDS:
+        return None
+    theirs = other_hooks.called_at_each_save()
+    if not theirs:
+        return AUTO_SAVE_SECONDS
+    logger.warning(
+        'save_every="auto" is off, since more saves would call %s more often. A lost machine costs '
+        'all steps since the last regular save. If more calls do no harm, set save_every="10m".',
+        ", ".join(theirs),
+    )
+    return None

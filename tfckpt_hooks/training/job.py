@@ -22,13 +22,12 @@ from tfckpt_hooks.events import (
     make_visible,
 )
 from tfckpt_hooks.formats import records
-from tfckpt_hooks.publish.background import assemble
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.ownership import new_id
-from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.process import process_of
 from tfckpt_hooks.runtime.threads import ThreadPool
@@ -42,6 +41,7 @@ from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.fit import require_fit
 from tfckpt_hooks.training.hook import CheckpointHook
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
@@ -82,36 +82,35 @@ class TrainingJob:
             low_priority=True,
             thresholds=settings.thresholds,
         )
-        reader = RunReader(connection.store, connection.open_folder)
         queue = StageQueue(stage, clock, events, settings.max_staged_bytes, settings.when_full)
         deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)
-        self._staged_shards = StagedShards()
-        parts = assemble(connection, reader, stage, queue, deleters, settings.retire_grace)
-        self._connection, self._reader, self._parts = connection, reader, parts
-        self._publisher, self._background = parts.publisher, parts.background
-        self._health, self._sender = parts.health, parts.sender
-        progress = self.progress = JobProgress(new_id(connection.rng), parts.background, events)
+        shards = self._staged_shards = StagedShards()
+        background = BackgroundPublisher(connection, stage, queue, deleters, settings.retire_grace)
+        self._connection, self._background = connection, background
+        publisher = self._publisher = background.publisher
+        progress = self.progress = JobProgress(new_id(connection.rng), background, events)
         journal = JournalWriter(connection, progress, process_of(os.getpid()))
-        heartbeat = HeartbeatWriter(connection, stage, queue, parts.publisher, progress)
+        heartbeat = HeartbeatWriter(connection, stage, queue, publisher, progress)
         events.tell_of_retries(heartbeat.describe_stakes)
-        self._requests = SaveRequests(
-            connection.single_attempts, clock, lambda: parts.publisher.committed_step
+        requests = SaveRequests(connection.single_attempts, clock, lambda: publisher.committed_step)
+        self.request_save = requests.request
+        takeover = self._takeover = Takeover(
+            clock, background, heartbeat, journal, requests, shards, settings.retention
         )
-        self.request_save = self._requests.request
-        self._takeover = Takeover(
-            clock,
-            parts,
-            heartbeat,
-            journal,
-            self._requests,
-            self._staged_shards,
-            settings.retention,
+        sigterm = self._sigterm = SigtermHandler(
+            settings.shutdown_grace, clock, self._report_losses, os._exit, progress.describe_risk
         )
-        self._sigterm = SigtermHandler(
-            settings.shutdown_grace,
-            clock,
-            self._report_losses,
-            _describe_stakes=progress.describe_risk,
+        restorer = ParallelRestore(connection, rate, shards)
+        self._parts = JobParts(
+            settings,
+            connection,
+            background,
+            progress,
+            takeover,
+            requests,
+            sigterm,
+            restorer,
+            self.wait,
         )
         attempts.warn_if_tensorflow_cannot_pay(project)
         self._closing = contextlib.ExitStack()
@@ -145,7 +144,7 @@ class TrainingJob:
         if doubled_slash or (preview.has_staged_steps and not takeover.is_beside_a_live_job):
             self._recover_early()
         if doubled_slash:
-            clear_doubled_slash(self.location, self._reader, self._publisher)
+            clear_doubled_slash(self.location, self._background)
         step = self._publisher.latest_step
         if step is None or max_steps is None or step < max_steps:
             return True
@@ -201,7 +200,7 @@ class TrainingJob:
         give_up = self._clock.monotonic() + timeout
         saver = self._installed.saver if self._installed else None
         if self.finished:
-            self._health.check()
+            self._background.health.check()
             if saver:
                 saver.require_finite()
             return not self._background.status().pending_steps
@@ -263,20 +262,8 @@ class TrainingJob:
 
     def _install(self, loop: TrainingLoop) -> Installed:
         if has_doubled_slash(loop.save_dir):
-            clear_doubled_slash(self.location, self._reader, self._publisher)
-        parts = install(
-            loop,
-            self._settings,
-            self._connection,
-            self._parts,
-            self._sigterm,
-            ParallelRestore(self._connection, self._settings.rate, self._staged_shards),
-            self._requests,
-            self.wait,
-            self._takeover.end_trial,
-            self.progress,
-        )
-        self._installed = self._patches.enter_context(parts)
+            clear_doubled_slash(self.location, self._background)
+        self._installed = self._patches.enter_context(install(self._parts, loop))
         return self._installed
 
     def _complete(self) -> None:
@@ -300,7 +287,7 @@ class TrainingJob:
             self._background.tidy_up(_BRIEF_TIDYING)
             self._wait_for_tensorflow()
         except CheckpointError as error:
-            if error is not self._health.failure and not isinstance(error, Cancelled):
+            if error is not self._background.health.failure and not isinstance(error, Cancelled):
                 logger.warning("%s", error)
 
     def _is_hurried(self) -> bool:
@@ -317,7 +304,7 @@ class TrainingJob:
         if self._installed:
             self._installed.status_summaries.record()
         if self._takeover.is_done:
-            self._sender.send(limit)
+            self._background.sender.send(limit)
 
     def _report_losses(self) -> None:
         """Logs what an exit after SIGTERM loses. Every other thread may be hanging."""

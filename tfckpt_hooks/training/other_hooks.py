@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import threading
 from typing import Any, Callable
@@ -11,29 +10,20 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.publish.publisher import Publisher
-from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import other_savers
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.restoring.attempts import read_patiently
 
 
-@dataclasses.dataclass(eq=False)
 class OtherHooks:
-    _loop: TrainingLoop
-    _connection: Connection
-    _publisher: Publisher
-    _after_save: str
-    wait_for_commit: Callable[[], bool]
-    _end_trial: Callable[[], None]
-    _progress: JobProgress
-
-    def __post_init__(self) -> None:
-        self._location = self._connection.location
+    def __init__(self, job: JobParts, loop: TrainingLoop) -> None:
+        self._loop, self._progress, self._publisher = loop, job.progress, job.background.publisher
+        self._connection, self._location = job.connection, job.connection.location
+        self._wait_for_commit, self._end_trial = job.wait_for_commit, job.takeover.end_trial
         self._trainer = threading.current_thread()
-        self._waits = self._after_save == "committed"
+        self._waits = job.settings.after_save == "committed"
         self._told = False
 
     def in_step(self) -> contextlib.AbstractContextManager[None]:
@@ -78,7 +68,7 @@ class OtherHooks:
                 self._wait_for(["a hook that asks for the latest checkpoint"])
 
     def read_after_commit(self, doing: str, read: Callable[[], None]) -> None:
-        if self.wait_for_commit():
+        if self._wait_for_commit():
             read_patiently(self._connection, doing, read)
 
     def is_called_by_the_user(self) -> bool:
@@ -91,7 +81,7 @@ class OtherHooks:
             prefix,
         )
         self._end_trial()
-        self.wait_for_commit()
+        self._wait_for_commit()
         # TensorFlow would list this one alone in the state file.
         path = stock(self._publisher.latest_path != self.path_of(prefix))
         self._publisher.note_rewritten_files()
@@ -112,7 +102,7 @@ class OtherHooks:
                 'it does not, set after_save="snapshot"; or move its work to on_event.',
                 ", ".join(readers),
             )
-        if not self.wait_for_commit():
+        if not self._wait_for_commit():
             # As stock's save would have failed. They must not be given an older step for this one.
             raise tf.errors.AbortedError(None, None, "The checkpoint was lost before its commit.")
 
@@ -121,7 +111,7 @@ class OtherHooks:
 
     def _update_state_file(self, update: Callable[[], None]) -> None:
         self._end_trial()
-        self.wait_for_commit()
+        self._wait_for_commit()
         update()
         self._publisher.note_foreign_save()
 

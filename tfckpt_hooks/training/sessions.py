@@ -13,19 +13,15 @@ from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.publisher import Recovery
-from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
-from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.patches.session import SessionGuard
 from tfckpt_hooks.training.restoring.attempts import read_patiently, require_step, restore
-from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.routes.choice import is_remote
 from tfckpt_hooks.training.run_watch import RollCall, RunWatch
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
@@ -73,21 +69,19 @@ class Rebuilds:
 
 @dataclasses.dataclass(eq=False)
 class Sessions:
+    """Opens, guards and closes each session."""
+
+    _job: JobParts
     _loop: TrainingLoop
     _graph: SnapshotGraph
     _saver: SnapshotSaver
     _spares: Spares
     _host_summaries: HostSummaries
     _tpu_loops: TpuLoops | None
-    _progress: JobProgress
-    _connection: Connection
-    _reader: RunReader
-    _restorer: ParallelRestore
-    _health: Health
-    _idle_limit: float
 
     def __post_init__(self) -> None:
         self.is_on_tpu = self._tpu_loops is not None
+        self._connection, self._progress = self._job.connection, self._job.progress
         self._clock, self._retry = self._connection.clock, self._connection.retry
         self._rebuilds = Rebuilds(self._retry, self._clock, self._connection.rng)
         self._saves_input = bool(InputHook.among(self._loop.hooks))
@@ -110,24 +104,28 @@ class Sessions:
 
     def restore(self, create: Callable[[str | None], Any]) -> Any:
         loop, clock, start, saver = self._loop, self._clock, self._recovery, self._saver
-        remote, restorer = is_remote(loop.target), self._restorer
+        remote, job = is_remote(loop.target), self._job
         with self._progress.doing("restore"):
-            has_begun = self._progress.has_begun
             session = restore(
-                self._connection, self._health, start.path, create, restorer, has_begun
+                job.connection,
+                job.background.health,
+                start.path,
+                create,
+                job.restorer,
+                job.progress.has_begun,
             )
         if self._tpu_loops:
             self._tpu_loops.share_reads(session)
         silent_hosts = RollCall(clock, loop.addresses).silent_hosts if remote else list
         if remote or self.is_on_tpu:
             self._watch = RunWatch(silent_hosts, clock, self._retry.deadline)
-        overwrites, limit = self._graph.is_overwritten_by, self._idle_limit
+        overwrites, limit = self._graph.is_overwritten_by, job.settings.shutdown_grace
         self._guard = SessionGuard(
             session, saver, self._spares, clock, limit, overwrites, self._watch, self._before_close
         )
         self._progress.current_step = self._progress.first_step = int(session.run(loop.global_step))
         require_step(start, self._progress.first_step, shared_workers=remote)
-        saver.start_session(start.step, silent_hosts, self._progress.first_step)
+        saver.start_session(start.step, silent_hosts)
         if self._tpu_loops and start.last_regular is not None:
             self._tpu_loops.end_first_loop_as_if_unbroken(
                 self._progress.first_step - start.last_regular
@@ -143,10 +141,10 @@ class Sessions:
                 "The new session goes on from step %d, but reads its data from the beginning "
                 "again, as with stock TensorFlow. To have the data go on where it was, set T5's "
                 "utils.run.checkpoint_input_pipeline=True, or add a CheckpointInputPipelineHook.",
-                self._progress.first_step,
+                first,
             )
         for pipeline in self._graph.input_pipelines:
-            pipeline.restore(session, self._progress.first_step, self._connection, self._reader)
+            pipeline.restore(session, first, self._connection, self._job.background.reader)
 
     def note_start(self, session: Any) -> None:
         """Notes that the session works, once every hook has started."""

@@ -12,15 +12,13 @@ import contextlib
 import dataclasses
 import math
 import threading
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy import schedule
-from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.storage.health import BucketHealth
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
@@ -36,25 +34,28 @@ _NO_FAILURE_OF_THE_STEP = (tf.errors.OutOfRangeError, tf.errors.CancelledError, 
 
 @dataclasses.dataclass(eq=False)
 class Spares:
-    """Takes and stages spares. `has_room()` says whether the stage has room to spare for one."""
+    """Takes and stages spares."""
 
+    _job: JobParts
     _loop: TrainingLoop
     _graph: SnapshotGraph
     _saver: SnapshotSaver
-    _progress: JobProgress
-    _bucket: BucketHealth
-    _clock: Clock
-    _has_room: Callable[[], bool]
     _is_on: bool
     _tpu_loops: TpuLoops | None
 
     def __post_init__(self) -> None:
+        self._clock, self._bucket = self._job.connection.clock, self._job.connection.health
+        self._progress = self._job.progress
         self._is_on_tpu = self._tpu_loops is not None
         self._is_doomed = False
         self._budget = schedule.SpareBudget(self._is_on_tpu)
         self._usual_seconds = self._longest_run = 0.0
         self._running_since = math.inf
         self._lock = threading.Lock()  # A spare is staged from another thread only during a run.
+
+    def has_room(self) -> bool:
+        """Tells whether the stage has room to spare for a timed checkpoint."""
+        return self._job.background.queue.has_room_to_spare(self._graph.checkpoint_bytes)
 
     def after_step(self, session: Any) -> None:
         saver, now, is_down = self._saver, self._clock.monotonic(), self._bucket.is_down
@@ -63,14 +64,14 @@ class Spares:
             self.require_sound_input(session)
         if not self._is_on or self._progress.current_step == saver.last_step:
             return
-        if saver.is_saving and self._is_on_tpu and self._bucket.reads_fail and self._has_room():
+        if saver.is_saving and self._is_on_tpu and self._bucket.reads_fail and self.has_room():
             saver.wait_until_staged()  # The next loop may be the one that starves.
         # A starved loop cannot be fed again in its order, so such a job goes back to its spare.
         is_needed = self._graph.input_pipelines and self._tpu_loops and self._tpu_loops.is_last
         if not saver.is_saving and (is_needed or self._budget.is_due(now, is_down)):
             self._take(session)
         is_due = schedule.is_due_in_an_outage(now - saver.saved_at, saver.staging_seconds)
-        if is_down and is_due and self._has_room():
+        if is_down and is_due and self.has_room():
             saver.stage_spare("the bucket is failing")
 
     @contextlib.contextmanager

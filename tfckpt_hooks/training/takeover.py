@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from typing import Any
 
 import tensorflow.compat.v1 as tf
 
@@ -11,7 +12,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import records
 from tfckpt_hooks.operations.status import find_job
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
-from tfckpt_hooks.publish.background import Publishing
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.publisher import Recovery, RecoveryPreview
@@ -33,7 +34,7 @@ class Takeover:
     """
 
     _clock: Clock
-    _parts: Publishing
+    _background: BackgroundPublisher
     _heartbeat: HeartbeatWriter
     _journal: JournalWriter
     _requests: SaveRequests
@@ -42,7 +43,7 @@ class Takeover:
 
     def __post_init__(self) -> None:
         self.is_beside_a_live_job = False  # As of the last `look`.
-        self._publisher, self._background = self._parts.publisher, self._parts.background
+        self._publisher = self._background.publisher
         self._early: Recovery | None = None
         self._trial: Recovery | None = None  # What the session that is on trial has restored.
         self._needs_mending = False
@@ -55,7 +56,7 @@ class Takeover:
         """Finds where training would go on from, and what the last job is doing."""
         preview = self._background.look(basename)
         self._needs_mending = preview.needs_mending
-        last = find_job(self._parts.reader, self._clock, self._parts.stage)
+        last = find_job(self._background.reader, self._clock, self._background.stage)
         self.is_beside_a_live_job = bool(
             last
             and last.state == records.RUNNING
@@ -80,7 +81,7 @@ class Takeover:
         can_restore = publisher.latest_path and not self._needs_mending
         if self.is_beside_a_live_job and may_try and can_restore and not self.is_done:
             logger.info("Another job is saving here. It is stopped once this one has made a step.")
-            self._parts.stage.create()
+            self._background.stage.create()
             self._trial = publisher.starting_point()
             return self._trial
         return self._recover(basename)
@@ -89,6 +90,16 @@ class Takeover:
         self._trial = None
         return self._recover(basename)
 
+    def follow_the_saver(self, saver_def: Any, companions: tuple[str, ...]) -> None:
+        """Adds the Saver's own rules of what to keep."""
+        rules, keep = self._publisher.retention.rules, max(0, saver_def.max_to_keep)
+        seconds = saver_def.keep_checkpoint_every_n_hours * 3600
+        self._publisher.retention = SaverRetention(keep, seconds, rules, companions)
+        if rules and (rules.keep_best or rules.keep_every_steps) and not keep:
+            logger.warning(
+                "Every regular checkpoint is kept. For Retention, set keep_checkpoint_max."
+            )
+
     def end_trial(self) -> None:
         """Takes over, if that was put off. If the run has moved on, it asks for a new session."""
         trial, self._trial = self._trial, None
@@ -96,8 +107,8 @@ class Takeover:
             raise tf.errors.AbortedError(None, None, "The other job has saved a newer checkpoint.")
 
     def _recover(self, basename: str | None) -> Recovery:
-        is_first, stage = not self.is_done, self._parts.stage
-        if self._parts.reader.url("").startswith("gs://"):
+        is_first, stage = not self.is_done, self._background.stage
+        if self._background.reader.url("").startswith("gs://"):
             keep = functools.partial(self._staged_shards.keep_newest, stage)
             # The disk may hang, which recovery then reports.
             wait_until(self._clock, in_background(self._clock, "stat", keep).done, _STAT_LIMIT)

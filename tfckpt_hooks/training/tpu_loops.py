@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from typing import Any, Callable, Iterator
 
 import tensorflow.compat.v1 as tf
@@ -11,26 +10,19 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import AUTO, format_seconds, some_of
-from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.cut_loops import LoopInputs, showing_whole_loops
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
-from tfckpt_hooks.training.patches.tpu import LoopSetter
 
 
-@dataclasses.dataclass(eq=False)
 class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
     """Must be the first hook. A *whole* loop is one that TPUEstimator would have run."""
 
-    _loop: TrainingLoop
-    _setter: LoopSetter
-    _progress: JobProgress
-    _clock: Clock
-    _max_loop_time: float | str | None
-    _grace: float
-
-    def __post_init__(self) -> None:
+    def __init__(self, job: JobParts, loop: TrainingLoop, setter: tpu.LoopSetter) -> None:
+        self._loop, self._setter = loop, setter
+        self._progress, self._clock = job.progress, job.connection.clock
+        self._max_loop_time, self._grace = job.settings.max_loop_time, job.settings.shutdown_grace
         self._occasional = tpu.fetched_now_and_then(self._loop.hooks)
         self._inputs = LoopInputs(self._setter.variable)
         self._planner = self._make_planner()

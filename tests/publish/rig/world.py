@@ -18,9 +18,8 @@ from tfckpt_hooks.formats.records import serialize_owner
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
-from tfckpt_hooks.publish.background import assemble
+from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.run.ownership import new_id
-from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.stage.queue import StageQueue
@@ -144,9 +143,8 @@ class Job:
             world, wrap(Wire(world.bucket, self._pass)), clock, retry
         )
         self.backlog = StageQueue(self.host.stage, clock, connection.events)
-        reader = RunReader(connection.store)
-        parts = assemble(
-            connection, reader, self.host.stage, self.backlog, connection.pool, grace, 0
+        parts = BackgroundPublisher(
+            connection, self.host.stage, self.backlog, connection.pool, grace, 0
         )
         self.publisher, self.uploader, self.commits = parts.publisher, parts.uploader, parts.commits
         self.publisher.retention = SaverRetention(keep, rules=Retention())

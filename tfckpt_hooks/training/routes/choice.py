@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Callable, Collection
+from typing import TYPE_CHECKING, Collection
 
 from tfckpt_hooks.errors import SettingError
 from tfckpt_hooks.policy.pacing import RateLimit
@@ -11,8 +11,7 @@ from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
 from tfckpt_hooks.policy.units import format_size
 
 if TYPE_CHECKING:
-    from tfckpt_hooks.publish.health import Health
-    from tfckpt_hooks.run.reader import RunReader
+    from tfckpt_hooks.publish.background import BackgroundPublisher
     from tfckpt_hooks.storage.connection import Connection
     from tfckpt_hooks.training.routes.base import Route
     from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
@@ -64,9 +63,7 @@ def build_route(
     graph: SnapshotGraph,
     rate: RateLimit,
     connection: Connection,
-    reader: RunReader,
-    health: Health,
-    fits_stage: Callable[[int], bool],
+    background: BackgroundPublisher,
 ) -> Route:
     """Adds the route's ops. It imports TensorFlow, which the choice alone does not need."""
     from tfckpt_hooks.training.routes import direct, gather, host_writer, local
@@ -80,4 +77,5 @@ def build_route(
     writers = [
         host_writer.HostWriter(segment, rate.connections_per_host, board) for segment in segments
     ]
+    reader, health, fits_stage = background.reader, background.health, background.queue.could_fit
     return direct.DirectRoute(segments, writers, gathering, connection, reader, health, fits_stage)

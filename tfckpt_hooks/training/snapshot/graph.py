@@ -10,6 +10,7 @@ from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.training.patches.masters import Masters
 from tfckpt_hooks.training.patches.other_savers import InputHook
+from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.training.snapshot.finite import FiniteCheck
 from tfckpt_hooks.training.snapshot.input_pipeline import InputPipeline, serialized_states
 from tfckpt_hooks.training.snapshot.plan import Placer, Saved, SnapshotCopies
@@ -29,26 +30,27 @@ class SnapshotGraph:
         placer: Placer,
         saved: list[Saved],
         route_name: str,
-        copies: bool,
         masters: Masters,
         input_hooks: list[InputHook],
         meta_graph: bytes | None,
-        checks_weights: bool,
+        settings: Settings,
     ) -> None:
         still, self.board = SnapshotCopies(placer), Switchboard()
         self.take, self.is_overwritten_by = still.take, masters.are_written_by
-        self.copies = copies
+        copies = self.copies = settings.snapshot
         self.meta_graph = meta_graph
         self.tensor_bytes = sum(item.fixed_size for item in saved)
         index_bytes = sum(2 * len(item.name) + _INDEX_BYTES_PER_TENSOR for item in saved)
         self.other_bytes = index_bytes + _MANIFEST_BYTES + len(meta_graph or b"")
+        self.checkpoint_bytes = self.tensor_bytes + self.other_bytes
         live = sum(
             item.fixed_size for item in saved if not (copies or masters.include(item.tensor))
         )
         self.is_cheap_to_call = live < MIB  # Every call on the board reads what has no copy.
         groups = placer.segments(saved, route_name)
         self.shards = still.add(groups, lambda item: copies and not masters.include(item.tensor))
-        self.find_nonfinite = FiniteCheck(self.shards if checks_weights else [], self.board).find
+        checked = self.shards if settings.on_nonfinite == "stop" else []
+        self.find_nonfinite = FiniteCheck(checked, self.board).find
         self.input_pipelines = []
         for hook in input_hooks:
             segments = still.add(

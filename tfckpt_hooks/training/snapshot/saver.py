@@ -15,7 +15,6 @@ from tfckpt_hooks.formats.manifest import SaveAttempt
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.units import format_seconds, some_of
 from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.stager import StagingRequest
 from tfckpt_hooks.runtime.threads import in_background, yield_to_training
@@ -49,8 +48,6 @@ class SnapshotSaver:
     _graph: SnapshotGraph
     _route: Route
     _background: BackgroundPublisher
-    _health: Health
-    _stalls: StallDetector
     _connection: Connection
     _progress: JobProgress
 
@@ -60,9 +57,11 @@ class SnapshotSaver:
         self.stuck: CheckpointError | None = None
         self.unscheduled: UnscheduledSave | None = None  # Set while a save is out of turn.
         self.staging_seconds = self.saved_at = 0.0
-        self._first_step = 0
         self._exempt: frozenset[str] = frozenset()  # Not finite when the session began.
         self._clock, self._events = self._connection.clock, self._connection.events
+        self._health, self._stager = self._background.health, self._background.stager
+        deadline, folder = self._connection.retry.deadline, self._background.stage.steps
+        self._stalls = StallDetector(self._clock, deadline, self._graph.shards, folder)
         self._snapshot: Snapshot | None = None
         self._staging: Future[None] | None = None
         self._spare: _Taken | None = None
@@ -96,11 +95,9 @@ class SnapshotSaver:
         if self._progress.diverged:
             raise self._progress.diverged
 
-    def start_session(
-        self, restored: int | None, silent_hosts: Callable[[], list[str]], first_step: int = 0
-    ) -> None:
+    def start_session(self, restored: int | None, silent_hosts: Callable[[], list[str]]) -> None:
         self.require_finite()
-        self._first_step, self.saved_at = first_step, self._clock.monotonic()
+        self.saved_at = self._clock.monotonic()
         self.last_step, self.last_was_lost = restored, False
         self._losses_in_a_row = 0
         self._silent_hosts = silent_hosts
@@ -195,7 +192,7 @@ class SnapshotSaver:
 
         def is_hopeless() -> bool:
             now, progress = self._clock.monotonic(), snapshot.last_progress
-            if self._background.waiting_for_room:
+            if self._stager.waiting_for_room:
                 progress = self._health.last_progress()
             elif snapshot.phase is Phase.SYNCING or self._route.is_local:
                 progress = now  # Our own disk is trusted as far as `supervise` allows.
@@ -230,7 +227,7 @@ class SnapshotSaver:
     def supervise(self) -> None:
         """Reports a slow save, and gives it up at the deadline. Call it every second or so."""
         snapshot = None if self.stuck else self._snapshot
-        if snapshot and self._background.waiting_for_room:  # That has its own reports and limit.
+        if snapshot and self._stager.waiting_for_room:  # That has its own reports and limit.
             snapshot.note_progress()
             snapshot = None
         try:
@@ -287,7 +284,7 @@ class SnapshotSaver:
             needs_room_for_tensors=self._route.needs_room,
         )
         try:
-            self._background.submit(request)
+            self._stager.stage(request, self._background.publisher.run_id)
             self.staging_seconds = self._clock.monotonic() - self.saved_at
             self._losses_in_a_row = 0
         except InputFailed as reason:
@@ -306,7 +303,7 @@ class SnapshotSaver:
                 self._progress.staging_step = self._snapshot = None
 
     def _find_diverged(self, snapshot: Snapshot) -> list[str]:
-        if snapshot.step != self._first_step:
+        if snapshot.step != self._progress.first_step:
             return sorted(self._graph.find_nonfinite(snapshot, self._exempt))
         self._exempt = self._graph.find_nonfinite(snapshot, frozenset())
         if self._exempt:

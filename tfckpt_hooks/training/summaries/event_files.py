@@ -11,7 +11,6 @@ from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.events import CheckpointStatus
 from tfckpt_hooks.formats import crc
 from tfckpt_hooks.publish.outside_files import OutsideFiles
 from tfckpt_hooks.publish.side_files import SideFileSender
@@ -71,22 +70,6 @@ class StagedEventWriter(NullEventWriter):
         graph = tf.Event(wall_time=time.time(), graph_def=graph_def)
         meta = tf.Event(wall_time=time.time(), meta_graph_def=meta_graph)
         self._append(self._graph_name, _header() + _record(graph) + _record(meta))
-
-    def add_status(self, status: CheckpointStatus, step: int) -> None:
-        scalars = {
-            "pause_seconds": status.pause_seconds,
-            "upload_bytes_per_second": status.upload_bytes_per_second,
-            "retries": status.retries,
-            "queue_depth": len(status.pending_steps),
-            "staged_bytes": status.staged_bytes,
-            "committed_step": status.committed_step,
-            "steps_at_risk": status.steps_at_risk,
-        }
-        summary = tf.Summary()
-        for name, value in scalars.items():
-            if value is not None:
-                summary.value.add(tag=f"checkpoint/{name}", simple_value=value)
-        self.add_event(tf.Event(wall_time=time.time(), step=step, summary=summary))
 
 
 def ordered_suffix() -> str:
