@@ -13,7 +13,7 @@ from tfckpt_hooks.storage.folder import FolderStore
 
 def steps_after(job, seconds):
     job.world.clock.sleep(seconds)
-    job.publisher.retire()
+    job.publisher.cleaner.retire()
     return job.world.oracle.steps()
 
 
@@ -71,7 +71,7 @@ def test_the_grace_is_the_same_whatever_the_jobs_clocks_say(world, skew):
 
 
 def test_the_grace_can_be_waived(world):
-    world.train(10, 20, keep=1, grace=600).publisher.retire(waive_grace=True)
+    world.train(10, 20, keep=1, grace=600).publisher.cleaner.retire(waive_grace=True)
     assert world.oracle.steps() == [20]
 
 
@@ -109,7 +109,7 @@ def test_the_first_step_at_or_after_each_multiple_is_kept_across_restarts(world,
         job = world.start(grace=grace)
         job.publisher.retention = SaverRetention(1, rules=Retention(keep_every_steps=100))
         job.save(step)
-    job.publisher.retire(waive_grace=True)
+    job.publisher.cleaner.retire(waive_grace=True)
     assert world.oracle.steps() == [135, 235, 400, 470]
 
 
@@ -169,7 +169,7 @@ def test_a_run_whose_name_begins_with_ours_is_untouched(world, tmp_path):
     for step in (10, 20):
         job.publisher.publish(job.stage(step))
     job.publisher.collect_parts()
-    job.publisher.retire()
+    job.publisher.cleaner.retire()
     assert [path.name for path in tmp_path.glob("run1/*.index")] == ["model.ckpt-20.index"]
     assert [path.read_bytes() for path in files] == [b"theirs"] * 2
 
@@ -208,5 +208,5 @@ def test_held_steps_are_tried_once_at_the_end_however_long_that_takes(world):
         return operation.apply()
 
     job.gate = slowly
-    job.publisher.retire(waive_grace=True)
+    job.publisher.cleaner.retire(waive_grace=True)
     assert len(world.oracle.steps()) == 70

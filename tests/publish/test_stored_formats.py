@@ -38,7 +38,7 @@ def test_a_run_and_stage_of_format_1_are_resumed(old_run):
     job = old_run.start(gate=gate)
     assert job.resume.step == 30
     assert part not in [operation.name for operation in gate.seen if operation.kind == "write"]
-    job.publisher.retire()
+    job.publisher.cleaner.retire()
     assert old_run.oracle.steps() == [20, 30]
 
 

@@ -29,7 +29,7 @@ def quiet():
 
 def recover(job):
     job.open()
-    job.publisher.retire()
+    job.publisher.cleaner.retire()
 
 
 def save_and_retire(job):
@@ -133,7 +133,7 @@ def _check_restart(world, power_cut):
     if power_cut:
         world.host.disk.cut_power()
         job = world.start(keep=_KEEP)
-        job.publisher.retire()
+        job.publisher.cleaner.retire()
     else:
         job.commit_next()
     assert oracle.latest() == 200

@@ -74,7 +74,7 @@ def test_a_replaced_job_deletes_nothing(world):
     world.start(host=world.new_host()).stage(30, early=True)
     before = world.bucket.names()
     with pytest.raises(WriterConflictError):
-        old.publisher.retire(waive_grace=True)
+        old.publisher.cleaner.retire(waive_grace=True)
     with pytest.raises(WriterConflictError):
         old.publisher.collect_parts()
     assert world.bucket.names() == before
@@ -177,7 +177,7 @@ def test_a_late_delete_misses_the_step_that_the_run_fell_back_on(world):
     job = world.train(10, 20, keep=1, grace=600)
     deletes = []
     job.gate = lambda o: deletes.append(o) if o.kind == "delete" else o.apply()
-    job.publisher.retire(waive_grace=True)
+    job.publisher.cleaner.retire(waive_grace=True)
     world.damage(20)
     assert world.start().resume.step == 10
     for delete in deletes:

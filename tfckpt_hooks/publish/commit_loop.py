@@ -60,7 +60,7 @@ class CommitLoop:
             wait_until(clock, lambda: self._has_spent_parts, idle, clock.check)
             with self._cleaning.take():
                 self._collect_parts()
-                more = not clock.hurried and self._publisher.retire_some()
+                more = not clock.hurried and self._publisher.cleaner.retire_some()
 
     def commit_next(self) -> None:
         """Commits the most urgent step, or stops short if a newer one comes to be more urgent."""
@@ -98,7 +98,7 @@ class CommitLoop:
         with self._cleaning.take():
             self._collect_parts()
             if retire:
-                self._publisher.retire(waive_grace=True)
+                self._publisher.cleaner.retire(waive_grace=True)
 
     def _clear_away(self, staged: StagedCheckpoint, remove: Callable[[], None]) -> None:
         """Removes its files in turn with the syncs, so the next is sealed with the right parent."""

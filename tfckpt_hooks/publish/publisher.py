@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Callable, NamedTuple, Sequence
 
 from tfckpt_hooks.errors import CheckpointError, NotFound, SourceError, WriterConflictError
@@ -58,33 +59,24 @@ class RecoveryPreview(NamedTuple):
     needs_mending: bool  # For TensorFlow to find the right checkpoint, or to empty the stage.
 
 
+@dataclasses.dataclass(eq=False)
 class Publisher:
     """Recovers a run, and commits staged checkpoints to it. Until `take_over` it only reads."""
 
-    _committer: Committer
-    _cleaner: Cleaner
+    _connection: Connection
+    _reader: RunReader
+    _uploader: Uploader
+    _stage: Stage
+    _retire_grace: float
+    _deleters: ThreadPool
 
-    def __init__(
-        self,
-        connection: Connection,
-        reader: RunReader,
-        uploader: Uploader,
-        stage: Stage,
-        retire_grace: float,
-        deleters: ThreadPool,
-    ) -> None:
+    def __post_init__(self) -> None:
         self.retention = SaverRetention()
         self.basename = names.DEFAULT_BASENAME
         self.latest_path: str | None = None  # What TensorFlow would restore.
         self.latest_step: int | None = None  # The global step in that, if known; 0 without one.
-        self._connection = connection
-        self._store, self._clock = connection.store, connection.clock
-        self._events = connection.events
-        self._reader = reader
-        self._uploader = uploader
-        self._stage = stage
-        self._retire_grace = retire_grace
-        self._deleters = deleters
+        self._store, self._clock = self._connection.store, self._connection.clock
+        self._events = self._connection.events
         self._taken_over: RunWriter | None = None
         self._state_seen: State | None = None
         self._half_placed: set[int] = set()
@@ -145,7 +137,7 @@ class Publisher:
         writer = take_over(reader, connection, lambda: recovery.lost_run_id(reader, self._stage))
         writer.state = self._state_seen
         self._committer = Committer(writer, reader, self._uploader, connection)
-        self._cleaner = Cleaner(
+        self.cleaner = Cleaner(
             writer, connection, self._retire_grace, self._deleters, lambda: self.retention
         )
         self._taken_over = writer
@@ -248,15 +240,8 @@ class Publisher:
     def set_aside(self, files: Sequence[ObjectInfo], reason: str) -> str:
         return self._writer.set_aside(files, reason)
 
-    def retire_some(self) -> bool:
-        """Deletes a batch of retired checkpoints, and returns whether more are due."""
-        return self._cleaner.retire_some()
-
-    def retire(self, waive_grace: bool = False) -> None:
-        self._cleaner.retire(waive_grace)
-
     def collect_parts(self) -> None:
-        self._cleaner.collect(names.PARTS, self._parts_in_use)
+        self.cleaner.collect(names.PARTS, self._parts_in_use)
 
     @property
     def _writer(self) -> RunWriter:
@@ -267,7 +252,7 @@ class Publisher:
         self, basename: str | None, defer: Callable[[StagedCheckpoint], None] | None
     ) -> None:
         self.take_over()
-        self._cleaner.start_over()
+        self.cleaner.start_over()
         diagnosis, waiting = despite_races(lambda: self._mend(basename))
         self._note_start(diagnosis)
         require_a_start(diagnosis, self._store.url(""), bool(waiting))
@@ -289,7 +274,7 @@ class Publisher:
             self._finished.append(staged.save.prefix)
         if last_signs:
             despite_races(lambda: self._writer.set_aside_damaged(diagnosis, prefixes))
-        self._cleaner.collect(names.TEMP)
+        self.cleaner.collect(names.TEMP)
         self.collect_parts()
         if not waiting:
             self._tell_of_later_steps(diagnosis)
@@ -303,7 +288,7 @@ class Publisher:
                 problem = checks.find_contradiction(staged)
                 if problem:
                     raise SourceError(problem)
-                self._committer.commit(staged, self.retention, self._cleaner.deleted)
+                self._committer.commit(staged, self.retention, self.cleaner.deleted)
                 return
             except (SourceError, NotFound) as error:
                 loss = checks.find_local_damage(staged)
@@ -336,7 +321,7 @@ class Publisher:
         """Fences off older jobs, mends the state file, and returns what is left to commit."""
         writer, stage = self._writer, self._stage
         stored = writer.load_state()
-        self._cleaner.fence_parts(self._parts_in_use)
+        self.cleaner.fence_parts(self._parts_in_use)
         diagnosis = self._diagnose(stored, basename)
         if diagnosis.target and not diagnosis.target.verdict.may_load and diagnosis.newest:
             require_a_start(diagnosis, self._store.url(""), True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import math
 from typing import Callable, NamedTuple, Sequence
@@ -42,24 +43,21 @@ class StagingRequest(NamedTuple):
     needs_room_for_tensors: bool = True
 
 
+@dataclasses.dataclass(eq=False)
 class Stager:
-    def __init__(
-        self,
-        connection: Connection,
-        stage: Stage,
-        queue: StageQueue,
-        uploader: Uploader,
-        health: Health,
-        disk_work: ThreadPool,
-    ) -> None:
+    """Stages one checkpoint at a time, and waits for room where it must."""
+
+    _connection: Connection
+    _stage: Stage
+    _queue: StageQueue
+    _uploader: Uploader
+    _health: Health
+    _disk_work: ThreadPool
+
+    def __post_init__(self) -> None:
         self._looked_for_room = -math.inf
-        self._clock, self._rng = connection.clock, connection.rng
-        self._retry, self._pacer = connection.retry, connection.pacer
-        self._stage = stage
-        self._queue = queue
-        self._uploader = uploader
-        self._health = health
-        self._disk_work = disk_work
+        self._clock, self._rng = self._connection.clock, self._connection.rng
+        self._retry, self._pacer = self._connection.retry, self._connection.pacer
 
     @property
     def waiting_for_room(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import threading
 from typing import Callable, Iterator
@@ -50,24 +51,20 @@ class Stuck(CheckpointError):
     """Something made no progress for as long as it was allowed."""
 
 
+@dataclasses.dataclass(eq=False)
 class StallLimit:
     """Times one long wait: `check` reports it every minute, and raises Stuck at the limit.
 
     The `seconds` count from `last_progress`. `describe` says what is being waited for.
     """
 
-    def __init__(
-        self,
-        clock: Clock,
-        seconds: float,
-        describe: Callable[[], str],
-        last_progress: Callable[[], float] = lambda: -math.inf,
-    ) -> None:
-        self._clock = clock
-        self._seconds = seconds
-        self._describe = describe
-        self._last_progress = last_progress
-        self._started = self._reported = clock.monotonic()
+    _clock: Clock
+    _seconds: float
+    _describe: Callable[[], str]
+    _last_progress: Callable[[], float] = lambda: -math.inf
+
+    def __post_init__(self) -> None:
+        self._started = self._reported = self._clock.monotonic()
 
     def next_check(self) -> float:
         return min(self._idle_since() + self._seconds, self._reported + REPORT_INTERVAL)

@@ -65,7 +65,7 @@ class StageQueue:
         self._lock = threading.RLock()
         self._steps: list[StagedCheckpoint] = []
         self._order = CommitOrder()
-        self._sending: StagedCheckpoint | None = None
+        self.sending: StagedCheckpoint | None = None
         self._unsealed: tuple[StagedCheckpoint, int] | None = None  # With how many were ahead.
         self._reserved = 0
         self._side_bytes = self._leaving_bytes = 0
@@ -80,10 +80,6 @@ class StageQueue:
     def sealed_steps(self) -> tuple[StagedCheckpoint, ...]:
         unsealed = self._unsealed
         return tuple(one for one in self.steps if not (unsealed and one is unsealed[0]))
-
-    @property
-    def sending(self) -> StagedCheckpoint | None:
-        return self._sending
 
     @property
     def staged_bytes(self) -> int:
@@ -121,8 +117,8 @@ class StageQueue:
     def claim(self, staged: StagedCheckpoint) -> bool:
         """Keeps it from being dropped. False if it has been."""
         with self._lock:
-            self._sending = staged if staged in self._steps else None
-            return self._sending is not None
+            self.sending = staged if staged in self._steps else None
+            return self.sending is not None
 
     def next(self, committed: int | None, hurried: bool) -> StagedCheckpoint | None:
         """Returns the step to commit. An unsealed one overtakes none, in case of a power cut."""
@@ -144,7 +140,7 @@ class StageQueue:
     def remove(self, staged: StagedCheckpoint) -> None:
         with self._lock:
             self._steps.remove(staged)
-            self._sending = None
+            self.sending = None
         self._clock.wake()
 
     def describe(self, steps: Sequence[StagedCheckpoint] = ()) -> str:
@@ -175,7 +171,7 @@ class StageQueue:
     def drop_one(self, needed: int) -> bool:
         """Under "drop_oldest", gives up the oldest unsent step, if such drops can make the room."""
         with self._lock:
-            kept = [self._sending] if self._sending else self._steps[:1]
+            kept = [self.sending] if self.sending else self._steps[:1]
             unsent = [step for step in self._steps if step.local_size and step not in kept]
             helps = unsent and self._room() + sum(step.local_size for step in unsent) >= needed
             if self._when_full != "drop_oldest" or not helps:
@@ -221,7 +217,7 @@ class StageQueue:
     def _replaceable(self) -> list[StagedCheckpoint]:
         """Returns the timed steps but the one being sent, whose manifest recovery may need."""
         timed = (one for one in self._steps if one.save.is_timed and one.is_finite)
-        return [one for one in timed if one is not self._sending]
+        return [one for one in timed if one is not self.sending]
 
     def _drop(self, staged: StagedCheckpoint, reason: str) -> None:
         step = staged.save.step

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
@@ -12,7 +11,7 @@ from tfckpt_hooks.policy import loops
 from tfckpt_hooks.policy.units import AUTO, format_seconds, some_of
 from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import tpu
-from tfckpt_hooks.training.patches.cut_loops import LoopInputs, showing_whole_loops
+from tfckpt_hooks.training.patches.cut_loops import LoopInputs, show_whole_loops
 from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 
 
@@ -35,14 +34,13 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._ended: float | None = None  # None until the session's first loop, which compiles.
         self._last_seconds = 0.0
 
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
+    def install(self) -> None:
         with adding_our_ops():
             self._inputs.freeze_the_step()
-        whole = showing_whole_loops(self._loop.hooks, self)
+        self._setter.decide_by(self._choose, self._loop.override)
+        show_whole_loops(self._loop, self)
+        self._loop.share_readiness_checks()
         self._loop.add_hook(self, first=True)
-        with self._setter.deciding(self._choose), whole, self._loop.sharing_readiness_checks():
-            yield
 
     def share_reads(self, session: Any) -> None:
         reads = [self._loop.global_step, tf.train.get_global_step(), self._setter.variable]

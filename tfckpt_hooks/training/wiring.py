@@ -12,7 +12,6 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.runtime.threads import in_background, repeating
-from tfckpt_hooks.stage.queue import StageQueue
 from tfckpt_hooks.storage.location import folder_within
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.other_hooks import OtherHooks
@@ -22,7 +21,7 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
 from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.patches.restore_ops import restoring_through
-from tfckpt_hooks.training.routes.choice import build_route, choose_route, is_remote
+from tfckpt_hooks.training.routes.choice import build_route, check_room, choose_route, is_remote
 from tfckpt_hooks.training.sessions import Sessions
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
@@ -53,13 +52,14 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
     """Builds the parts and enters the patches. Their order matters, as some wrap others."""
     settings, connection, background = job.settings, job.connection, job.background
     location, clock = connection.location, connection.clock
-    queue, health, sender = background.queue, background.health, background.sender
+    stage, queue = background.stage, background.queue
+    health, sender = background.health, background.sender
     stock_saver = loop.build_saver()
-    with contextlib.ExitStack() as undo:
+    with loop.patches as undo:
         other_hooks = OtherHooks(job, loop)
         undo.enter_context(other_hooks.in_step())
         event_files = undo.enter_context(contextlib.closing(EventFiles(connection, sender)))
-        undo.enter_context(summaries.staging_side_files(loop, location, event_files, sender))
+        summaries.stage_side_files(loop, location, event_files, sender)
         event_writer, meta_graph = event_files.writer_for(loop.save_dir), None
         if settings.save_graph and loop.saves_graph:
             # Before our ops are added, so that the stored graph is the stock one.
@@ -78,18 +78,12 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
             route = build_route(route_name, graph, rate, connection, background)
             switchboard = graph.board if graph.is_cheap_to_call else Switchboard()
             host_summaries = HostSummaries(event_files, switchboard, loop.hooks, clock)
-        _check_room(queue, graph, route_name, to_bucket)
+        check_room(queue, graph, route_name, to_bucket)
         job.takeover.follow_the_saver(stock_saver.saver_def, tuple(h.basename for h in inputs))
         sender.send()
         logger.info(
             'The staged checkpoint writer is active for %s: %s by route "%s" (%s), stage %s.',
-            *(
-                location,
-                format_size(graph.tensor_bytes),
-                route_name,
-                reason,
-                background.stage.folder,
-            ),
+            *(location, format_size(graph.tensor_bytes), route_name, reason, stage.folder),
         )
 
         saver = SnapshotSaver(graph, route, background, connection, job.progress)
@@ -97,7 +91,7 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
         setter, tpu_loops = tpu.LoopSetter.among(loop.hooks), None
         if setter:
             tpu_loops = TpuLoops(job, loop, setter)
-            undo.enter_context(tpu_loops.installed())
+            tpu_loops.install()
         if to_bucket:
             read = functools.partial(connection.single_attempts.stat, names.OWNER)
             in_background(clock, "outage", lambda: connection.health.watch_reads(read))
@@ -105,24 +99,24 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
         spares = Spares(job, loop, graph, saver, is_on, tpu_loops)
         sessions = Sessions(job, loop, graph, saver, spares, host_summaries, tpu_loops)
 
-        undo.enter_context(loop.without_graph_files())
+        loop.drop_graph_files()
         # One of the other hooks initialises the iterators.
-        first_save = undo.enter_context(loop.putting_off_the_first_save()) if inputs else None
+        first_save = loop.put_off_the_first_save() if inputs else None
         hook = CheckpointHook(
             job, loop, graph, saver, spares, sessions, host_summaries, other_hooks, first_save
         )
-        undo.enter_context(loop.replacing_save(stock_saver, hook.save_if_ours))
+        loop.replace_save(stock_saver, hook.save_if_ours)
         for input_hook in inputs:
-            undo.enter_context(input_hook.silenced())
+            input_hook.silence(loop)
         tpu.intercept_feed_errors(loop.hooks, sessions.handle_feed_error)
-        undo.enter_context(
-            tpu.watching_their_waits(loop.hooks, sessions.watched, sessions.wait_for_every_host)
+        tpu.watch_their_waits(
+            loop.hooks, loop.override, sessions.watched, sessions.wait_for_every_host
         )
         undo.enter_context(restoring_through(loop.creator, job.restorer.prepare))
-        undo.enter_context(loop.wrapping_restore(sessions.restore))
-        undo.enter_context(loop.with_our_listener_first())
-        undo.enter_context(loop.gating_evaluation(hook.evaluate))
-        undo.enter_context(loop.saving_at_graceful_shutdown(hook.save_and_stage))
+        loop.wrap_restore(sessions.restore)
+        loop.put_our_listener_first()
+        loop.gate_evaluation(hook.evaluate)
+        loop.save_at_graceful_shutdown(hook.save_and_stage)
         # They use neither bucket nor disk, which can hang.
         undo.enter_context(repeating(clock, "stalls", _TICK, saver.supervise, health.fail))
         undo.enter_context(repeating(clock, "status", _TICK, status.record_if_due, health.fail))
@@ -135,18 +129,3 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
 def _with_records(tensor_bytes: int) -> int:
     """Returns a generous guess at a checkpoint's size, before its graph is serialised."""
     return tensor_bytes + _GRAPH_BYTES_PER_OP * int(tf.get_default_graph().version) + 64 * 1024
-
-
-def _check_room(queue: StageQueue, graph: SnapshotGraph, route: str, to_bucket: bool) -> None:
-    size = graph.checkpoint_bytes
-    if route != "direct":
-        remedy = ' Or set route="direct", which needs no room for the weights.'
-        queue.require_room_for(size, remedy=remedy if to_bucket else "")
-    elif not queue.could_fit(size):
-        queue.require_room_for(graph.other_bytes, is_essential=True)
-        logger.warning(
-            "A checkpoint needs %s, but %s. So the hosts write each one straight to the bucket. "
-            "That gives up the stage's help in an outage: a snapshot then waits in memory, where "
-            "a kill loses it, and training pauses at the next save. A larger stage mends that.",
-            *(format_size(size), queue.describe_room()),
-        )

@@ -334,7 +334,7 @@ class _Simulation:
 
         world.clock.sleep(LONGEST_DELAY)
         job = world.start(host=process.host)
-        job.publisher.retire()
+        job.publisher.cleaner.retire()
         require(job.resume.step == oracle.latest() == oracle.steps()[-1], "it resumes elsewhere")
         require(not world.bucket.names(names.PARTS), "parts were left behind")
         require(not process.host.stage.step_folders(), "the stage is not empty")

@@ -217,7 +217,7 @@ class Job:
 
     def clean(self):
         self.publisher.collect_parts()
-        self.publisher.retire()
+        self.publisher.cleaner.retire()
 
     def save(self, step, **options):
         self.stage(step, **options)

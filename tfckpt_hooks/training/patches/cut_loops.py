@@ -6,14 +6,14 @@ what the graph computes before the loop, such as T5's learning rate, and what us
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from typing import Any, Callable, Iterator, Protocol
+from typing import Any, Callable, Protocol
 
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.patches import named, overriding
 from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by, reach
+from tfckpt_hooks.training.patches.loop import TrainingLoop
 
 _ENTRIES = ("Enter", "While", "StatelessWhile")
 _COMPOSITES = (tf.SparseTensor, tf.IndexedSlices)
@@ -84,16 +84,13 @@ class Piece(Protocol):
         """Hears of a hook that has fed the loop a value, or has changed a variable for it."""
 
 
-@contextlib.contextmanager
-def showing_whole_loops(hooks: list[Any], piece: Piece) -> Iterator[None]:
+def show_whole_loops(loop: TrainingLoop, piece: Piece) -> None:
     """Calls a hook's `before_run` before a loop's first piece, and `after_run` after its last."""
-    with contextlib.ExitStack() as stack:
-        for hook in hooks:
-            if not any(named([hook], kind) for kind in _FOR_EVERY_LOOP):
-                whole = _WholeLoops(hook, piece)
-                stack.enter_context(overriding(hook, "before_run", whole.before_run))
-                stack.enter_context(overriding(hook, "after_run", whole.after_run))
-        yield
+    for hook in loop.hooks:
+        if not any(named([hook], kind) for kind in _FOR_EVERY_LOOP):
+            whole = _WholeLoops(hook, piece)
+            loop.override(hook, "before_run", whole.before_run)
+            loop.override(hook, "after_run", whole.after_run)
 
 
 class _WholeLoops:

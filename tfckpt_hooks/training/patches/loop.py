@@ -25,11 +25,15 @@ _MESH_LISTENER = "MtfCheckpointSaverListener"
 
 
 class TrainingLoop:
-    """The MonitoredSession that is being built, and the saver hook that calls `listener`."""
+    """The MonitoredSession that is being built, and the saver hook that calls `listener`.
+
+    What its methods override stays so until `patches` is closed.
+    """
 
     def __init__(self, listener: object) -> None:
         self.saver_hook, self._monitored, self.creator = _find_callers(listener)
         self._listener = listener
+        self.patches = contextlib.ExitStack()
         self.target: str = getattr(self.creator, "_master", None) or ""
         self.save_dir: str = os.fspath(self.saver_hook._checkpoint_dir)
         self.basename: str = os.path.basename(self.saver_hook._save_path)
@@ -124,6 +128,9 @@ class TrainingLoop:
         monitored._CoordinatedSessionCreator = make_creator
         monitored._close_internal = close_internal
 
+    def override(self, target: object, name: str, value: object) -> None:
+        self.patches.enter_context(overriding(target, name, value))
+
     def add_hook(self, hook: object, first: bool = False) -> None:
         self._monitored._hooks.insert(0 if first else len(self._monitored._hooks), hook)
 
@@ -140,7 +147,7 @@ class TrainingLoop:
         hooks = named(self.hooks, "CheckpointSaverHook")
         return [os.path.split(hook._save_path) for hook in hooks if hook._get_saver() is not saver]
 
-    def sharing_readiness_checks(self) -> contextlib.AbstractContextManager[None]:
+    def share_readiness_checks(self) -> None:
         """Each new session makes two, which only read. As one signature they cost one pass."""
         manager = self.creator._get_session_manager()
         checks = [manager._ready_op, manager._ready_for_local_init_op]
@@ -148,18 +155,18 @@ class TrainingLoop:
         if not all(
             tf.is_tensor(c) and "report_uninitialized" in str(c.op.node_def) for c in checks
         ):
-            return contextlib.nullcontext()
+            return
 
         def restore_checkpoint(*args: Any, **kwargs: Any) -> Any:
             session, is_restored = stock(*args, **kwargs)
             share_reads(session, checks)
             return session, is_restored
 
-        return overriding(manager, "_restore_checkpoint", restore_checkpoint)
+        self.override(manager, "_restore_checkpoint", restore_checkpoint)
 
-    def replacing_save(
+    def replace_save(
         self, saver: Any, save: Callable[[Any, Any, Any, Callable[[bool], Any]], str | None]
-    ) -> contextlib.AbstractContextManager[None]:
+    ) -> None:
         """Has `saver` try `save(session, path, step, stock)` first.
 
         `stock(write_state)` is TensorFlow's own save, of files that the Saver then never deletes.
@@ -182,18 +189,15 @@ class TrainingLoop:
             path = save(sess, save_path, global_step, save_unrecorded)
             return path or stock(*call.args, **call.kwargs)
 
-        return overriding(saver, "save", either)
+        self.override(saver, "save", either)
 
-    @contextlib.contextmanager
-    def putting_off_the_first_save(self) -> Iterator[Callable[[Any, object], None]]:
-        """Yields it, for the caller to make."""
-        first_save = self.saver_hook.after_create_session
-        with overriding(self.saver_hook, "after_create_session", lambda *_: None):
-            yield first_save
+    def put_off_the_first_save(self) -> Callable[[Any, object], None]:
+        """Returns that save, for the caller to make."""
+        first_save: Callable[[Any, object], None] = self.saver_hook.after_create_session
+        self.override(self.saver_hook, "after_create_session", lambda *_: None)
+        return first_save
 
-    def wrapping_restore(
-        self, restore: Callable[[Callable[[str | None], Any]], Any]
-    ) -> contextlib.AbstractContextManager[None]:
+    def wrap_restore(self, restore: Callable[[Callable[[str | None], Any]], Any]) -> None:
         """Has each raw session made by `restore(stock)`, where `stock(path)` restores just `path`.
 
         TensorFlow thus never consults the state file, which it takes for absent on any error.
@@ -206,10 +210,9 @@ class TrainingLoop:
                 with overriding(creator, "_checkpoint_filename_with_path", path or given):
                     return stock_create()
 
-        return overriding(creator, "create_session", lambda: restore(create_from))
+        self.override(creator, "create_session", lambda: restore(create_from))
 
-    @contextlib.contextmanager
-    def without_graph_files(self) -> Iterator[None]:
+    def drop_graph_files(self) -> None:
         """Stops the hook from serialising the graph, four times over, for each new session."""
         hook = self.saver_hook
 
@@ -218,40 +221,29 @@ class TrainingLoop:
             hook._save(session, step)
             hook._timer.update_last_triggered_step(step)
 
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(overriding(hook, "_save_graph_def", False))
-            if type(hook).after_create_session is tf.train.CheckpointSaverHook.after_create_session:
-                stack.enter_context(overriding(hook, "after_create_session", save_first_step))
-            yield
+        self.override(hook, "_save_graph_def", False)
+        if type(hook).after_create_session is tf.train.CheckpointSaverHook.after_create_session:
+            self.override(hook, "after_create_session", save_first_step)
 
-    def with_summary_writer(self, file_writer: Any) -> contextlib.AbstractContextManager[None]:
-        return overriding(self.saver_hook, "_summary_writer", file_writer)
+    def put_our_listener_first(self) -> None:
+        self.override(self.saver_hook, "_listeners", [self._listener, *self.other_listeners])
 
-    def with_our_listener_first(self) -> contextlib.AbstractContextManager[None]:
-        return overriding(self.saver_hook, "_listeners", [self._listener, *self.other_listeners])
-
-    @contextlib.contextmanager
-    def gating_evaluation(self, gate: Callable[[Callable[[], None]], None]) -> Iterator[None]:
+    def gate_evaluation(self, gate: Callable[[Callable[[], None]], None]) -> None:
         """`train_and_evaluate` evaluates right after a save, and fails if the step is not there."""
 
         def gated(evaluate: Callable[[int], None]) -> Callable[[int], None]:
             return lambda step: gate(lambda: evaluate(step))
 
-        with contextlib.ExitStack() as stack:
-            for listener in named(self.listeners, "_NewCheckpointListenerForEvaluate"):
-                stack.enter_context(overriding(listener, "_evaluate", gated(listener._evaluate)))
-            yield
+        for listener in named(self.listeners, "_NewCheckpointListenerForEvaluate"):
+            self.override(listener, "_evaluate", gated(listener._evaluate))
 
-    @contextlib.contextmanager
-    def saving_at_graceful_shutdown(self, save: Callable[[Any], None]) -> Iterator[None]:
+    def save_at_graceful_shutdown(self, save: Callable[[Any], None]) -> None:
         """TPUEstimator's hook saves before it resets a pod for maintenance, but calls the Saver
         directly, past the listeners; or, in later releases and with mesh, saves nothing."""
         saver = types.SimpleNamespace(save=lambda session, *args, **kwargs: save(session))
-        with contextlib.ExitStack() as stack:
-            for hook in named(self.hooks, "GracefulShutdownHook"):
-                if hook._saver is None or named([hook._saver], "_NotSaver"):
-                    stack.enter_context(overriding(hook, "_saver", saver))
-            yield
+        for hook in named(self.hooks, "GracefulShutdownHook"):
+            if hook._saver is None or named([hook._saver], "_NotSaver"):
+                self.override(hook, "_saver", saver)
 
     def save_now(self, session: Any, step: int) -> bool:
         """As if the hook's timer had fired, so with every listener. Returns whether to stop."""

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-from typing import Any, Callable, Iterator
+from typing import Any, Callable
 
 from tfckpt_hooks.formats import names
-from tfckpt_hooks.training.patches import named, overriding, running_calls
+from tfckpt_hooks.training.patches import named, running_calls
 from tfckpt_hooks.training.patches.global_patches import handling
+from tfckpt_hooks.training.patches.loop import TrainingLoop
 
 # TensorFlow's does nothing, mesh's only logs, and train_and_evaluate's has a gate of its own.
 _HARMLESS = (
@@ -83,10 +84,7 @@ class InputHook:
     def among(hooks: list[Any]) -> list[InputHook]:
         return [InputHook(hook) for hook in named(hooks, "CheckpointInputPipelineHook")]
 
-    @contextlib.contextmanager
-    def silenced(self) -> Iterator[None]:
-        """It then neither saves nor restores."""
-        with contextlib.ExitStack() as stack:
-            for method in ("before_run", "after_run", "end"):
-                stack.enter_context(overriding(self._hook, method, lambda *args: None))
-            yield
+    def silence(self, loop: TrainingLoop) -> None:
+        """Has the hook neither save nor restore."""
+        for method in ("before_run", "after_run", "end"):
+            loop.override(self._hook, method, lambda *args: None)

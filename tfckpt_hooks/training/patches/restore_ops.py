@@ -8,7 +8,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
@@ -31,10 +31,9 @@ class Read(NamedTuple):
     tensor: Any
 
 
-@contextlib.contextmanager
 def restoring_through(
     creator: Any, prepare: Callable[[str, Sequence[Read]], Loader | None]
-) -> Iterator[None]:
+) -> ContextManager[None]:
     """Calls `prepare(path, reads)` before each session, while it can still add ops."""
     stock_create = creator.create_session
     found: dict[Any, dict[str | None, list[Read]]] = {}  # Once, as `divert` adds more such ops.
@@ -62,8 +61,7 @@ def restoring_through(
         with _loading_first(creator, target, path, loaders):
             return stock_create()
 
-    with overriding(creator, "create_session", create_session):
-        yield
+    return overriding(creator, "create_session", create_session)
 
 
 def reads_to_resume(creator: Any) -> list[Read]:
@@ -119,10 +117,9 @@ def _find_reads(target: Any) -> dict[str | None, list[Read]]:
     return found
 
 
-@contextlib.contextmanager
 def _loading_first(
     creator: Any, target: Any, path: str | None, loaders: list[Loader]
-) -> Iterator[None]:
+) -> ContextManager[None]:
     """In the session that is about to be made, the first run of `target` is fed by `loaders`."""
     manager, undo = creator._get_session_manager(), contextlib.ExitStack()
     stock = manager._restore_checkpoint
@@ -152,8 +149,7 @@ def _loading_first(
             with _known_to_exist(path):
                 return stock(master, saver, **options)
 
-    with overriding(manager, "_restore_checkpoint", restore_checkpoint):
-        yield
+    return overriding(manager, "_restore_checkpoint", restore_checkpoint)
 
 
 def _known_to_exist(path: str) -> contextlib.AbstractContextManager[None]:

@@ -60,9 +60,8 @@ class SessionGuard:
     def _finish(self, name: str, task: Callable[[], None], is_held_up: bool = False) -> bool:
         """Waits for the task, though only briefly if it is unlikely to end."""
         clock, hopeless = self._clock, self._watch is not None and self._watch.gave_up
-        limit = min(
-            _CLOSE_LIMIT, clock.time_left() / 8
-        )  # After SIGTERM, the commit needs the rest.
+        # After SIGTERM, the commit needs the rest.
+        limit = min(_CLOSE_LIMIT, clock.time_left() / 8)
         if is_held_up or hopeless or self._saver.must_stop():
             limit = 0
         return wait_until(clock, in_background(clock, name, task).done, max(limit, _BRIEF_LIMIT))

@@ -51,21 +51,18 @@ class IdleEventWriter(NullEventWriter):
             stock.close()
 
 
-@contextlib.contextmanager
-def staging_side_files(
+def stage_side_files(
     loop: TrainingLoop, location: Location, event_files: EventFiles, sender: SideFileSender
-) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for file_writer in loop.file_writers():
-            logdir, inner = file_writer.get_logdir(), file_writer.event_writer
-            is_replaceable = isinstance(inner, (event_file_writer.EventFileWriter, IdleEventWriter))
-            if event_files.is_in_model_dir(logdir) and is_replaceable:
-                stack.enter_context(_redirecting(file_writer, event_files.writer_for(logdir)))
-        for hook in named(loop.hooks, "GinConfigSaverHook"):
-            folder = folder_within(location, os.fspath(hook._output_dir))
-            if folder is not None:
-                stack.enter_context(_staging_gin_config(hook, folder, sender))
-        yield
+) -> None:
+    for file_writer in loop.file_writers():
+        logdir, inner = file_writer.get_logdir(), file_writer.event_writer
+        is_replaceable = isinstance(inner, (event_file_writer.EventFileWriter, IdleEventWriter))
+        if event_files.is_in_model_dir(logdir) and is_replaceable:
+            loop.patches.enter_context(_redirecting(file_writer, event_files.writer_for(logdir)))
+    for hook in named(loop.hooks, "GinConfigSaverHook"):
+        folder = folder_within(location, os.fspath(hook._output_dir))
+        if folder is not None:
+            _stage_gin_config(loop, hook, folder, sender)
 
 
 def stage_graph(saver: Any, sender: SideFileSender, events: StagedEventWriter) -> bytes:
@@ -85,23 +82,22 @@ def seed_file_writer_cache(logdir: str) -> None:
 
 def silence(loop: TrainingLoop) -> None:
     """For a worker that is not the chief, yet was given the chief's hooks."""
-    undo = contextlib.ExitStack()
     silenced = False
 
     def open_session(create: Callable[[], Any]) -> Any:
         nonlocal silenced
         if not silenced:
             silenced = True
-            undo.enter_context(overriding(loop.build_saver(), "save", _do_nothing))
-            undo.enter_context(loop.without_graph_files())
+            loop.override(loop.build_saver(), "save", _do_nothing)
+            loop.drop_graph_files()
             nowhere = bare_file_writer(NullEventWriter(loop.save_dir))
-            undo.enter_context(loop.with_summary_writer(nowhere))
+            loop.override(loop.saver_hook, "_summary_writer", nowhere)
             for hook in named(loop.hooks, "GinConfigSaverHook"):
-                undo.enter_context(overriding(hook, "after_create_session", _do_nothing))
+                loop.override(hook, "after_create_session", _do_nothing)
         return create()
 
     def close(stock_close: Callable[[], None], failed: bool) -> None:
-        with undo:
+        with loop.patches:
             stock_close()
 
     loop.intercept(open_session, close)
@@ -129,9 +125,7 @@ def _redirecting(file_writer: Any, event_writer: NullEventWriter) -> Iterator[No
         file_writer.event_writer = IdleEventWriter(os.fspath(previous.get_logdir()))
 
 
-def _staging_gin_config(
-    hook: Any, folder: str, sender: SideFileSender
-) -> contextlib.AbstractContextManager[None]:
+def _stage_gin_config(loop: TrainingLoop, hook: Any, folder: str, sender: SideFileSender) -> None:
     stock = hook.after_create_session
 
     def after_create_session(*args: Any, **kwargs: Any) -> None:
@@ -144,7 +138,7 @@ def _staging_gin_config(
                 sender.put(folder + path.name, config.encode())
         sender.send()
 
-    return overriding(hook, "after_create_session", after_create_session)
+    loop.override(hook, "after_create_session", after_create_session)
 
 
 def _do_nothing(*args: object, **kwargs: object) -> None:

@@ -5,13 +5,14 @@ Each fetch signature costs a graph pass, so runs share them. Only reads are ever
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Sequence
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.patches import named, overriding
+from tfckpt_hooks.training.patches import named
+
+Override = Callable[[object, str, object], None]  # It sets an attribute until the job ends.
 
 
 def intercept_feed_errors(hooks: list[Any], handle: Callable[[str, Any, Any], bool]) -> None:
@@ -30,11 +31,13 @@ def _record_error(stock: Any, handle: Any, source: str, exc_info: Any, session: 
         stock(source, exc_info, session)
 
 
-@contextlib.contextmanager
-def watching_their_waits(
-    hooks: list[Any], watched: Callable[[Callable[[], Any]], Any], call_roll: Callable[[], None]
-) -> Iterator[None]:
-    """A frozen host would hold one hook's end for ever, and another's start, with the GIL."""
+def watch_their_waits(
+    hooks: list[Any],
+    override: Override,
+    watched: Callable[[Callable[[], Any]], Any],
+    call_roll: Callable[[], None],
+) -> None:
+    """Keeps a frozen host from holding one hook's end for ever, or another's start with the GIL."""
 
     def start(stock: Any, *args: Any) -> None:
         watched(call_roll)
@@ -43,16 +46,10 @@ def watching_their_waits(
     def end(stock: Any, session: Any) -> None:
         watched(lambda: stock(session))
 
-    with contextlib.ExitStack() as stack:
-        for kind, name, wrapper in [
-            ("GracefulShutdownHook", "after_create_session", start),
-            ("TPUInfeedOutfeedSessionHook", "end", end),
-        ]:
-            for hook in named(hooks, kind):
-                stack.enter_context(
-                    overriding(hook, name, functools.partial(wrapper, getattr(hook, name)))
-                )
-        yield
+    for hook in named(hooks, "GracefulShutdownHook"):
+        override(hook, "after_create_session", functools.partial(start, hook.after_create_session))
+    for hook in named(hooks, "TPUInfeedOutfeedSessionHook"):
+        override(hook, "end", functools.partial(end, hook.end))
 
 
 def feed_from_the_beginning(hooks: list[Any], session: Any, is_wanted: Callable[[], bool]) -> None:
@@ -90,8 +87,7 @@ class LoopSetter:
     def among(hooks: list[Any]) -> LoopSetter | None:
         return next(map(LoopSetter, named(hooks, "_TPUStopAtStepHook")), None)
 
-    @contextlib.contextmanager
-    def deciding(self, choose: Callable[[Callable[[], int]], int]) -> Iterator[None]:
+    def decide_by(self, choose: Callable[[Callable[[], int]], int], override: Override) -> None:
         """Has each loop's length come from `choose(stock)`."""
         hook, stock = self._hook, self._hook._next_iterations
 
@@ -99,8 +95,7 @@ class LoopSetter:
             steps = hook._next_iteration_count = choose(lambda: int(stock(step, final_step)))
             return steps
 
-        with overriding(hook, "_next_iterations", next_iterations):
-            yield
+        override(hook, "_next_iterations", next_iterations)
 
 
 def heartbeat_sessions(hooks: list[Any]) -> list[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Collection
 
 from tfckpt_hooks.errors import SettingError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.pieces import connections_used
 from tfckpt_hooks.policy.thresholds import DEFAULT, Thresholds
@@ -12,6 +13,7 @@ from tfckpt_hooks.policy.units import format_size
 
 if TYPE_CHECKING:
     from tfckpt_hooks.publish.background import BackgroundPublisher
+    from tfckpt_hooks.stage.queue import StageQueue
     from tfckpt_hooks.storage.connection import Connection
     from tfckpt_hooks.training.routes.base import Route
     from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
@@ -79,3 +81,19 @@ def build_route(
     ]
     reader, health, fits_stage = background.reader, background.health, background.queue.could_fit
     return direct.DirectRoute(segments, writers, gathering, connection, reader, health, fits_stage)
+
+
+def check_room(queue: StageQueue, graph: SnapshotGraph, route: str, to_bucket: bool) -> None:
+    """Refuses a stage that is too small for the route, or warns of what that costs."""
+    size = graph.checkpoint_bytes
+    if route != "direct":
+        remedy = ' Or set route="direct", which needs no room for the weights.'
+        queue.require_room_for(size, remedy=remedy if to_bucket else "")
+    elif not queue.could_fit(size):
+        queue.require_room_for(graph.other_bytes, is_essential=True)
+        logger.warning(
+            "A checkpoint needs %s, but %s. So the hosts write each one straight to the bucket. "
+            "That gives up the stage's help in an outage: a snapshot then waits in memory, where "
+            "a kill loses it, and training pauses at the next save. A larger stage mends that.",
+            *(format_size(size), queue.describe_room()),
+        )

@@ -192,6 +192,7 @@ class _Piece(NamedTuple):
     data: ObjectInfo
 
 
+@dataclasses.dataclass(eq=False)
 class DirectRound:
     """One save's writes. Its turns end with it, so that one that hangs holds up no later save.
 
@@ -199,17 +200,14 @@ class DirectRound:
     own, and a piece counts only once it is checked. Nothing reads an attempt that was given up.
     """
 
-    def __init__(
-        self,
-        pending: PendingCheckpoint,
-        snapshot: Snapshot,
-        connection: Connection,
-        reader: RunReader,
-    ) -> None:
+    _pending: PendingCheckpoint
+    _snapshot: Snapshot
+    _connection: Connection
+    _reader: RunReader
+
+    def __post_init__(self) -> None:
+        connection, self._parts = self._connection, self._pending.save.parts
         clock, retry, pacer = connection.clock, connection.retry, connection.pacer
-        self._pending, self._parts = pending, pending.save.parts
-        self._snapshot = snapshot
-        self._reader = reader
         self._clock, self._store, self._retrier = clock, connection.store, connection.new_retrier()
         self._pacer = pacer.with_turns_of_its_own()
         self._doubted_attempts = min(_DOUBTED_ATTEMPTS, retry.max_attempts or _DOUBTED_ATTEMPTS)

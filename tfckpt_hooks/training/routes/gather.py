@@ -85,12 +85,8 @@ class GatherRoute(Route):
     ) -> None:
         """Stages these segments, but for any that reaches `pending` by another way meanwhile."""
         pending.reserve(sum(map(snapshot.size_of, segments)))
-        write_segments(
-            self._clock,
-            segments,
-            functools.partial(self._write, pending, snapshot),
-            _SEGMENTS_AT_ONCE,
-        )
+        write = functools.partial(self._write, pending, snapshot)
+        write_segments(self._clock, segments, write, _SEGMENTS_AT_ONCE)
 
     def _write(self, pending: PendingCheckpoint, snapshot: Snapshot, segment: Segment) -> None:
         if pending.has_segment(segment.id):
@@ -103,10 +99,8 @@ class GatherRoute(Route):
         with snapshot.working_on(segment, path), open(path, "wb") as file:
             writer = ShardWriter(file.write)
             for position, group in itertools.groupby(pieces, key=lambda piece: piece[0]):
-                item, shape = (
-                    segment.items[position],
-                    snapshot.measures[segment.number][position].shape,
-                )
+                item = segment.items[position]
+                shape = snapshot.measures[segment.number][position].shape
                 spec = TensorSpec(item.name, item.dtype.as_datatype_enum, shape, item.slice_spec)
                 if item.dtype == tf.string:
                     writer.add_strings(spec, [value for _, values in group for value in values])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Sequence
 
@@ -13,15 +14,13 @@ if TYPE_CHECKING:
     from tfckpt_hooks.training.snapshot.plan import Segment
 
 
+@dataclasses.dataclass(eq=False)
 class StallDetector:
-    def __init__(
-        self, clock: Clock, deadline: float, segments: Sequence[Segment], stage: Path
-    ) -> None:
-        self._clock = clock
-        self._deadline = deadline
-        self._segments = segments
-        self._stage = stage
-        self._watched: tuple[Snapshot, StallLimit] | None = None
+    _clock: Clock
+    _deadline: float
+    _segments: Sequence[Segment]
+    _stage: Path
+    _watched: tuple[Snapshot, StallLimit] | None = None
 
     def check(self, snapshot: Snapshot | None, silent_hosts: Callable[[], list[str]]) -> None:
         """Reports a slow save, and raises Stuck at the deadline. None ends the watch."""
