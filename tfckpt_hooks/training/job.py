@@ -273,8 +273,6 @@ class TrainingJob:
         self._clock.hurry()
         self._send_last_side_files(self._deadline)
         self._background.tidy_up(_BRIEF_TIDYING if self._sigterm.requested else None)
-        if self._installed:
-            self._installed.saver.let_hosts_finish()
 
     def _salvage(self) -> None:
         grace = self._settings.shutdown_grace

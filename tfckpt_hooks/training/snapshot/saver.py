@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 
 _ABANDON_WAIT, _BRIEF_ABANDON_WAIT = 10.0, 0.1
-_LAST_WRITE_WAIT = 40.0  # TensorFlow's client sleeps for up to 33 s between two tries.
 _MAX_LOSSES_IN_A_ROW = 2  # In one session. Training on would put ever more steps at risk.
 _SESSION_ENDED = "its session ended first"
 
@@ -208,14 +207,6 @@ class SnapshotSaver:
         if snapshot and staging and not wait_until(self._clock, staging.done, limit):
             self._report_lost(snapshot, _SESSION_ENDED)
         self._snapshot = self._staging = self._spare = self._progress.staging_step = None
-
-    def let_hosts_finish(self) -> None:
-        """Waits for the hosts' writes, since one that returns as Python exits aborts it."""
-        wait_until(
-            self._clock,
-            lambda: not self._route.is_writing or math.isfinite(self._clock.exit_at),
-            _LAST_WRITE_WAIT,
-        )
 
     def give_up(self, reason: str) -> None:
         """Reports the snapshot in flight as lost, without waiting for anything."""
