@@ -21,7 +21,7 @@ def idle_limit(sizes: Sequence[int], patience: float) -> float:
 
 
 def is_last_chance(sizes: Sequence[int], time_left: float) -> bool:
-    """Whether to gather now, after SIGTERM: late, since the stage may die with its machine.
+    """Tells whether to gather now, after SIGTERM: late, since the stage may die with its machine.
 
     A gather that cannot finish would only slow the writes, which still may.
     """

@@ -115,7 +115,7 @@ class Congestion:
 
 
 def part_size(total_bytes: int, concurrency: int, bytes_per_second: float | None = None) -> int:
-    """Several parts a connection, so that all finish together and a retry costs little.
+    """Gives each connection several parts, so that all finish together and a retry costs little.
 
     Under a byte limit a part also takes at most ten seconds, so that other requests get a turn.
     """

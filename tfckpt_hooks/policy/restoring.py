@@ -9,7 +9,7 @@ from tfckpt_hooks.policy.thresholds import Thresholds
 
 
 def should_feed(host_sizes: Collection[int], connections_per_host: int, limits: Thresholds) -> bool:
-    """Whether the client reads faster than the hosts. It also reads no byte twice."""
+    """Tells whether the client reads faster than the hosts. It also reads no byte twice."""
     theirs = sum(_readers(size, connections_per_host, limits) for size in host_sizes)
     return sum(host_sizes) <= limits.most_to_feed or theirs <= limits.client_connections
 

@@ -73,7 +73,7 @@ def next_delay(
     rng: random.Random,
     retry_after: float | None = None,
 ) -> float | None:
-    """Seconds to wait after a request's `failures`-th failure, or None to give up."""
+    """Returns the seconds to wait after a request's `failures`-th failure, or None to give up."""
     time_left = policy.deadline - failing_for
     if time_left <= 0 or (policy.max_attempts is not None and failures >= policy.max_attempts):
         return None
@@ -87,7 +87,7 @@ def next_delay(
 def retry_at_once(
     action: Callable[[], T], errors: tuple[type[Exception], ...], attempts: int = 3
 ) -> T:
-    """For what needs no backoff, such as one bad read, which proves nothing."""
+    """Retries without a backoff, as suits one bad read, which proves nothing."""
     for _ in range(attempts - 1):
         with contextlib.suppress(*errors):
             return action()

@@ -24,7 +24,7 @@ class SaveClock:
         self._asked: float | None = None
 
     def is_due(self, now: float, last_save: float, commit_seconds: float) -> bool:
-        """Ask at each step boundary."""
+        """Tells whether to save now. Ask at each step boundary."""
         step_seconds = now - max(last_save, self._asked or last_save)
         self._asked = now
         if self._every is None:
@@ -55,12 +55,12 @@ class SpareBudget:
         )
 
     def note_pause(self, began: float, ended: float, round_trip: float = 0) -> None:
-        """`round_trip` is what any run takes, of which a loop has about ten anyway."""
+        """Notes a spare's pause. `round_trip` is what any run takes; a loop has about ten."""
         self._pauses.append(ended - began)
         self._round_trips.append(round_trip)
         self._last = ended
 
 
 def is_due_in_an_outage(since_last_save: float, staging_seconds: float) -> bool:
-    """Whether to stage the newest work again. Training may have to wait for that."""
+    """Tells whether to stage the newest work again. Training may have to wait for that."""
     return since_last_save >= max(_OUTAGE_STAGING_SECONDS, staging_seconds / _SHARE_IN_AN_OUTAGE)

@@ -29,7 +29,7 @@ class SaveRequests:
         self._is_wanted = True
 
     def take(self, step: Callable[[], int]) -> bool:
-        """Whether to save at this step boundary."""
+        """Tells whether to save at this step boundary."""
         if not self._is_wanted:
             return False
         self._is_wanted, now = False, step()

@@ -39,7 +39,7 @@ class Clock:
         threading.Thread(target=target, name=f"tfckpt-{name}", daemon=True).start()
 
     def block(self, condition: Callable[[], object], seconds: float) -> bool:
-        """What `wait_until` is made of."""
+        """Waits for the condition, and returns whether it came. Use it through `wait_until`."""
         give_up = self.monotonic() + seconds
         while True:
             wakes = self._wakes
@@ -65,7 +65,7 @@ class Clock:
         self.check()
 
     def back_off(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
-        """A sleep between attempts. After its first second, `hurry` or `until` cuts it short."""
+        """Sleeps between attempts. After its first second, `hurry` or `until` cuts it short."""
         self.sleep(min(seconds, _HURRIED_BACKOFF))
         self.block(lambda: self.cancelled or self.hurried or until(), seconds - _HURRIED_BACKOFF)
         self.check()
@@ -74,7 +74,7 @@ class Clock:
         return self.exit_at - self.monotonic()
 
     def hurry(self, time_left: float = math.inf) -> None:
-        """With seconds left to live, a minute's backoff would waste them."""
+        """Cuts backoffs short from now on, and notes when the process must be gone."""
         self.hurried, self.exit_at = True, min(self.exit_at, self.monotonic() + time_left)
         self.wake()
 

@@ -100,7 +100,7 @@ class FairSemaphore:
 
     @contextlib.contextmanager
     def take(self, urgent: bool = False, *checks: Callable[[], None]) -> Iterator[None]:
-        """The clock's `cancel` ends the wait, and so may `checks`."""
+        """Waits for a turn. The clock's `cancel` ends the wait, and so may `checks`."""
         ticket, entered = object(), False
 
         def enter() -> bool:
@@ -131,7 +131,7 @@ class FairSemaphore:
 
 
 def in_background(clock: Clock, name: str, task: Callable[[], T]) -> Future[T]:
-    """On a thread that can be left behind, if a disk or a host holds it for ever."""
+    """Runs a task on a thread that can be left behind, if a disk or a host holds it for ever."""
     future: Future[T] = Future()
     future.add_done_callback(lambda _: clock.wake())
     clock.start_thread(name, lambda: _settle(future, task))

@@ -42,7 +42,7 @@ class Progress:
             self.last_advance = self._clock.monotonic()
 
     def note_movement(self) -> None:
-        """Within a piece of work that is not done yet."""
+        """Notes a sign of life within a piece of work that is not done yet."""
         if not self.is_failing:
             self._last_movement = self._clock.monotonic()
 

@@ -169,7 +169,7 @@ class StageQueue:
             return True
 
     def drop_one(self, needed: int) -> bool:
-        """Under "drop_oldest", gives up the oldest unsent step, if such drops can make the room."""
+        """Gives up the oldest unsent step under "drop_oldest", if such drops can make the room."""
         with self._lock:
             kept = [self.sending] if self.sending else self._steps[:1]
             unsent = [step for step in self._steps if step.local_size and step not in kept]
@@ -180,12 +180,12 @@ class StageQueue:
         return True
 
     def has_room_to_spare(self, size: int) -> bool:
-        """Whether a timed step fits, and would leave room for the next regular one."""
+        """Tells whether a timed step fits, and would leave room for the next regular one."""
         room, replaced = self._room(), sum(step.local_size for step in self._replaceable())
         return room >= size and room + replaced >= 2 * size
 
     def could_fit(self, size: int, is_essential: bool = False) -> bool:
-        """Whether `size` bytes would fit once the queue is empty."""
+        """Tells whether `size` bytes would fit once the queue is empty."""
         return self._room(is_essential=is_essential) + self.staged_bytes - self.aside_bytes >= size
 
     def require_room_for(self, size: int, is_essential: bool = False, remedy: str = "") -> None:

@@ -20,7 +20,7 @@ class Callbacks:
         self._closed = False
 
     def start(self) -> None:
-        """From the training thread, whose CPU priority the callback then has."""
+        """Starts the thread. Call it from training's, whose CPU priority it then has."""
         self._thread = in_background(self._clock, "on-event", self._run)
 
     def deliver(self, event: CheckpointEvent) -> None:

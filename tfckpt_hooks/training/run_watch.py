@@ -56,7 +56,7 @@ def _answers(address: str) -> bool:
 
 
 class RunWatch:
-    """A long run proves nothing, as a TPU may be compiling. A silent host or a dead feed does."""
+    """Gives a run up for a silent host or a dead feed. A long one may only be compiling."""
 
     def __init__(self, silent_hosts: Callable[[], list[str]], clock: Clock, limit: float) -> None:
         self.gave_up = False
@@ -73,9 +73,9 @@ class RunWatch:
     def note_dead_feed(
         self, feed: str, error: Exception, refill: Callable[[], None] | None = None
     ) -> None:
-        """TPUEstimator expects the step to fail of the same cause, which it need not.
+        """Gives the loop up, unless `refill` brings it the batches that it lacks.
 
-        The loop is given up, unless `refill` brings it the batches that it lacks.
+        TPUEstimator expects the step to fail of the same cause, which it need not.
         """
         if self.dead_feed is not None:
             self._give_the_loop_up()
@@ -99,7 +99,7 @@ class RunWatch:
         return result.result()
 
     def wait_for_every_host(self) -> None:
-        """For `outlive`, which gives the limit."""
+        """Waits until all hosts answer. Call it through `outlive`, which gives the limit."""
         for _ in ticks(self._clock, 1, lambda: self.gave_up, at_once=True):
             if not self._silent_hosts():
                 return
@@ -113,7 +113,7 @@ class RunWatch:
         self._unfed_since = min(self._unfed_since, self._clock.monotonic())
 
     def _check(self, started: float, saving: bool) -> None:
-        """Call while a run that began at `started` goes on. A save has a watch of its own."""
+        """Raises if the run that began at `started` cannot end. A save has a watch of its own."""
         self._clock.check()
         now = self._clock.monotonic()
         if self.dead_feed and now - max(started, self._unfed_since) >= _UNFED_SECONDS:

@@ -29,8 +29,11 @@ _installed: list[SigtermHandler] = []
 
 @dataclasses.dataclass(eq=False)
 class SigtermHandler:
-    """Python runs a handler only once `session.run` has returned, which may be never. So a
-    thread also hears the signal, through the wake-up descriptor, and keeps the time."""
+    """Hears SIGTERM, and ends the process when the grace is over.
+
+    Python runs a handler only once `session.run` has returned, which may be never. So a thread also
+    hears the signal, through the wake-up descriptor, and keeps the time.
+    """
 
     _grace: float
     _clock: Clock
@@ -47,7 +50,7 @@ class SigtermHandler:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """At its end it hands the signals back, and concludes."""
+        """Takes the signals over. At its end it hands them back, and concludes."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.conclude)
             if threading.current_thread() is not threading.main_thread():
@@ -58,7 +61,7 @@ class SigtermHandler:
             yield
 
     def count_down(self) -> None:
-        """From the signal until `conclude`, or else the forced exit."""
+        """Waits for `conclude`, and forces the exit if the grace runs out first."""
         clock, grace = self._clock, format_seconds(self._grace)
         self.requested = True
         clock.hurry(self._grace)
@@ -77,7 +80,7 @@ class SigtermHandler:
                     self._exit_now(EXIT_STATUS)
 
     def conclude(self) -> None:
-        """If SIGTERM came, runs the earlier handler and exits."""
+        """Runs the earlier handler and exits, if SIGTERM came."""
         self._end()
         if self.requested:
             self._report_losses()
@@ -116,7 +119,7 @@ class SigtermHandler:
         _installed.remove(self)
 
     def _stop_watching(self) -> None:
-        """After a signal the handler lingers, so that a second does not cut the exit short."""
+        """Ends the watch. After a signal the handler stays, so that a second cuts no exit short."""
         self._end()
         if self.requested:
             self._deaf_until = self._clock.monotonic() + self._grace + _UNWIND_SECONDS
@@ -152,7 +155,7 @@ class SigtermHandler:
 
 
 def _forget_in_child() -> None:
-    """Or terminating a forked data loader would tell the parent that *it* must stop."""
+    """Removes the handlers, or terminating a forked data loader would stop its parent too."""
     for handler in reversed(list(_installed)):
         handler._uninstall()
 

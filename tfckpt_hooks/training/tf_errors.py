@@ -114,12 +114,12 @@ def as_attempt(
 
 
 def is_from_bucket(error: BaseException) -> bool:
-    """Whether TensorFlow's own client met an outage."""
+    """Tells whether TensorFlow's own client met an outage."""
     return classify(error) is Cause.OUTAGE
 
 
 def session_is_gone(error: Any, tried_enough: bool) -> bool:
-    """Whether a host has forgotten the session, or stays out of reach. Once may be a hiccup."""
+    """Tells whether a host has forgotten the session, or is out of reach after enough tries."""
     if is_from_bucket(error) or "HTTP response code" in own_words(error):
         return False
     unreachable = isinstance(error, tf.errors.UnavailableError)

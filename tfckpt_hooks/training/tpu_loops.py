@@ -16,7 +16,7 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 
 
 class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
-    """Must be the first hook. A *whole* loop is one that TPUEstimator would have run."""
+    """Sets each loop's length, as the first hook. A *whole* loop is one of TPUEstimator's."""
 
     def __init__(self, job: JobParts, loop: TrainingLoop, setter: tpu.LoopSetter) -> None:
         self._loop, self._setter = loop, setter
@@ -50,7 +50,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._done_of_first = steps_since_save % (self._setter.configured or 1)
 
     def note_steering(self, hook: str) -> None:
-        """A job that resumed within the loop could not repeat what the hook did."""
+        """Stops cutting loops, since a resume within one could not repeat what the hook did."""
         self._is_steered = True
         if self._planner:
             self._planner = None

@@ -28,6 +28,6 @@ def configurable(target: T) -> T:
 
 
 def without_our_settings(operative_config: str) -> str:
-    """Eval, export and fine-tuning parse that file, maybe where this package is not installed."""
+    """Removes our bindings, since eval and export may parse the file without this package."""
     section = rf"^# Parameters for (.*/)?({_MODULE}\.)?({'|'.join(_registered)}):\n(.+\n?)*\n?"
     return re.sub(section, "", _IMPORT.sub("", operative_config), flags=re.MULTILINE)

@@ -79,7 +79,7 @@ class TrainingLoop:
 
     @property
     def mesh_listeners(self) -> list[Any]:
-        """They copy the slices to the masters, which are what is saved."""
+        """The listeners that copy the slices to the masters, which are what is saved."""
         return named(self.listeners, _MESH_LISTENER)
 
     @property
@@ -148,7 +148,7 @@ class TrainingLoop:
         return [os.path.split(hook._save_path) for hook in hooks if hook._get_saver() is not saver]
 
     def share_readiness_checks(self) -> None:
-        """Each new session makes two, which only read. As one signature they cost one pass."""
+        """Gives a new session's two checks, which only read, one signature and so one pass."""
         manager = self.creator._get_session_manager()
         checks = [manager._ready_op, manager._ready_for_local_init_op]
         stock = manager._restore_checkpoint
@@ -229,7 +229,7 @@ class TrainingLoop:
         self.override(self.saver_hook, "_listeners", [self._listener, *self.other_listeners])
 
     def gate_evaluation(self, gate: Callable[[Callable[[], None]], None]) -> None:
-        """`train_and_evaluate` evaluates right after a save, and fails if the step is not there."""
+        """Puts `gate` around the eval of `train_and_evaluate`, which needs the step just saved."""
 
         def gated(evaluate: Callable[[int], None]) -> Callable[[int], None]:
             return lambda step: gate(lambda: evaluate(step))
@@ -238,15 +238,17 @@ class TrainingLoop:
             self.override(listener, "_evaluate", gated(listener._evaluate))
 
     def save_at_graceful_shutdown(self, save: Callable[[Any], None]) -> None:
-        """TPUEstimator's hook saves before it resets a pod for maintenance, but calls the Saver
-        directly, past the listeners; or, in later releases and with mesh, saves nothing."""
+        """Has TPUEstimator's hook call `save` before it resets a pod for maintenance.
+
+        By itself it calls the Saver past the listeners, or in later releases saves nothing.
+        """
         saver = types.SimpleNamespace(save=lambda session, *args, **kwargs: save(session))
         for hook in named(self.hooks, "GracefulShutdownHook"):
             if hook._saver is None or named([hook._saver], "_NotSaver"):
                 self.override(hook, "_saver", saver)
 
     def save_now(self, session: Any, step: int) -> bool:
-        """As if the hook's timer had fired, so with every listener. Returns whether to stop."""
+        """Saves as the hook's timer would, with every listener. Returns whether to stop."""
         return bool(self.saver_hook._save(session, step))
 
     def last_regular_save(self, default: int) -> int:
@@ -257,7 +259,7 @@ class TrainingLoop:
         self.saver_hook._timer.update_last_triggered_step(step)
 
     def file_writers(self) -> list[Any]:
-        """Less an eval's, which early stopping and exporters read back as soon as it is written."""
+        """Returns all but an eval's, which early stopping and exporters read back at once."""
         cached = list(tf.summary.FileWriterCache._cache.items())  # Other threads add to it.
         every = [w for path, w in cached if not _EVAL_FOLDER.fullmatch(os.path.basename(path))]
         every += (getattr(hook, "_summary_writer", None) for hook in self.hooks)

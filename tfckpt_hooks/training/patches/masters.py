@@ -22,7 +22,7 @@ class Masters:
         self._overwriting = {op.name for op in reach(writers, _dependants)}
 
     def include(self, tensor: Any) -> bool:
-        """Whether `tensor` is a plain read of one."""
+        """Tells whether `tensor` is a plain read of one."""
         op = variable_read_by(tensor)
         return op.type in _VARIABLES and op in self._variables
 

@@ -28,7 +28,7 @@ def acts(listener: Any, method: str) -> bool:
 
 
 def overriding_class(saver_hook: Any) -> list[str]:
-    """The name of a subclass that may read each checkpoint as soon as it has saved it."""
+    """Names the subclasses that may read each checkpoint as soon as they have saved it."""
     own = [cls for cls in type(saver_hook).__mro__ if not _is_stock(cls)]
     return [cls.__name__ for cls in own if {"_save", "after_run"} & set(vars(cls))]
 

@@ -93,7 +93,7 @@ def assigned_shape(read: Read) -> tuple[int, ...] | None:
 
 
 def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
-    """Their consumers get `values`. Their own ops then run only when the op `unless` does."""
+    """Gives their consumers `values`. Their own ops then run only when the op `unless` does."""
     for op in {read.tensor.op: None for read in reads}:
         op._add_control_input(unless)
     for read, value in zip(reads, values):
@@ -102,7 +102,7 @@ def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
 
 
 def _find_reads(target: Any) -> dict[str | None, list[Read]]:
-    """By checkpoint; under None, those whose path is fed."""
+    """Returns the reads that `target` needs, by checkpoint; under None if the path is fed."""
     start = target if isinstance(target, tf.Operation) else target.op
     ops = [op for op in needed_by([start]) if op.type == "RestoreV2"]
     # A diverted op never runs, and nor would one that has it as a control input.
@@ -120,7 +120,7 @@ def _find_reads(target: Any) -> dict[str | None, list[Read]]:
 def _loading_first(
     creator: Any, target: Any, path: str | None, loaders: list[Loader]
 ) -> ContextManager[None]:
-    """In the session that is about to be made, the first run of `target` is fed by `loaders`."""
+    """Has `loaders` feed the first run of `target`, in the session that is about to be made."""
     manager, undo = creator._get_session_manager(), contextlib.ExitStack()
     stock = manager._restore_checkpoint
 

@@ -67,10 +67,9 @@ class SessionGuard:
         return wait_until(clock, in_background(clock, name, task).done, max(limit, _BRIEF_LIMIT))
 
     def _run(self, fetches: Any, *args: Any, **kwargs: Any) -> Any:
-        """A frozen worker, or a dead feed thread, holds up the training step for ever.
+        """Runs a step on a thread that can be left behind, since a frozen worker can hold it.
 
-        Closing the session does not end that step, and a timeout on it could cut a sound one
-        short. So it runs on a thread that can be left behind.
+        Closing the session does not end such a step, and a timeout could cut a sound one short.
         """
         if self._saver.has_a_snapshot and self._overwrites_snapshot(fetches):
             self._saver.let_go_of_the_snapshot()

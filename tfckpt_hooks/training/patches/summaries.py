@@ -74,14 +74,14 @@ def stage_graph(saver: Any, sender: SideFileSender, events: StagedEventWriter) -
 
 
 def seed_file_writer_cache(logdir: str) -> None:
-    """Or the first hook to begin would open an event file in the bucket, and fail if it is down."""
+    """Caches an idle writer, or the first hook would open a file in a bucket that may be down."""
     idle = bare_file_writer(IdleEventWriter(os.fspath(logdir)))
     with tf.summary.FileWriterCache._lock:
         tf.summary.FileWriterCache._cache.setdefault(logdir, idle)
 
 
 def silence(loop: TrainingLoop) -> None:
-    """For a worker that is not the chief, yet was given the chief's hooks."""
+    """Stops the writes of a worker that is not the chief, yet was given the chief's hooks."""
     silenced = False
 
     def open_session(create: Callable[[], Any]) -> Any:
@@ -104,7 +104,7 @@ def silence(loop: TrainingLoop) -> None:
 
 
 def bare_file_writer(event_writer: object) -> Any:
-    """A FileWriter whose making touches no file."""
+    """Makes a FileWriter without touching a file."""
     file_writer = tf.summary.FileWriter.__new__(tf.summary.FileWriter)
     writer.SummaryToEventTransformer.__init__(file_writer, event_writer)
     file_writer._closed = False

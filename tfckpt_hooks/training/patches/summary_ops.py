@@ -48,7 +48,7 @@ _REPLACED = {*_ENCODERS, "WriteGraphSummary", "ImportEvent", *_IDLE}
 
 
 def find_writers(graph: Any) -> dict[Any, str | None]:
-    """Each writer op, and its folder; None where that is known only once the graph runs."""
+    """Returns each writer op with its folder, or None if that is known only as the graph runs."""
     writers = {}
     for op in graph.get_operations():
         if op.type == _WRITER:
@@ -95,7 +95,7 @@ def replace_with_queues(graph: Any, writers: list[Any]) -> list[Any]:
 
 
 def _stand_in(old: Any) -> list[Any]:
-    """Nodes that do `old`'s work, the last one last. An input "$N" is its N-th, else a node's."""
+    """Returns nodes that do `old`'s work, in order. An input "$N" is its N-th, else a node's."""
     if old.op in _IDLE:
         return [tf.NodeDef(name="idle", op="NoOp")]
     step, kind, payload = "step", SUMMARY, "encode"
@@ -129,7 +129,7 @@ def _stand_in(old: Any) -> list[Any]:
 
 
 def _first_element(name: str, source: str, dtype: Any) -> list[Any]:
-    """As a scalar. The writing ops take a tensor of any shape for one."""
+    """Returns nodes that make a scalar of it, as the writing ops do of a tensor of any shape."""
     index = tf.AttrValue(type=tf.int32.as_datatype_enum)
     flat, first, shaping = f"{name}_flat", f"{name}_first", {"T": dtype, "Tshape": index}
     constants = {f"{name}_{n}": value for n, value in enumerate([[-1], [0], [1], []])}
@@ -194,7 +194,7 @@ def _beside(graph: Any, op: Any) -> Iterator[None]:
 
 
 def _skip(graph: Any, old: Any, new: Any) -> None:
-    """An op cannot be removed, and hooks may fetch it. So it waits for the new, and is skipped."""
+    """Has the old op wait for the new and not run. It cannot be removed, and hooks may fetch it."""
     with _beside(graph, old):
         off = tf.placeholder_with_default(False, [])  # A constant would be folded away.
         never = tf.identity(tf.raw_ops.Switch(data=off, pred=off)[1])
@@ -271,7 +271,7 @@ def _rename_calls(node: Any, renamed: dict[str, str]) -> set[str]:
 
 
 def _replace_node(definition: Any, old: Any) -> None:
-    """The last node takes the old one's name, and so its place."""
+    """Replaces a function's node. The last of the new ones takes its name, and so its place."""
     outputs = {"encode": "summary", "time": "ts"}
     given, device, stem = list(old.input), old.device, old.name
 

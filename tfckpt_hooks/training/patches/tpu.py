@@ -99,14 +99,16 @@ class LoopSetter:
 
 
 def heartbeat_sessions(hooks: list[Any]) -> list[Any]:
-    """The maintenance hook never closes its own. The garbage collector would, on any thread, and
-    wait for ever if the master is gone by then."""
+    """Returns the maintenance hook's sessions, which it never closes.
+
+    The garbage collector would, on any thread, and wait for ever if the master is gone by then.
+    """
     sessions = (getattr(hook, "_session", None) for hook in named(hooks, "GracefulShutdownHook"))
     return [session for session in sessions if session is not None]
 
 
 def share_reads(session: Any, reads: Sequence[Any]) -> None:
-    """Hooks read the step and the loop's length one by one. Now each such run reads them all."""
+    """Has a run of any one of `reads` read them all, so that they share a signature."""
     stock_run = session.run
 
     def run(fetches: Any, *args: Any, **kwargs: Any) -> Any:
@@ -119,7 +121,7 @@ def share_reads(session: Any, reads: Sequence[Any]) -> None:
 
 
 def fetched_now_and_then(hooks: list[Any]) -> list[Any]:
-    """The scalars that Estimator's hooks add to some loops. Added to all, the loop is one run."""
+    """Returns the scalars that hooks add to some loops. Added to all, they need no new pass."""
     fetches = []
     for hook in named(hooks, "LoggingTensorHook"):
         if set(hook._current_tensors) == {"loss", "step"}:
@@ -133,7 +135,7 @@ def fetched_now_and_then(hooks: list[Any]) -> list[Any]:
 
 
 def drop_writer_upkeep(hooks: list[Any]) -> None:
-    """Opening and flushing summary files does nothing once queues have taken their place."""
+    """Drops the ops that open and flush summary files, once queues have taken their place."""
     upkeep = ("CreateSummaryFileWriter", "FlushSummaryWriter")
     for hook in named(hooks, "TPUInfeedOutfeedSessionHook"):
         for ops in (hook._init_ops, hook._finalize_ops):

@@ -44,7 +44,7 @@ def predict(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any
 
 
 def export(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any]) -> Any:
-    """From a download, since any op that we added would be exported too."""
+    """Exports from a download, since any op that we added would be exported too."""
     path = os.fsdecode(call.get("checkpoint_path") or reader.latest(call["self"].model_dir) or "")
     with reader.reading(path), reader.local_copy(path, is_checkpoint=True) as copy:
         call["checkpoint_path"] = copy

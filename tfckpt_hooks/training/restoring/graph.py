@@ -48,7 +48,7 @@ class RestoreGraph:
         self.clear_ops += self.buffers.clear_ops
 
     def fits(self, stored: list[Stored]) -> bool:
-        """Whether these ops can restore that checkpoint too."""
+        """Tells whether these ops can restore that checkpoint too."""
         return all(stored[n].is_plain and stored[n].form == self._stored[n].form for n in self.fed)
 
     def _file_order(self, number: int) -> tuple[str, int]:

@@ -23,7 +23,7 @@ class Stored(NamedTuple):
 
 
 def is_whole(connection: Connection, path: str) -> bool:
-    """Whether our own client finds a checkpoint with all its files there."""
+    """Tells whether our own client finds a checkpoint with all its files there."""
     folder, prefix = names.split_path(path)
     with connection.patient_store(folder) as store:
         checkpoint = RunReader(store).find(prefix)

@@ -22,7 +22,7 @@ ROUTES = ("auto", "local", "gather", "direct")
 
 
 def is_remote(target: str) -> bool:
-    """Whether the session's target is another process. A variable's `device` may not tell."""
+    """Tells whether the session's target is another process. A variable's `device` may not tell."""
     return target not in ("", "local")
 
 

@@ -167,7 +167,7 @@ class DirectRoute(Route):
         return None
 
     def _bucket_is_failing(self, pending: PendingCheckpoint) -> bool:
-        """TensorFlow retries in silence for minutes, so the client asks the bucket itself."""
+        """Asks the bucket itself, since TensorFlow retries in silence for minutes."""
         now = self._clock.monotonic()
         if self._probing is None:
             if now - self._probed >= PROBE_INTERVAL or self._fell_back:
@@ -194,7 +194,7 @@ class _Piece(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class DirectRound:
-    """One save's writes. Its turns end with it, so that one that hangs holds up no later save.
+    """Makes one save's writes. Its turns end with it, so a hung one holds up no later save.
 
     TensorFlow's client has no checksum and cannot be stopped. So every attempt has names of its
     own, and a piece counts only once it is checked. Nothing reads an attempt that was given up.

@@ -55,7 +55,7 @@ class InputPipeline:
         self._fetchers = [(segment, Fetcher(segment, board)) for segment in segments]
 
     def contains_an_error(self, session: Any) -> bool:
-        """Whether the live state holds a failed read. The snapshot stays as it is."""
+        """Tells whether the live state holds a failed read. The snapshot stays as it is."""
         states = session.run(
             [item.tensor for segment, _ in self._fetchers for item in segment.items]
         )

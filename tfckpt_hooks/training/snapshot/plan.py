@@ -51,7 +51,7 @@ class Placer(NamedTuple):
     thresholds: Thresholds = DEFAULT
 
     def is_left_open(self, item: Saved) -> bool:
-        """Whether it is for TensorFlow to choose the tensor's task, and that is the master's."""
+        """Tells whether TensorFlow chooses the tensor's task, which is then the master's."""
         return self.remote and "/job:" not in item.tensor.device
 
     def host_of(self, item: Saved) -> str:

@@ -61,13 +61,13 @@ class HostSummaries:
                 )
 
     def fetch_if_due(self, session: Any, saved_step: int | None) -> None:
-        """Also after each save, so that a host that dies takes none of a saved step along."""
+        """Fetches every 2 s, and after each save so that a saved step's outlive their host."""
         if saved_step != self._saved or self._clock.monotonic() - self._fetched >= _FETCH_INTERVAL:
             self._saved = saved_step
             self._fetch(session)
 
     def let_the_host_call_finish(self) -> None:
-        """For an exit that skips the hooks' `end`."""
+        """Waits briefly for the last summaries, before an exit that skips the hooks' `end`."""
         limit = min(_CATCH_UP_LIMIT, max(0, self._clock.time_left() / 4))
         if self._lines and not tpu.empty_outfeed(self._hooks, limit):
             logger.warning("The last steps' summaries are dropped: the host_call is still behind.")
