@@ -56,7 +56,7 @@ class Cleaner:
     def start_over(self) -> None:
         self.deleted, self._not_before = set(), {}
 
-    def retire(self, waive_grace: bool) -> None:
+    def retire(self, waive_grace: bool = False) -> None:
         """Deletes every retired checkpoint that is due."""
         began, state = self._clock.monotonic(), self._writer.state
         if waive_grace and state:
