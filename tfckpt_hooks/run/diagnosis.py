@@ -73,8 +73,9 @@ class Diagnosis(NamedTuple):
         }
         old = self.stored.state
         if old is None:
-            # Which of them were being kept for good is unknown now, so all are.
-            old = State("", paths=tuple(older), keep_through=newest.step - 1 if older else -1)
+            # Unless we have just placed them, any may have been kept for good, so all are.
+            unknown = older.keys() - {step.prefix for step in self.unlisted}
+            old = State("", paths=tuple(older), keep_through=newest.step - 1 if unknown else -1)
         times = dict(zip(map(prefix_of, old.paths), old.timestamps))
         wanted = old.listed | {s.prefix for s in self.unlisted}
         listed = [s for s in older.values() if s.prefix in wanted and s.has_all_files]

@@ -340,6 +340,4 @@ class _Simulation:
         require(not process.host.stage.step_folders(), "the stage is not empty")
         if not oracle.ledger_was_lost:
             strays = set(oracle.steps()) - set(oracle.listed()) - oracle.damaged
-            # Several cut commits before the first state file look like a run that has lost its own.
-            strays = {step for step in strays if step > job.publisher.state.keep_through}
             require(not strays, f"files of {strays} were left behind")
