@@ -17,6 +17,7 @@ import pytest
 
 from tfckpt_hooks import open_run
 from tfckpt_hooks.api import lookout_for
+from tfckpt_hooks.operations.lookout import Lookout
 from tfckpt_hooks.operations.supervise import with_patient_reads
 from tfckpt_hooks.testing import Fault, FaultPlan
 
@@ -125,6 +126,21 @@ def test_a_hang_ends_the_whole_tree_before_the_next_start(run):
     assert len(run.waiting()) >= 2 and "SIGTERM" in run.notes()
     assert run.notes()[-2:] == ["start", "[]"]
     assert "No step has ended for" in run.err and "so it is killed" in run.err
+
+
+def test_a_job_in_a_group_of_its_own_under_a_patient_wrapper_is_told_to_save(run):
+    job = run.job("wait(lambda: (note('saved'), exit(143)))")
+    run.start(["bash", "-c", 'trap true TERM; setsid -w "$@"; exit $?', "bash", *job]).waiting(1)
+    run.process.terminate()
+    run.end()
+    assert run.notes() == ["start", "SIGTERM", "saved"]
+
+
+def test_a_look_that_fails_in_an_unforeseen_way_only_counts_as_unread(tmp_path):
+    with open_run(tmp_path) as opened:
+        stages = iter([None])
+        lookout = Lookout(opened._public(), lambda: next(stages))
+        assert [lookout.look().committed for _ in range(2)] == [0, None]
 
 
 def test_what_a_finished_command_leaves_behind_is_stopped_in_order(run):

@@ -51,6 +51,10 @@ STORIES = {
         [job(0, 0, 100, ending="killed", unheard=15), job(200, 110, 50)],
         {"kept": 160, "unknown": 5, "down": 60, **TWICE},
     ),
+    "a kill, and then a job whose journal is lost": (
+        [job(0, 0, 100, ending="killed", unheard=15), job(1200, 1100, 50)],
+        {"kept": 150, "unknown": 1075, **TWICE},
+    ),
     "and that was in the middle of those steps": (
         [job(0, 0, 100, {"training": 6}, ending="killed"), job(200, 110, 50)],
         {"kept": 160, "down": 65, **TWICE},

@@ -169,6 +169,13 @@ SCENARIOS = {
         3,
         FINISHED,
     ),
+    "a kill after train(steps=)": (
+        Night(FINISH._replace(status=137, max_steps=None)),
+        [0],
+        137,
+        FINISHED,
+    ),
+    "a kill after early stopping": (Night(Launch(100, 137, 5, "finished")), [0], 137, FINISHED),
     "a crash between two train() calls": (
         Night(FINISH._replace(status=1), FINISH),
         [0, 101],
@@ -268,3 +275,11 @@ def test_a_timeout_shorter_than_the_time_between_heartbeats_stops_no_healthy_job
     for now in (1, 29):
         start = restarts.observe(start, Look(now, beat, "vm:1", 0))
     assert restarts.hung_for(start, [], timeout=3) is None
+
+
+def test_a_job_that_names_its_start_is_not_confused_with_another():
+    start = restarts.observe(restarts.begin(Look(0), "mine"), Look(1, Beat("a", "vm:1", 1, 0, 30)))
+    ours = Beat("b", "vm:2", 2, 0, 30, "finished", start_id="mine")
+    for beat in (ours, Beat("c", "vm:3", 3, 0, 30), Beat("d", "vm:4", 4, 0, 30, start_id="other")):
+        start = restarts.observe(start, Look(beat.stamp, beat))
+        assert start.own == ours

@@ -23,7 +23,7 @@ from tests.training.support import (
     train,
 )
 from tests.training.usages import Bench, with_variable
-from tfckpt_hooks import CheckpointError, Retention, WriterConflictError, attach
+from tfckpt_hooks import CheckpointError, Retention, WriterConflictError, attach, open_run
 
 pytestmark = pytest.mark.tensorflow
 
@@ -189,3 +189,13 @@ def test_a_chief_and_a_worker_train_and_resume_under_a_collective_strategy(
             assert "saves and restores the stock way" in jobs[0].log
             assert tf.train.load_variable(folder, "global_step") == last
     assert tf.train.load_variable(folder, "w") == 6
+
+
+def test_a_run_is_running_again_as_soon_as_its_process_calls_train_again(folder):
+    def model_fn(features, labels, mode, params):
+        with open_run(folder) as run:
+            eventually(lambda: run.status().state == "running")
+        return counter_model()(features, labels, mode, params)
+
+    train(estimator(folder), Listener(), 2)
+    assert train(estimator(folder, model_fn), Listener(), 3) == [3]

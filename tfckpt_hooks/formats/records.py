@@ -16,6 +16,7 @@ T = TypeVar("T")
 MAX_RECORD_BYTES = 2**20
 MAX_OWNER_BYTES = 2**16
 RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
+START_VARIABLE = "TFCKPT_START_ID"
 HEARTBEAT_SECONDS = 15.0
 OVERDUE_SECONDS = 120.0
 
@@ -122,6 +123,7 @@ class Heartbeat(NamedTuple):
     still_for: float = 0.0  # Since its last step, evaluation or wait for the bucket.
     patience: float = 0.0  # The `still_for` that would be a hang, or 0 if it does not say.
     grace_left: float = 0.0  # Until it exits, once it has had SIGTERM.
+    start_id: str = ""  # From START_VARIABLE, by which `tfckpt run` knows its own job.
 
 
 def serialize_heartbeat(beat: Heartbeat) -> bytes:
@@ -155,6 +157,7 @@ def parse_heartbeat(data: bytes) -> Heartbeat | None:
             still_for=seconds(record.get("still_for", 0)),
             patience=seconds(record.get("patience", 0)),
             grace_left=seconds(record.get("grace_left", 0)),
+            start_id=text(record.get("start_id", "")),
         )
 
     return decode(data, build, "The run's status")

@@ -36,17 +36,20 @@ class Lookout:
 
     def look(self) -> Look:
         """Looks once. The first look raises what waiting would not mend, such as a wrong DIR."""
-        stage, is_first = self._stage or self._find_stage(), not self._has_looked
+        stage, is_first = self._stage, not self._has_looked
         self._has_looked = True
         try:
+            stage = stage or self._find_stage()
             look = self._read(stage)
-        except CheckpointError as error:
+        except Exception as error:  # No failure of ours may cost the job its supervisor.
             is_outage = isinstance(error, RetriesExhausted)
             if is_first and not is_outage:
                 raise
             if not self._is_failing:
                 logger.warning("%s. Until the run can be read, no hang or end is judged.", error)
-            self._is_failing, job = True, job_in(stage, self._clock) if stage else None
+            self._is_failing, job = True, None
+            with contextlib.suppress(CheckpointError, OSError):
+                job = job_in(stage, self._clock) if stage else None
             return Look(self._clock.monotonic(), job and _as_beat(job), is_outage=is_outage)
         self._is_failing = False
         return look
@@ -93,4 +96,5 @@ def _as_beat(job: Job) -> Beat:
         still_for=beat.still_for,
         patience=beat.patience or LONG_PATIENCE,
         grace_left=beat.grace_left,
+        start_id=beat.start_id,
     )

@@ -80,6 +80,8 @@ def report(connection: Connection) -> RunReport:
         notes.append("No job has left a journal. Stock TensorFlow and earlier releases keep none.")
     elif logs[0].first_step:
         notes.append(f"The time of the steps up to {logs[0].first_step:,} is in no journal.")
+    if logs and not is_live and kept_step > (logs[-1].last_step or 0):
+        notes.append(f"The time of the steps after {logs[-1].last_step or 0:,} is in no journal.")
     advice = best_change(accounts, logs)
     return RunReport(
         goodput=accounts.goodput,

@@ -6,16 +6,18 @@ import contextlib
 import math
 import os
 import signal
+import uuid
 from typing import Callable, Iterator, Mapping, Sequence
 
 from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats.records import START_VARIABLE
 from tfckpt_hooks.policy import restarts
 from tfckpt_hooks.policy.restarts import Decision, Look, Start
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.processes import ProcessTree
 from tfckpt_hooks.runtime.threads import in_background
-from tfckpt_hooks.runtime.waiting import wait_until
+from tfckpt_hooks.runtime.waiting import StallLimit, Stuck, wait_until
 
 _RETRIES = "GCS_RETRY_CONFIG_MAX_RETRIES"
 # TensorFlow waits min(first << retries, longest) plus up to 1 s, so these last about 6 hours. The
@@ -25,6 +27,7 @@ _PATIENT_READS = {
     "GCS_RETRY_CONFIG_INIT_DELAY_TIME_US": str(2**17),
     "GCS_RETRY_CONFIG_MAX_DELAY_TIME_US": "1000000",
 }
+_LONGEST_PREPARATION = 6 * 3600  # A TPU may be long in coming.
 _EXIT_SECONDS = 5.0  # After a job's shutdown_grace, and after SIGKILL.
 
 
@@ -54,12 +57,14 @@ class Supervisor:
         with self._hearing_signals():
             look = self._fresh_look()
             while look and not self._signal:
+                start = restarts.begin(look, uuid.uuid4().hex)
+                environment = {**with_patient_reads(os.environ), START_VARIABLE: start.id}
                 try:
-                    tree = ProcessTree(command, with_patient_reads(os.environ))
+                    tree = ProcessTree(command, environment)
                 except OSError as error:
                     status = 127 if isinstance(error, FileNotFoundError) else 126
                     return Decision(f"Cannot start {command[0]}: {error.strerror}.", status=status)
-                status = self._watch(tree, restarts.begin(look))
+                status = self._watch(tree, start)
                 decision = self._decide()
                 if decision is None:
                     return self._stopped(status)
@@ -126,8 +131,14 @@ class Supervisor:
             return
         tree = ProcessTree(["/bin/sh", "-c", self._before_restart], os.environ)
         with contextlib.closing(tree):
-            wait_until(self._clock, lambda: self._signal or tree.status() is not None, math.inf)
-            if self._signal:  # Otherwise what it leaves running, such as a tunnel, is meant to.
+            limit = StallLimit(self._clock, _LONGEST_PREPARATION, lambda: "--before-restart runs")
+            try:
+                wait_until(self._clock, lambda: self._signal or tree.status() is not None, limit)
+            except Stuck as error:
+                logger.warning("%s", error)
+            if (
+                tree.status() is None
+            ):  # Otherwise what it leaves running, such as a tunnel, is meant to.
                 self._end(tree)
             elif tree.status():
                 logger.warning("--before-restart exited with %d. Going on.", tree.status())
@@ -163,6 +174,7 @@ class Supervisor:
         numbers = [signal.SIGTERM, signal.SIGINT]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             numbers.append(signal.SIGHUP)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignored, it would hide the command's end.
         with contextlib.ExitStack() as undo:
             for number in numbers:
                 undo.callback(signal.signal, number, signal.signal(number, note))

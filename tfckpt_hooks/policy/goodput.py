@@ -205,7 +205,8 @@ def _steps_between(job: JobLog, successor: JobLog) -> int:
 def _gap(job: JobLog, successor: JobLog, start: float, work: float | None) -> _Stretch:
     """Explains the time from a job's last sign to the next launch. `work` is for steps in it."""
     left, steps, seconds = successor.launched - start, _steps_between(job, successor), _tally()
-    if job.ending == KILLED and (work is not None or not steps):
+    is_its_own = work is not None and work <= 2 * job.unheard + _LONGEST_LAG
+    if job.ending == KILLED and (is_its_own or not steps):
         seconds["work"] = min(left, work or 0.0)
         seconds["unknown"] = max(0.0, min(left, job.unheard) - seconds["work"])
         seconds["down"] = max(0.0, left - seconds["work"] - seconds["unknown"])

@@ -41,6 +41,7 @@ class Beat(NamedTuple):
     still_for: float = 0.0
     patience: float = LONG_PATIENCE
     grace_left: float = 0.0  # For its save after SIGTERM.
+    start_id: str = ""  # Of the supervisor's start that it belongs to. `ssh` does not pass it on.
 
     @property
     def has_reached_max_steps(self) -> bool:
@@ -68,6 +69,7 @@ class Start(NamedTuple):
     met_outage: bool = False
     hung: bool = False
     status: int = 0  # As a shell gives it.
+    id: str = ""
 
     @property
     def has_progressed(self) -> bool:
@@ -83,9 +85,9 @@ class Decision(NamedTuple):
     status: int = 0  # To exit with, otherwise.
 
 
-def begin(look: Look) -> Start:
+def begin(look: Look, id: str = "") -> Start:
     """Returns the record of a start that follows this look."""
-    return Start(look, look, look.time, look.committed, met_outage=look.is_outage)
+    return Start(look, look, look.time, look.committed, met_outage=look.is_outage, id=id)
 
 
 def observe(start: Start, look: Look) -> Start:
@@ -163,6 +165,8 @@ def _has_begun_since(look: Look, beat: Beat, now: float) -> bool:
 
 def _is_own(start: Start, beat: Beat, now: float) -> bool:
     own = start.own
+    if beat.start_id or (own and own.start_id):
+        return beat.start_id == start.id
     if own and own.process == beat.process:
         return True
     # A script may run one program after another. But a job that follows a live one displaces it.
@@ -187,13 +191,14 @@ def _is_finished(starts: Sequence[Start]) -> bool:
         if beat is None:
             return not start.met_outage
         return is_finished or (start.look.committed or 0) >= (beat.max_steps or 2**63)
-    was_cut_short = start.status in _KILLED_STATUSES or start.met_outage
-    if beat is None or not is_finished or was_cut_short:
+    if beat is None or not is_finished:
         return False
     # Another `train()` may have been to come. With `max_steps`, a start to find out does no harm.
+    # Without it, or after an early stop, each start would train on.
     if start.own:
         return not beat.has_reached_max_steps
-    return any(one.own and one.own.job == beat.job for one in starts[-2:])
+    was_cut_short = start.status in _KILLED_STATUSES or start.met_outage
+    return not was_cut_short and any(one.own and one.own.job == beat.job for one in starts[-2:])
 
 
 def _final_cause(start: Start) -> str | None:

@@ -122,6 +122,7 @@ class HeartbeatWriter:
             max(0.0, now - pace.still_since),
             pace.patience,
             max(0.0, time_left) if math.isfinite(time_left) else 0.0,
+            os.environ.get(records.START_VARIABLE, "")[:64],
         )
 
     def _beat_in_the_stage(self) -> None:

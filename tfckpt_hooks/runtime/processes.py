@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import ctypes
 import os
@@ -13,11 +14,12 @@ from typing import Mapping, Sequence
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Its input ends only if we are killed. The command is then stopped, and does not run on unwatched.
-_GUARD = 'read _; kill -s TERM -- "-$0"'
+_GUARD = '''read _; kill -s TERM -- "-$0" && kill -s CONT -- "-$0" || exit
+for _ in $(seq 60); do sleep 1; kill -s 0 -- "-$0" || exit; done; kill -s KILL -- "-$0"'''
 
 
 class ProcessTree:
-    """A command, its process group, and on Linux the orphans that have left that group.
+    """A command, its process group, and on Linux whatever has left that group.
 
     It reaps every child of this process, as a container's first process must.
     """
@@ -25,7 +27,7 @@ class ProcessTree:
     def __init__(self, argv: Sequence[str], environment: Mapping[str, str]) -> None:
         if sys.platform == "linux":
             ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        self._others = _children()
+        self._others = _descendants(set())
         # In a session of its own it can still read our terminal, which a background group cannot.
         self._command = subprocess.Popen(
             argv, env=environment, start_new_session=True, close_fds=False
@@ -33,6 +35,7 @@ class ProcessTree:
         self._guard = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, str(self._command.pid)],
             stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
@@ -70,7 +73,7 @@ class ProcessTree:
     def _groups(self) -> set[int]:
         self.status()
         groups = {self._command.pid}
-        for pid in _children() - self._others:
+        for pid in _descendants(self._others):
             with contextlib.suppress(ProcessLookupError):
                 groups.add(os.getpgid(pid))
         # In a container, what is entered from outside has group 0, which to `killpg` means ours.
@@ -86,12 +89,14 @@ def _send(group: int, number: int) -> bool:
     return True
 
 
-def _children() -> set[int]:
-    found = set()
-    # Any look into a process's folder may fail as that ends, a glob's too.
+def _descendants(excluded: set[int]) -> set[int]:
+    """Returns this process's, but for the `excluded` and theirs."""
+    children = collections.defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
-        with contextlib.suppress(OSError, IndexError):
+        with contextlib.suppress(OSError, IndexError):  # It may end at any moment.
             stat = Path("/proc", pid, "stat").read_bytes()
-            if int(stat.rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(pid))
-    return found
+            children[int(stat.rpartition(b")")[2].split()[1])].append(int(pid))
+    found = [os.getpid()]
+    for parent in found:
+        found += (child for child in children.pop(parent, ()) if child not in excluded)
+    return set(found[1:])

@@ -147,6 +147,8 @@ class TrainingJob:
             clear_doubled_slash(self.location, self._background)
         step = self._publisher.latest_step
         if step is None or max_steps is None or step < max_steps:
+            if takeover.continues:  # Or the run would count as finished while the graph is built.
+                self._recover_early()
             return True
         if preview.needs_mending and not takeover.is_beside_a_live_job:
             self._recover_early()

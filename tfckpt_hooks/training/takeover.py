@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import os
+import socket
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -42,7 +44,7 @@ class Takeover:
     _rules: Retention | None
 
     def __post_init__(self) -> None:
-        self.is_beside_a_live_job = False  # As of the last `look`.
+        self.is_beside_a_live_job = self.continues = False  # As of the last `look`.
         self._publisher = self._background.publisher
         self._early: Recovery | None = None
         self._trial: Recovery | None = None  # What the session that is on trial has restored.
@@ -61,6 +63,11 @@ class Takeover:
             last
             and last.state == records.RUNNING
             and (last.locks_stage or last.age < _FRESH_SECONDS)
+        )
+        self.continues = bool(
+            last
+            and last.process == (socket.gethostname(), os.getpid())
+            and last.state == records.FINISHED
         )
         known = last.beat.retention.rules if last and last.beat.retention else None
         if self._rules is None and known and (known.keep_best or known.keep_every_steps):
