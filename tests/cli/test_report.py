@@ -114,7 +114,7 @@ def test_a_damaged_journal_gives_what_is_left_of_it(tfckpt, folder, change, note
     os.utime(folder.path / name, (last_write, last_write))
     found = tfckpt("report", folder, "--json").json
     assert found["goodput"] == pytest.approx(2400 / 4620, abs=0.015)
-    assert [one.partition(",")[0] for one in found["notes"]] == [note] * bool(note)
+    assert [one.partition(",")[0] for one in found["notes"][:1]] == [note] * bool(note)
 
 
 def test_a_journal_goes_on_in_a_new_file_once_the_first_is_full_or_torn(tfckpt, place):

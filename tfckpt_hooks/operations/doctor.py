@@ -18,8 +18,8 @@ from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import MIB, count, format_seconds, format_size
 from tfckpt_hooks.policy.versions import release, tensorflow_problem
 from tfckpt_hooks.run.inventory import take_inventory
-from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.stage.stage import stage_folder
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk

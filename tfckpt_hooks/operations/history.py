@@ -13,8 +13,8 @@ from tfckpt_hooks.formats.journal import Journal, Sighting
 from tfckpt_hooks.operations.status import SILENT, find_job
 from tfckpt_hooks.policy.goodput import KILLED, RUNNING, JobLog, Span, journal_interval
 from tfckpt_hooks.policy.units import MIB, count
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo, Store
 

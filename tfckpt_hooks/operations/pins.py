@@ -10,7 +10,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.results import PinResult
 from tfckpt_hooks.run.inventory import RunView
-from tfckpt_hooks.run.ownership import despite_races, update
+from tfckpt_hooks.run.small_objects import despite_races, update
 from tfckpt_hooks.storage.store import Store
 
 

@@ -21,9 +21,9 @@ from tfckpt_hooks.run import holds
 from tfckpt_hooks.run.deletion import delete_checkpoints, find_deletable
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.inventory import RunView, take_inventory
-from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import describe_unknown_metric
+from tfckpt_hooks.run.small_objects import despite_races, update
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import Body, ObjectInfo, generation_of

@@ -17,8 +17,8 @@ from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, require_movable
 from tfckpt_hooks.run.integrity import Verdict
 from tfckpt_hooks.run.inventory import RunView, take_inventory
 from tfckpt_hooks.run.latest import Latest
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import reader_of
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection

@@ -16,8 +16,8 @@ from tfckpt_hooks.formats.records import Heartbeat
 from tfckpt_hooks.operations.results import RunStatus
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.run.inventory import take_inventory
-from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import StallLimit, ticks
 from tfckpt_hooks.stage.stage import Stage

@@ -10,8 +10,8 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.operations.status import Job, find_job
 from tfckpt_hooks.policy.units import format_seconds
-from tfckpt_hooks.run.ownership import update
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import update
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo

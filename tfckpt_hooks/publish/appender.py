@@ -11,7 +11,7 @@ from typing import Callable
 
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.publish.spool import Segment, Spool
-from tfckpt_hooks.run.ownership import despite_races
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.storage.appending import extend_by_rewriting
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, Store, generation_of
 

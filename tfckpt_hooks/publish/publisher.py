@@ -25,8 +25,8 @@ from tfckpt_hooks.run.diagnosis import (
     require_movable,
     require_no_guess,
 )
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage import checks

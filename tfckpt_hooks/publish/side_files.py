@@ -11,7 +11,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.publish.appender import Appender
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.spool import Spool
-from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import ticks, wait_until

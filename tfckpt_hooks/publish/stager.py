@@ -14,7 +14,7 @@ from tfckpt_hooks.formats.segments import SegmentId
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, StallLimit, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint

@@ -16,9 +16,9 @@ from tfckpt_hooks.run.checkpoint import parse_mark
 from tfckpt_hooks.run.deletion import delete_checkpoints, find_deletable
 from tfckpt_hooks.run.holds import HoldWatch
 from tfckpt_hooks.run.keeping import facts_of
-from tfckpt_hooks.run.ownership import delete_all, despite_races
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import read_scores
+from tfckpt_hooks.run.small_objects import delete_all, despite_races
 from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection

@@ -15,8 +15,8 @@ from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.policy.retention import RetentionPlan, SaverRetention, apply_retention
 from tfckpt_hooks.run.checkpoint import mark_name
 from tfckpt_hooks.run.keeping import gather_facts, warn_if_scores_lag
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, generation_of

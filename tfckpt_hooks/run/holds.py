@@ -10,8 +10,8 @@ from typing import Iterable, Iterator
 from tfckpt_hooks.errors import PreconditionFailed, RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.run.ownership import delete_all, new_id, update
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import delete_all, new_id, update
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.storage.connection import Connection

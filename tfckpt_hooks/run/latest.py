@@ -6,8 +6,8 @@ import enum
 from typing import NamedTuple, Sequence
 
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader, StateTarget
+from tfckpt_hooks.run.small_objects import despite_races
 
 
 class StateFault(enum.Enum):

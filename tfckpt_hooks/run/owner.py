@@ -16,7 +16,7 @@ from typing import Callable
 from tfckpt_hooks.errors import CheckpointError, WriterConflictError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
-from tfckpt_hooks.run.ownership import despite_races, new_id, read_record, update
+from tfckpt_hooks.run.small_objects import despite_races, new_id, read_record, update
 from tfckpt_hooks.storage.store import Body, ObjectInfo, ReadableStore, Store, generation_of
 
 

@@ -25,7 +25,7 @@ from tfckpt_hooks.run.checkpoint import (
 )
 from tfckpt_hooks.run.integrity import Verdict
 from tfckpt_hooks.run.owner import run_id_in
-from tfckpt_hooks.run.ownership import despite_races, read_checked, read_record
+from tfckpt_hooks.run.small_objects import despite_races, read_checked, read_record
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection

@@ -15,8 +15,8 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.policy.units import count, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
-from tfckpt_hooks.run.ownership import despite_races, update
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import despite_races, update
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.store import ObjectInfo, Store
 

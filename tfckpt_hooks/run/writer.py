@@ -14,8 +14,8 @@ from tfckpt_hooks.formats.state import State, UnscheduledSave, serialize_state
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, index_first
 from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.owner import Ownership
-from tfckpt_hooks.run.ownership import despite_races, new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import despite_races, new_id
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, generation_of
 

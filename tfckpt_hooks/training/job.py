@@ -27,7 +27,7 @@ from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.save_requests import SaveRequests
-from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.process import process_of
 from tfckpt_hooks.runtime.threads import ThreadPool

@@ -87,7 +87,7 @@ class Takeover:
             return self._early
         can_restore = publisher.latest_path and not self._needs_mending
         if self.is_beside_a_live_job and may_try and can_restore and not self.is_done:
-            logger.info("Another job is saving here. It is stopped once this one has made a step.")
+            logger.info("Another job may be alive here. This one takes over after its first step.")
             self._background.stage.create()
             self._trial = publisher.starting_point()
             return self._trial

@@ -19,7 +19,7 @@ from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.run.ownership import new_id
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.stage.queue import StageQueue

@@ -21,9 +21,9 @@ from tfckpt_hooks.policy.units import MIB, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
-from tfckpt_hooks.run.ownership import despite_races
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import Scores, scores_of
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.stage.checks import find_contradiction, find_local_damage

@@ -20,9 +20,9 @@ from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.latest import find_latest
-from tfckpt_hooks.run.ownership import update
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import add_scores
+from tfckpt_hooks.run.small_objects import update
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection, connect

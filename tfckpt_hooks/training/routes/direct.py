@@ -24,8 +24,8 @@ from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy import fallback
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.run.ownership import new_id
 from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.threads import FairSemaphore, ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
