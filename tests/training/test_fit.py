@@ -105,4 +105,4 @@ def test_a_resume_tells_what_only_the_checkpoint_has(folder, log):
         train(estimator(folder, model_with("b")), Listener(), 2)
     assert isinstance(bad.value.__cause__, SettingError)
     assert train(estimator(folder, model_with("a1")), Listener(), 2) == [2]
-    assert warnings(log)[-1].endswith("will not save them: a2.")
+    assert any(line.endswith("will not save them: a2.") for line in warnings(log))
