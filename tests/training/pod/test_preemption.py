@@ -61,7 +61,9 @@ def test_writes_that_take_most_of_the_grace_are_not_given_up(start, bucket_dir, 
     assert job.stop(signal.SIGTERM) == 143
     assert "Gathering" not in job.log
     emulator.set_faults(None)
-    model.assert_as_if_unbroken(bucket_dir, [0, job.trained[-1]])
+    last = int(re.findall(r"step (\d+) saved to memory", job.log)[-1])  # It may be within a loop.
+    assert last >= max([1, *job.trained])
+    model.assert_as_if_unbroken(bucket_dir, [0, last])
 
 
 @pytest.mark.full
