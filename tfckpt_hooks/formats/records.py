@@ -18,6 +18,7 @@ MAX_OWNER_BYTES = 2**16
 RUNNING, FINISHED, STOPPED, FAILED = "running", "finished", "stopped", "failed"
 START_VARIABLE = "TFCKPT_START_ID"
 HEARTBEAT_SECONDS = 15.0
+LATE_SECONDS = HEARTBEAT_SECONDS + 5  # A younger heartbeat shows that its job lives.
 OVERDUE_SECONDS = 120.0
 
 _FORMAT = 1

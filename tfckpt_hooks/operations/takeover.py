@@ -16,7 +16,6 @@ from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.store import ObjectInfo
 
-_LATE_SECONDS = records.HEARTBEAT_SECONDS + 5
 _POLL_SECONDS = 2.0
 _STOPPED = "A command with --stop-job has taken over the run."
 
@@ -87,4 +86,4 @@ class JobGuard:
 
 
 def _is_in_doubt(job: Job) -> bool:
-    return job.age > _LATE_SECONDS and not job.locks_stage
+    return job.age > records.LATE_SECONDS and not job.locks_stage

@@ -25,7 +25,6 @@ from tfckpt_hooks.runtime.waiting import wait_until
 from tfckpt_hooks.stage.open_shards import StagedShards
 
 _STAT_LIMIT = 2.0
-_FRESH_SECONDS = records.HEARTBEAT_SECONDS + 5
 
 
 @dataclasses.dataclass(eq=False)
@@ -62,7 +61,7 @@ class Takeover:
         self.is_beside_a_live_job = bool(
             last
             and last.state == records.RUNNING
-            and (last.locks_stage or last.age < _FRESH_SECONDS)
+            and (last.locks_stage or last.age < records.LATE_SECONDS)
         )
         self.continues = bool(
             last
