@@ -30,15 +30,15 @@ def report_warm_starts(recorder: WarmStartRecorder, on_mismatch: str) -> None:
     for start in starts:
         require_loadable(model, start)
         verdict = fit.judge(model, start, loaded)
-        logger.info("%s", escape(verdict.summary))
+        logger.info("%s", verdict.summary)
         for warning in verdict.warnings:
-            logger.warning("%s", escape(warning))
+            logger.warning("%s", warning)
         if verdict.mistake and on_mismatch == "stop":
             raise SettingError(
                 f'{verdict.mistake} To go on as it is, set the listener\'s on_mismatch="warn".'
             )
         if verdict.mistake:
-            logger.warning("%s", escape(verdict.mistake))
+            logger.warning("%s", verdict.mistake)
 
 
 def require_loadable(model: Mapping[str, Variable], start: WarmStart) -> None:
@@ -63,7 +63,7 @@ def require_fit(connection: Connection, path: str, reads: Sequence[Read]) -> Non
     dropped = stored.keys() - model.keys()
     if not found:
         if dropped:
-            lacks = escape(fit.by_pattern(dropped))
+            lacks = fit.by_pattern(dropped)
             logger.warning("The model lacks these of %s, and will not save them: %s.", path, lacks)
         return
     if dropped:
