@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+import signal
 import threading
 
 import pytest
@@ -157,6 +158,19 @@ def test_so_is_an_evaluation_between_steps(folder, monkeypatch):
 def test_a_setting_that_cannot_work_is_refused_by_name(name, make):
     with pytest.raises(CheckpointError, match=name):
         make()
+
+
+@pytest.mark.parametrize(("presses", "trained"), [(1, 3), (2, 2)])
+def test_ctrl_c_saves_the_running_step_unless_it_is_pressed_again(folder, presses, trained):
+    def press():
+        for _ in range(presses):
+            signal.raise_signal(signal.SIGINT)
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        train(estimator(folder, every=2), Listener(), 9, {3: press})
+    assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
+    assert_exact(folder, sorted({0, 2, trained}))
 
 
 def test_a_time_without_end_works(folder):

@@ -16,6 +16,7 @@ from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.policy.schedule import AUTO_SAVE_SECONDS, SaveClock
 from tfckpt_hooks.policy.units import AUTO
+from tfckpt_hooks.training.ctrl_c import CtrlC
 from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches.loop import TrainingLoop
@@ -39,6 +40,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
     _sessions: Sessions
     _host_summaries: HostSummaries
     _other_hooks: OtherHooks
+    _ctrl_c: CtrlC
     _first_save: Callable[[Any, object], None] | None  # If it is put off until the input is ready.
 
     def __post_init__(self) -> None:
@@ -56,6 +58,10 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         if self._first_save:
             self._first_save(session, coord)
         self._sessions.note_start(session)
+
+    def end(self, session: Any) -> None:
+        if self._ctrl_c.was_pressed:  # After the last step, or the program would go on.
+            raise KeyboardInterrupt
 
     def before_run(self, run_context: Any) -> Any:
         self._step_before_run = self._progress.current_step  # A save may move that on.
@@ -77,10 +83,10 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 raise self._sessions.dead_feed
             return
         self._stop_if_failed(session)
-        if self._job.sigterm.requested:
+        if self._job.sigterm.requested or self._ctrl_c.was_pressed:
             self.save(session)
             self._host_summaries.let_the_host_call_finish()
-            raise SystemExit(EXIT_STATUS)
+            raise SystemExit(EXIT_STATUS) if self._job.sigterm.requested else KeyboardInterrupt
         if not run_context.stop_requested and self._save_if_wanted(session):
             run_context.request_stop()
         self._host_summaries.fetch_if_due(session, self._saver.last_step)
@@ -120,7 +126,7 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 self.save(self._session)
 
     def evaluate(self, stock: Callable[[], None]) -> None:
-        if not self._job.sigterm.requested:
+        if not (self._job.sigterm.requested or self._ctrl_c.was_pressed):
             with self._progress.doing("evaluating"):
                 self._other_hooks.read_after_commit("evaluate", stock)
 

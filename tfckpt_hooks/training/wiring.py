@@ -13,6 +13,7 @@ from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.units import format_size
 from tfckpt_hooks.runtime.threads import in_background, repeating
 from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.training.ctrl_c import CtrlC
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.other_hooks import OtherHooks
 from tfckpt_hooks.training.parts import JobParts
@@ -102,9 +103,21 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
         loop.drop_graph_files()
         # One of the other hooks initialises the iterators.
         first_save = loop.put_off_the_first_save() if inputs else None
+        ctrl_c = CtrlC(job.progress, sessions.is_on_tpu)
         hook = CheckpointHook(
-            job, loop, graph, saver, spares, sessions, host_summaries, other_hooks, first_save
+            job,
+            loop,
+            graph,
+            saver,
+            spares,
+            sessions,
+            host_summaries,
+            other_hooks,
+            ctrl_c,
+            first_save,
         )
+        undo.enter_context(ctrl_c.deferred())
+        tpu.keep_our_sigint_handler(loop.hooks, loop.override)
         loop.replace_save(stock_saver, hook.save_if_ours)
         for input_hook in inputs:
             input_hook.silence(loop)

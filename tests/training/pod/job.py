@@ -1,6 +1,7 @@
 """A job on the TPU branch for tests to signal: job.py MODEL_DIR MAX_STEPS SETTINGS_AS_JSON."""
 
 import json
+import signal
 import sys
 
 import tensorflow.compat.v1 as tf
@@ -18,6 +19,7 @@ class Report(tf.train.SessionRunHook):
 def main(
     model_dir, max_steps, addresses, loop=2, every=10**6, size=1000, step_seconds=0.05, **settings
 ):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # The tests may run in the background.
     tf.logging.set_verbosity(tf.logging.INFO)
     estimator = model.tpu_estimator(addresses, model_dir, loop, every, size=size)
     attach(estimator, Listener(**settings))

@@ -107,6 +107,26 @@ def test_by_default_a_shutdown_saves_in_what_would_be_mid_loop(start, bucket_dir
     model.assert_as_if_unbroken(bucket_dir, [0, last])
 
 
+@pytest.mark.parametrize("on_the_vm", [True, pytest.param(False, marks=pytest.mark.full)])
+def test_ctrl_c_commits_the_running_loop(start, bucket_dir, on_the_vm):
+    place = {"addresses": [], "route": "auto"} if on_the_vm else {}
+    job = start(loop=10**5, step_seconds=0.1, **place)
+    job.wait_for("Enqueue next (4)")
+    assert job.stop(signal.SIGINT) == -signal.SIGINT
+    assert "KeyboardInterrupt" in job.log
+    last = sum(map(int, re.findall(r"Enqueue next \((\d+)\)", job.log)))
+    model.assert_as_if_unbroken(bucket_dir, [0, last])
+
+
+@pytest.mark.full
+def test_a_second_ctrl_c_does_not_wait_for_the_loop(start):
+    job = start(loop=10**5, step_seconds=0.1, max_loop_time=None)
+    job.wait_for("Dequeue next")
+    job.process.send_signal(signal.SIGINT)
+    job.wait_for("Ctrl-C: saving")
+    assert job.stop(signal.SIGINT) == -signal.SIGINT
+
+
 @pytest.mark.full
 def test_a_loop_that_outlasts_the_notice_has_the_one_before_committed(start, bucket_dir):
     job = start(loop=200, step_seconds=0.1, shutdown_grace=12, max_loop_time=None)

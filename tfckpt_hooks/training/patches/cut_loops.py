@@ -22,6 +22,7 @@ _FOR_EVERY_LOOP = (
     "TPUInfeedOutfeedSessionHook",
     "_TPUStopAtStepHook",
     "GracefulShutdownHook",
+    "InstallSignalHandlerHook",
     "NanTensorHook",
 )
 

@@ -52,6 +52,12 @@ def watch_their_waits(
         override(hook, "end", functools.partial(end, hook.end))
 
 
+def keep_our_sigint_handler(hooks: list[Any], override: Override) -> None:
+    """Stops the hook that makes Ctrl-C kill the process."""
+    for hook in named(hooks, "InstallSignalHandlerHook"):
+        override(hook, "before_run", lambda run_context: None)
+
+
 def feed_from_the_beginning(hooks: list[Any], session: Any, is_wanted: Callable[[], bool]) -> None:
     """Starts the input again, and does the work of the infeed thread for as long as that is wanted.
 
