@@ -70,24 +70,29 @@ def test_every_kind_of_summary_equals_stock(cluster, bucket_dir, emulator, funct
     assert not [name for name in by_workers if "/ours/new/" in name or "/ours/old/" in name]
 
 
-def test_a_folder_outside_model_dir_gets_its_summaries_after_an_outage(tpu, bucket_dir, emulator):
-    estimator = tpu(Listener(), host_call=lambda f, *rest: model.write_scalar(f"{f}-logs", *rest))
+def test_a_folder_that_is_elsewhere_or_computed_gets_its_summaries_after_an_outage(
+    tpu, bucket_dir, emulator
+):
+    def host_call(folder, *rest):
+        model.write_scalar(tf.strings.join([folder, "/", "computed"]), *rest)
+        return model.write_scalar(f"{folder}-logs", *rest)
+
+    estimator = tpu(Listener(), host_call=host_call)
     actions = {2: lambda: emulator.set_faults(OUTAGE), 6: lambda: emulator.set_faults(None)}
     assert model.train(estimator, 8, actions).starts_of_sessions == [0]
-    assert model.summaries(f"{bucket_dir}-logs") == [(n + 1, n) for n in range(8)]
+    for folder in ("-logs", "/computed"):
+        assert model.summaries(bucket_dir + folder) == [(n + 1, n) for n in range(8)]
 
 
 @pytest.mark.full
 def test_summaries_that_cannot_be_sent_are_dropped_with_a_warning(tpu, bucket_dir, emulator, log):
     emulator.set_faults(FaultPlan(Fault("error", status=403, name="-logs/")))
 
-    def host_call(folder, step, batch):
-        model.write_scalar(f"{folder}-logs", step, batch)
-        return model.write_scalar(tf.strings.join([folder, "/", "computed"]), step, batch)
+    def host_call(folder, *rest):
+        return model.write_scalar(f"{folder}-logs", *rest)
 
     model.train(tpu(Listener(), host_call=host_call), 4)
     assert f"Summaries for {bucket_dir}-logs not sent yet are dropped" in log.text
-    assert "are dropped: its folder is not known until the graph runs" in log.text
     model.assert_as_if_unbroken(bucket_dir, [0, 4])
 
 

@@ -18,10 +18,10 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.training.patches.graph_edits import move_consumers
 
 QUEUED_TYPES = [tf.float64, tf.int64, tf.string, tf.string]  # Time, step, kind, serialised proto.
-SUMMARY, GRAPH, EVENT = "summary", "graph", "event"
+SUMMARY, GRAPH, EVENT, FOLDER = "summary", "graph", "event", "folder"
 
 _WRITER, _OPENER = "SummaryWriter", "CreateSummaryFileWriter"
-_IDLE = {_OPENER, "CreateSummaryDbWriter", "FlushSummaryWriter", "CloseSummaryWriter"}
+_IDLE = {"FlushSummaryWriter", "CloseSummaryWriter"}
 _SUFFIX = "_tfckpt"
 # The first mark puts an op into the TPU's step. With the second, that part of it runs on the host.
 _ON_TPU = "_tpu_replicate"
@@ -44,7 +44,7 @@ _ENCODERS = {
     "WriteAudioSummary": _Encoder("AudioSummaryV2", (2, 3, 4), ("max_outputs",)),
     "WriteRawProtoSummary": _Encoder("MergeSummary", (2,), ("N",)),
 }
-_REPLACED = {*_ENCODERS, "WriteGraphSummary", "ImportEvent", *_IDLE}
+_REPLACED = {*_ENCODERS, "WriteGraphSummary", "ImportEvent", _OPENER, *_IDLE}
 
 
 def find_writers(graph: Any) -> dict[Any, str | None]:
@@ -52,17 +52,16 @@ def find_writers(graph: Any) -> dict[Any, str | None]:
     writers = {}
     for op in graph.get_operations():
         if op.type == _WRITER:
-            openers = [user for user in op.outputs[0].consumers() if user.type == _OPENER]
-            logdir = tf.get_static_value(openers[0].inputs[1]) if openers else None
+            logdir = tf.get_static_value(_openers(op)[0].inputs[1]) if _openers(op) else None
             writers[op] = None if logdir is None else os.fsdecode(np.asarray(logdir).item())
     return writers
 
 
 def makes_writers_as_it_runs(graph: Any) -> bool:
-    """Says whether a loop, a function or a TPU replica makes a writer, out of our reach."""
+    """Says whether a loop, a function or a TPU replica makes or opens one, out of our reach."""
     in_functions = (node.op for body in _functions(graph).values() for node in body.node_def)
     return _WRITER in in_functions or any(
-        _ON_TPU in op.node_def.attr or (context and context.GetWhileContext())
+        _ON_TPU in op.node_def.attr or (context and context.GetWhileContext()) or not _openers(op)
         for op in graph.get_operations()
         if op.type == _WRITER
         for context in [op._control_flow_context]
@@ -94,6 +93,10 @@ def replace_with_queues(graph: Any, writers: list[Any]) -> list[Any]:
     return queues
 
 
+def _openers(writer: Any) -> list[Any]:
+    return [user for user in writer.outputs[0].consumers() if user.type == _OPENER]
+
+
 def _stand_in(old: Any) -> list[Any]:
     """Returns nodes that do `old`'s work, in order. An input "$N" is its N-th, else a node's."""
     if old.op in _IDLE:
@@ -112,7 +115,8 @@ def _stand_in(old: Any) -> list[Any]:
     elif old.op == "WriteGraphSummary":
         kind, payload = GRAPH, "$2"
     else:
-        nodes, kind, payload = [_constant(step, 0, tf.int64)], EVENT, "$1"
+        nodes, payload = [_constant(step, 0, tf.int64)], "$1"
+        kind = FOLDER if old.op == _OPENER else EVENT
     types = tf.AttrValue(list={"type": [dtype.as_datatype_enum for dtype in QUEUED_TYPES]})
     after = [f"^{node.name}" for node in nodes]
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -11,7 +12,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.training.patches import summary_ops, tpu
 from tfckpt_hooks.training.snapshot.switchboard import Line, Switchboard
-from tfckpt_hooks.training.summaries.event_files import EventFiles, NullEventWriter
+from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.tf_errors import brief
 
 _FETCH_INTERVAL = 2.0
@@ -24,10 +25,10 @@ class HostSummaries:
     def __init__(
         self, event_files: EventFiles, board: Switchboard, hooks: list[Any], clock: Clock
     ) -> None:
-        self._clock = clock
+        self._clock, self._event_files = clock, event_files
         graph = tf.get_default_graph()
         logdirs = summary_ops.find_writers(graph)
-        self._lines: list[tuple[Line, NullEventWriter]] = []
+        self._lines: dict[Line, str | None] = {}  # With the folder, once that is known.
         self._fetched = -math.inf
         self._saved: int | None = None
         self._hooks = hooks
@@ -44,21 +45,15 @@ class HostSummaries:
             )
             return
         queues = summary_ops.replace_with_queues(graph, list(logdirs))
-        tpu.drop_writer_upkeep(hooks)
+        if all(logdirs.values()):  # Or the op that would open the file must tell its folder.
+            tpu.drop_writer_upkeep(hooks)
         for queue, (op, logdir) in zip(queues, logdirs.items()):
             line = board.add_line(op.device)
             with tf.device(op.device), tf.control_dependencies([line.numbers]):
                 batch = queue.dequeue_many(queue.size())
             for column in batch:
                 line.add_output(column)
-            event_writer = event_files.writer_for(logdir) if logdir else NullEventWriter("")
-            self._lines.append((line, event_writer))
-            if not logdir:
-                logger.warning(
-                    "The summaries of %s are dropped: its folder is not known until the graph "
-                    "runs, and an outage there would hang training. Give the folder as a str.",
-                    op.name,
-                )
+            self._lines[line] = logdir
 
     def fetch_if_due(self, session: Any, saved_step: int | None) -> None:
         """Fetches every 2 s, and after each save so that a saved step's outlive their host."""
@@ -80,9 +75,13 @@ class HostSummaries:
 
     def _fetch(self, session: Any) -> None:
         self._fetched = self._clock.monotonic()
-        for line, event_writer in self._lines:
-            for queued in zip(*line.call(session)):
-                event_writer.add_event(_event(*queued))
+        for line in self._lines:
+            for wall_time, step, kind, payload in zip(*line.call(session)):
+                if kind.decode() == summary_ops.FOLDER:
+                    self._lines[line] = os.fsdecode(payload)
+                elif logdir := self._lines[line]:
+                    event = _event(wall_time, step, kind, payload)
+                    self._event_files.writer_for(logdir).add_event(event)
 
 
 def _event(wall_time: float, step: int, kind: bytes, payload: bytes) -> Any:
