@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import random
 from typing import Any, Callable
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.policy.retry import RetryPolicy, next_delay
-from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.publisher import Recovery
-from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import tpu
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.patches.session import SessionGuard
+from tfckpt_hooks.training.rebuilds import Rebuilds
 from tfckpt_hooks.training.restoring.attempts import read_patiently, require_step, restore
 from tfckpt_hooks.training.routes.choice import is_remote
 from tfckpt_hooks.training.run_watch import RollCall, RunWatch
@@ -28,43 +24,8 @@ from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
-from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, is_from_bucket
 from tfckpt_hooks.training.tpu_loops import TpuLoops
-
-
-class Rebuilds:
-    """Paces new sessions. By itself TensorFlow makes them at once, for ever, and says little."""
-
-    def __init__(self, retry: RetryPolicy, clock: Clock, rng: random.Random) -> None:
-        self._retry = dataclasses.replace(retry, max_attempts=None)  # That one is for requests.
-        self._clock = clock
-        self._rng = rng
-        self._cause: Exception | None = None
-        self._furthest_step = -1
-        self._failures = 0
-        self._failing_since = 0.0
-
-    def note_cause(self, error: Exception) -> None:
-        self._cause = error
-
-    def pause(self, furthest_step: int, cause: Exception | None) -> None:
-        """Waits before a new session, if the last got no further than any before it."""
-        cause, self._cause = self._cause or cause, None
-        now = self._clock.monotonic()
-        if furthest_step > self._furthest_step:
-            self._furthest_step, self._failures, self._failing_since = furthest_step, 0, now
-            return
-        self._failures += 1
-        delay = next_delay(self._retry, self._failures, now - self._failing_since, self._rng)
-        why = brief(cause).rstrip(".") if cause else "TensorFlow's log has the cause"
-        problem = f"{self._failures + 1} sessions in a row have failed without progress ({why})"
-        if delay is None:
-            spent = format_seconds(now - self._failing_since)
-            raise CheckpointError(
-                f"Gave up after {spent}: {problem}. Mend that, then restart the job."
-            ) from cause
-        logger.warning("%s. Making another in %s.", problem, format_seconds(delay))
-        self._clock.back_off(delay)
 
 
 @dataclasses.dataclass(eq=False)
@@ -83,7 +44,7 @@ class Sessions:
         self.is_on_tpu = self._tpu_loops is not None
         self._connection, self._progress = self._job.connection, self._job.progress
         self._clock, self._retry = self._connection.clock, self._connection.retry
-        self._rebuilds = Rebuilds(self._retry, self._clock, self._connection.rng)
+        self._rebuilds = Rebuilds(self._connection)
         self._saves_input = bool(InputHook.among(self._loop.hooks))
         self._recovery = Recovery()
         self._guard: SessionGuard | None = None

@@ -53,7 +53,7 @@ def tpu_estimator(
     return estimator_on(addresses, model_dir, model_fn, loop, every, keep)
 
 
-def estimator_on(addresses, model_dir, model_fn, loop, every, keep=None):
+def estimator_on(addresses, model_dir, model_fn, loop, every, keep=None, use_tpu=True, **sizes):
     """Configured as mesh configures it for T5."""
     session_config = tf.ConfigProto()
     session_config.graph_options.rewrite_options.disable_meta_optimizer = True
@@ -70,7 +70,11 @@ def estimator_on(addresses, model_dir, model_fn, loop, every, keep=None):
         ),
     )
     return tf.estimator.tpu.TPUEstimator(
-        model_fn, config=config, use_tpu=True, train_batch_size=2 * (len(addresses) or 1)
+        model_fn,
+        config=config,
+        use_tpu=use_tpu,
+        train_batch_size=2 * (len(addresses) or 1),
+        **sizes,
     )
 
 

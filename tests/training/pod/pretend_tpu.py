@@ -46,7 +46,7 @@ def compile_and_shard(computation, inputs=None, num_shards=1, **_):
         outputs = computation(*[shards[0] for shards in inputs])
     scope.set_use_resource(was)
     await_inputs(graph.get_operations()[older:])
-    return tf.no_op(), outputs
+    return tf.no_op(), tf.nest.flatten(outputs)
 
 
 def await_inputs(ops):

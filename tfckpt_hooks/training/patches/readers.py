@@ -45,22 +45,20 @@ def through_reader(read: Reading, find_reader: Callable[..., Any]) -> Handler:
     return handle
 
 
-class SessionMaker(tf.train.SessionRunHook):  # type: ignore[misc]
-    """Has each session of its loop made by `make(stock)`. `prepare` is for `restoring_through`."""
+def make_sessions_by(
+    prepare: Callable[..., Any], make: Callable[[Callable[[], Any]], Any]
+) -> tuple[contextlib.ExitStack, list[Any]]:
+    """Has each session of the loop whose hook is calling made by `make(stock)`.
 
-    def __init__(self, prepare: Callable[..., Any], make: Callable[[Callable[[], Any]], Any]):
-        self._prepare = prepare
-        self._make = make
-        self.has_begun = False
-        self._patches = contextlib.ExitStack()  # They last as long as the creator.
-
-    def begin(self) -> None:
-        self.has_begun = True
-        creator = next(running_calls("_MonitoredSession", "__init__"))["session_creator"]
-        if isinstance(creator, tf.train.ChiefSessionCreator):
-            self._patches.enter_context(restoring_through(creator, self._prepare))
-            make = functools.partial(self._make, creator.create_session)
-            self._patches.enter_context(overriding(creator, "create_session", make))
+    `prepare` is for `restoring_through`. Returns the patches and the loop's hooks.
+    """
+    call, patches = next(running_calls("_MonitoredSession", "__init__")), contextlib.ExitStack()
+    creator = call["session_creator"]
+    if isinstance(creator, tf.train.ChiefSessionCreator):
+        patches.enter_context(restoring_through(creator, prepare))
+        make_one = functools.partial(make, creator.create_session)
+        patches.enter_context(overriding(creator, "create_session", make_one))
+    return patches, list(call["hooks"])
 
 
 def opening_event_files(

@@ -10,17 +10,18 @@ from typing import Any, Callable, Iterator
 
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.storage.location import folder_within, parse_location
-from tfckpt_hooks.training.patches.readers import SessionMaker, opening_event_files
+from tfckpt_hooks.training.patches.readers import opening_event_files
 from tfckpt_hooks.training.readers.building import attempt_at
 from tfckpt_hooks.training.readers.event_writer import PatientEventWriter
 from tfckpt_hooks.training.readers.patient import PatientReader
-from tfckpt_hooks.training.restoring.attempts import keep_trying, start_reader
-from tfckpt_hooks.training.restoring.parallel import ParallelRestore
+from tfckpt_hooks.training.readers.sessions import ReaderSessions
+from tfckpt_hooks.training.restoring.attempts import keep_trying
 
 
 def evaluate(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any]) -> Any:
     model_dir = os.fspath(call["self"].model_dir)
-    with _restoring(reader, call) as patiently, opening_event_files(patient_event_files(reader)):
+    event_files = opening_event_files(patient_event_files(reader))
+    with _restoring(reader, call) as (patiently, _), event_files:
         results = patiently(stock)
         # While it is still held, since its score may be what keeps it.
         folder, prefix = names.split_path(os.fsdecode(call["checkpoint_path"] or ""))
@@ -37,10 +38,10 @@ def predict(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any
         predictions: Any = stock()
         return list(itertools.islice(predictions, 1)), predictions
 
-    with _restoring(reader, call) as patiently:
+    with _restoring(reader, call) as (patiently, sessions):
         first, rest = patiently(begin)
         with contextlib.closing(rest):
-            yield from itertools.chain(first, rest)
+            yield from sessions.once_each(itertools.chain(first, rest))
 
 
 def export(reader: PatientReader, call: dict[str, Any], stock: Callable[[], Any]) -> Any:
@@ -60,16 +61,17 @@ def patient_event_files(reader: PatientReader) -> Callable[[str, Callable[[], An
 @contextlib.contextmanager
 def _restoring(
     reader: PatientReader, call: dict[str, Any]
-) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+) -> Iterator[tuple[Callable[[Callable[[], Any]], Any], ReaderSessions]]:
     """Yields a way to make the call, which builds the graph anew if an outage stops that."""
     model_dir = call["self"].model_dir
     path = call["checkpoint_path"] = call.get("checkpoint_path") or reader.latest(model_dir)
     path = os.fsdecode(path or "")
     folder = names.split_path(path)[0] if path.startswith("gs://") else model_dir
     with reader.reading(path), reader.connected(folder) as connection:
-        restorer = ParallelRestore(connection, reader.rate)
-        maker = SessionMaker(
-            restorer.prepare, lambda create: start_reader(connection, path, restorer, create)
-        )
-        call["hooks"] = [*(call.get("hooks") or ()), maker]
-        yield lambda run: keep_trying(connection, attempt_at(run, lambda: maker.has_begun, reader))
+        hook = ReaderSessions(connection, reader.rate, path)
+        call["hooks"] = [*(call.get("hooks") or ()), hook]
+
+        def patiently(run: Callable[[], Any]) -> Any:
+            return keep_trying(connection, attempt_at(run, lambda: hook.has_begun, reader))
+
+        yield patiently, hook

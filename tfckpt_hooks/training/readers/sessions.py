@@ -1,0 +1,94 @@
+"""The sessions of one `evaluate` or `predict`, which starts over if its data cannot be read."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+from typing import Any, Callable, Iterable, Iterator
+
+import tensorflow.compat.v1 as tf
+
+from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.events import logger
+from tfckpt_hooks.formats import crc
+from tfckpt_hooks.policy.pacing import RateLimit
+from tfckpt_hooks.runtime.threads import in_background
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.training.patches import tpu
+from tfckpt_hooks.training.patches.readers import make_sessions_by
+from tfckpt_hooks.training.rebuilds import Rebuilds
+from tfckpt_hooks.training.restoring.attempts import start_reader
+from tfckpt_hooks.training.restoring.parallel import ParallelRestore
+from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief
+
+
+class ReaderSessions(tf.train.SessionRunHook):  # type: ignore[misc]
+    """Restores each session in parallel, and ends one whose TPU has lost its input.
+
+    Off a TPU, TensorFlow makes a new session by itself after such a failure. On one, it hangs.
+    """
+
+    def __init__(self, connection: Connection, rate: RateLimit, path: str) -> None:
+        self.has_begun = False
+        self._connection, self._path = connection, path
+        self._restorer, self._rebuilds = ParallelRestore(connection, rate), Rebuilds(connection)
+        self._sessions = self._runs = 0
+        self._session: Any = None
+        self._dead_feed: Exception | None = None
+
+    def begin(self) -> None:
+        self.has_begun = True
+        self._patches, hooks = make_sessions_by(self._restorer.prepare, self._make)
+        tpu.intercept_feed_errors(hooks, self._handle_feed_error)
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._runs += 1
+
+    def once_each(self, predictions: Iterable[Any]) -> Iterator[Any]:
+        """Leaves out what a new session predicts again, provided that it is the same."""
+        session, seen, given, checksum = self._sessions, 0, 0, 0
+        expected: dict[int, int] = {}  # The checksum after the first that was given, and the last.
+        for prediction in predictions:
+            if session != self._sessions:
+                session, seen, checksum = self._sessions, 0, 0
+            checksum = crc.crc32c(pickle.dumps(prediction), checksum)
+            if expected.get(seen + 1, checksum) != checksum:
+                break
+            seen += 1
+            if seen > given:
+                given, expected = seen, {1: expected.get(1, checksum), seen: checksum}
+                yield prediction
+        if seen < given:
+            raise CheckpointError(
+                f"predict had to start over after {given:,} predictions, and now gives others, as "
+                "it does with a shuffled input or with sampling. Call it again. Under "
+                "`tfckpt run`, TensorFlow waits for the data and does not start over."
+            )
+
+    def _make(self, create: Callable[[], Any]) -> Any:
+        if self._sessions:
+            logger.warning("The session for %s has failed, so its input starts over.", self._path)
+            self._rebuilds.pause(self._runs, self._dead_feed)
+        session = start_reader(self._connection, self._path, self._restorer, create)
+        session.run = functools.partial(self._run, session, session.run)
+        self._session, self._dead_feed = session, None
+        self._sessions, self._runs = self._sessions + 1, 0
+        return session
+
+    def _run(self, session: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return stock(*args, **kwargs)
+        except (tf.errors.OpError, RuntimeError) as error:
+            if self._dead_feed and session is self._session:
+                raise tf.errors.AbortedError(None, None, brief(self._dead_feed)) from error
+            if isinstance(error, PREEMPTION_ERRORS):
+                self._rebuilds.note_cause(error)
+            raise
+
+    def _handle_feed_error(self, feed: str, error: Exception, session: Any) -> bool:
+        if session is not self._session or self._dead_feed:
+            return True  # Closing its session is what ended the thread.
+        if isinstance(error, PREEMPTION_ERRORS):
+            self._dead_feed = error
+            in_background(self._connection.clock, "close", session.close)
+        return False
