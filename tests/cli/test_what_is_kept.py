@@ -200,3 +200,11 @@ def test_a_later_copy_leaves_unlisted_what_the_source_keeps_for_good(tfckpt, sou
     assert folder.steps() == [1, 2, 3, 4, 5]
     assert folder.state().listed == {"model.ckpt-1", "model.ckpt-4", "model.ckpt-5"}
     assert tfckpt("ls", folder, "--json").json["steps"][0]["scores"] == {"loss": 2, "f1": 3}
+
+
+@pytest.mark.parametrize("command", ["copy", "export"])
+def test_all_leaves_out_an_older_checkpoint_that_is_damaged(tfckpt, place, source, command):
+    place.add_run(1, 2, 3).flip(shard_name(2))
+    result = tfckpt(command, place, source, "--all")
+    assert (result.status, source.steps()) == (0, [1, 3])
+    assert "model.ckpt-2 is left out" in result.err

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Callable
+from typing import Callable, Iterator
 
 from tfckpt_hooks.formats.wire import FormatError, read_fields, read_varint
 
@@ -15,18 +15,33 @@ _TRAINABLE = b"\n\x13trainable_variables"
 
 def trainable_names(read: Callable[[int, int], bytes], size: int) -> set[str]:
     """Returns the trainable variables' names, as a Saver gives them by default."""
+    for tag, head, start, end in _walk(read, size):
+        if tag == _COLLECTION and head.startswith(_TRAINABLE) and end - start <= _MOST_BYTES:
+            return set(map(_name, _field(_field(_field([read(start, end)], 2), 2), 1)))
+    return set()
+
+
+def is_cut_short(read: Callable[[int, int], bytes], size: int) -> bool:
+    """Tells whether it ends in the middle of a field. The format has no checksum to say more."""
+    try:
+        return max((end for *_, end in _walk(read, size)), default=1) > size
+    except FormatError:  # It may be text, which TensorFlow reads too.
+        return False
+
+
+def _walk(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, bytes, int, int]]:
+    """Yields the tag, the first bytes, the start and the end of each of its fields."""
     at = 0
     for _ in range(_MOST_FIELDS):
         if at >= size:
-            return set()
+            return
         head = read(at, at + 64)
         key, used = read_varint(head, 0)
         length, used = read_varint(head, used)
         if key & 7 != 2:
             break
         start, at = at + used, at + used + length
-        if key >> 3 == _COLLECTION and head.startswith(_TRAINABLE, used) and length <= _MOST_BYTES:
-            return set(map(_name, _field(_field(_field([read(start, at)], 2), 2), 1)))
+        yield key >> 3, head[used:], start, at
     raise FormatError("it is no meta graph")
 
 

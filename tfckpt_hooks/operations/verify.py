@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from typing import Sequence
 
 from tfckpt_hooks.errors import NotFound
+from tfckpt_hooks.formats import meta, names
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import CheckpointVerdict, OnProgress, Verification
@@ -18,6 +20,7 @@ from tfckpt_hooks.run.inventory import RunView, take_inventory
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import ObjectInfo
 
 _SHARDS_AT_ONCE = 16
 
@@ -34,6 +37,8 @@ def verify(
             nonfinite = scan.nonfinite(one) if finite and verdict.whole else ()
             verdicts.append(describe_verdict(view, one, verdict, nonfinite))
         latest = view.latest()
+        graphs = [one.files.get(names.META) for one in chosen if deep]
+        torn = connection.pool.run_all(functools.partial(_if_torn, connection, i) for i in graphs)
     problems = [latest.problem] if choice is None and latest.problem else []
     if not verdicts:
         problems.append(f"{view.location} has no checkpoint of its own to check.")
@@ -44,7 +49,17 @@ def verify(
     if view.latest_prefix in diverged and (choice is not None or whole - diverged):
         remedy = f"{repair_command(str(view.location))} --last-finite"
     named = latest.elsewhere or view.latest_prefix if choice is None else None
-    return Verification(tuple(verdicts), named, tuple(problems), remedy)
+    return Verification(tuple(verdicts), named, (*problems, *filter(None, torn)), remedy)
+
+
+def _if_torn(connection: Connection, graph: ObjectInfo | None) -> str | None:
+    """Says so if a `.meta` is cut short. The weights load without it, so they count as whole."""
+    with contextlib.suppress(NotFound):
+        if graph and not graph.gzipped:
+            read = functools.partial(connection.store.read, graph)
+            if meta.is_cut_short(read, graph.size):
+                return f"{graph.name} is cut short. Copy another step's over it, or delete it."
+    return None
 
 
 def describe_verdict(

@@ -16,6 +16,7 @@ from tfckpt_hooks.formats.rereading import Evidence, Unsteady, read_until_agreed
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.results import OnProgress
+from tfckpt_hooks.operations.verify import examine_all
 from tfckpt_hooks.policy.pacing import RateLimit, part_size
 from tfckpt_hooks.policy.units import MIB, some_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
@@ -118,7 +119,18 @@ def choosing_and_holding(
 
     chosen, holds = despite_races(attempt)
     with holds:
-        yield chosen
+        yield _less_the_damaged(connection, chosen) if every else chosen
+
+
+def _less_the_damaged(connection: Connection, chosen: Chosen) -> Chosen:
+    """Leaves out those but the latest that are proven damaged, so that one does not stop all."""
+    kept = list(chosen.checkpoints)
+    others = [one for one in kept if one.prefix != chosen.latest]
+    for one, verdict in examine_all(connection, reader_of(connection), others, None):
+        if verdict.problems and len(kept) > 1 and one in kept:
+            logger.warning("%s is left out: %s.", one.prefix, verdict.objection)
+            kept.remove(one)
+    return chosen._replace(checkpoints=kept)
 
 
 def check_source(connection: Connection, chosen: Chosen, on_progress: OnProgress) -> Source:
