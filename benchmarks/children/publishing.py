@@ -72,7 +72,7 @@ def _open(work: Path, retry: RetryPolicy) -> BackgroundPublisher:
     clock, stage = Clock(), Stage(work / "stage", Disk())
     events = EventLog(clock)
     connection = connect(parse_location(MODEL_DIR), retry, RateLimit(), None, clock, events)
-    queue = StageQueue(stage, clock, events)
+    queue = StageQueue(stage, connection)
     job = BackgroundPublisher(connection, stage, queue, connection.pool, retire_grace=0)
     job.look()
     job.recover(None)

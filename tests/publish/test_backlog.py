@@ -13,7 +13,7 @@ def test_steps_are_dropped_only_if_that_makes_the_room(world, steps_needed, to_f
     job = world.start()
     staged = [job.stage(step) for step in (1, 2, 3, 4)]
     size, full = min(one.local_size for one in staged), job.backlog.staged_bytes
-    backlog = StageQueue(world.host.stage, job.clock, job.connection.events, full, "drop_oldest")
+    backlog = StageQueue(world.host.stage, job.connection, full, "drop_oldest")
     for one in staged:
         backlog.add(one)
     assert backlog.try_reserve(steps_needed * size, to_follow * size) == bool(dropped)

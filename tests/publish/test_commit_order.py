@@ -7,7 +7,9 @@ from tests.publish.rig.world import Killed, Trap, at
 from tfckpt_hooks.errors import CheckpointError, Forbidden
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.retention import SaverRetention
+from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.queue import CommitOrder
+from tfckpt_hooks.storage.health import BucketHealth
 
 
 def hurried_with(world, steps, **options):
@@ -35,9 +37,16 @@ def drain(job):
     ],
 )
 def test_a_step_jumps_the_queue_only_if_nothing_has_moved_since_it_came(history, first):
-    order = CommitOrder()
+    bucket = BucketHealth(Clock())
+    order = CommitOrder(bucket)
     for event in history.split():
-        {"x": order.failed, ".": order.progressed}.get(event, lambda: order.staged(int(event)))()  # noqa: B023
+        if event == "x":
+            bucket.note_retry(TimeoutError())
+            order.note_failure()
+        elif event == ".":
+            bucket.note_upload()
+        else:
+            order.note_staged(int(event))
     assert order.next([1, 2, 3], 0, hurried=False) == first
 
 

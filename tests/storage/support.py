@@ -61,9 +61,10 @@ class LongestWait(random.Random):
 def retrying(store, clock=None, errors=None, **policy):
     """`store` with retries in virtual time. The failures that it gets over go to `errors`."""
     policy = RetryPolicy(**{"max_attempts": 20, **policy})
-    on_retry = ([] if errors is None else errors).append
-    clock = clock or VirtualClock()
-    return RetryingStore(store, Retrier(policy, clock, LongestWait(), on_retry), clock)
+    retrier = Retrier(policy, clock or VirtualClock(), LongestWait())
+    if errors is not None:
+        retrier.health.note_retry = errors.append
+    return RetryingStore(store, retrier)
 
 
 class FakeCredentials(google.auth.credentials.Credentials):

@@ -144,7 +144,7 @@ class Trainer:
             world, Wire(world.bucket, passing), clock, retry, threads
         )
         graph = Graph(world, hosts, shard_bytes)
-        queue = self.queue = StageQueue(stage, clock, connection.events, max_bytes, when_full)
+        queue = self.queue = StageQueue(stage, connection, max_bytes, when_full)
         parts = BackgroundPublisher(connection, stage, queue, ThreadPool(clock, 4, "delete"), 0)
         parts.publisher.retention = SaverRetention(keep, rules=Retention())
         self.background, self.health, self.sender = parts, parts.health, parts.sender

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from typing import Any, Sequence
@@ -20,7 +19,6 @@ from tfckpt_hooks.policy.units import some_of
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import parse_location
-from tfckpt_hooks.storage.retrying import RetryingStore
 
 CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
 _BYTES = "bytes"
@@ -126,8 +124,7 @@ def _match(
 def _read_vocabulary(connection: Connection, vocabulary: str | os.PathLike[str]) -> bytes:
     folder, name = parse_location(vocabulary, "vocabulary").split()
     # T5's vocabularies are in a public bucket, which needs no credentials.
-    with contextlib.closing(connection.open_unretried(str(folder), public=True)) as unretried:
-        store = RetryingStore(unretried, connection.new_retrier(), connection.clock)
+    with connection.patient_store(str(folder), public=True) as store:
         info = store.stat(name) if name else None
         if info is None:
             raise FormatError("there is no such file")

@@ -6,7 +6,7 @@ import contextlib
 from pathlib import Path
 from typing import Callable
 
-from tfckpt_hooks.errors import CheckpointError, PreconditionFailed, RetriesExhausted, StoreError
+from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.operations.status import Job, find_job, has_saved_since, job_in, newest_commit
@@ -17,19 +17,16 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk
-from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
-from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.storage.health import try_a_write
 
 _BRIEF = RetryPolicy(initial_delay=0.1, max_delay=0.2, max_attempts=5, deadline=5)
 _LATE_IN_THE_RUN, _LATE_IN_THE_STAGE = 2 * records.HEARTBEAT_SECONDS, 10.0
-_PROBE, _PAST_GENERATION = names.TEMP + "probe", 1
 
 
 class Lookout:
     def __init__(self, connection: Connection, find_stage: Callable[[], Stage | None]) -> None:
         self._clock, self._location = connection.clock, connection.location
-        retrier = Retrier(_BRIEF, connection.clock, connection.rng)
-        self._store = RetryingStore(connection.single_attempts, retrier, connection.clock)
+        self._store = connection.unheard_store(_BRIEF)
         self._find_stage = find_stage
         self._stage: Stage | None = None  # The last that a heartbeat named on this machine.
         self._has_looked = self._is_failing = False
@@ -70,11 +67,10 @@ class Lookout:
         return Look(self._clock.monotonic(), beat, process, committed or 0, is_outage)
 
     def _refuses_writes(self) -> bool:
-        """Tells whether an outage may explain a silence. The condition never holds."""
+        """Tells whether an outage may explain a silence."""
         try:
-            with contextlib.suppress(PreconditionFailed):
-                if self._location.bucket:
-                    self._store.write(_PROBE, Body.of_bytes(b""), _PAST_GENERATION)
+            if self._location.bucket:
+                try_a_write(self._store, f"{names.TEMP}probe")
         except StoreError as error:  # We may have no leave to write, which is no outage.
             return isinstance(error, RetriesExhausted)
         return False

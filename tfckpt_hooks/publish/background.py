@@ -55,9 +55,7 @@ class BackgroundPublisher:
         self._loops: list[Future[None]] = []
         self._task: Future[Any] | None = None
         self.stage, self.queue, self.reader = stage, queue, reader_of(connection)
-        self.uploader = uploader = Uploader(
-            connection.store, connection.pool, clock, queue.note_progress
-        )
+        self.uploader = uploader = Uploader(connection.store, connection.pool, clock)
         self.publisher = Publisher(connection, self.reader, uploader, stage, retire_grace, deleters)
         self.health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
         self.stager = Stager(connection, stage, queue, uploader, self.health, self._disk_work)

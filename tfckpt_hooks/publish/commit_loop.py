@@ -89,7 +89,6 @@ class CommitLoop:
         except CheckpointLost as loss:
             self._give_up(staged, loss)
         self._health.last_commit = self._clock.monotonic()
-        self._queue.note_progress()
         self._done_with(staged)
 
     def tidy_up(self, retire: bool) -> None:

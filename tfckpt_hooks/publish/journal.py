@@ -23,7 +23,6 @@ from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import ticks, wait_until
 from tfckpt_hooks.storage.appending import Composer, extend_by_rewriting
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.retrying import Retrier, RetryingStore
 from tfckpt_hooks.storage.store import Body, ObjectInfo, Store
 
 _SAMPLE_SECONDS = 0.5
@@ -41,13 +40,9 @@ class JournalWriter:
         self._continues, age = process.has_trained, process.startup_seconds()
         self._name = names.JOURNAL + progress.job_id
         self._sheet = Timesheet(connection, progress, age)
-        # Retries of its own, which nobody hears of: the journal must not make an outage.
         retry = connection.retry
-        retry = dataclasses.replace(
-            retry, max_delay=max(retry.initial_delay, min(retry.max_delay, _LONGEST_BACKOFF))
-        )
-        retrier = Retrier(retry, clock, connection.rng)
-        self._store = RetryingStore(connection.single_attempts, retrier, clock)
+        longest = max(retry.initial_delay, min(retry.max_delay, _LONGEST_BACKOFF))
+        self._store = connection.unheard_store(dataclasses.replace(retry, max_delay=longest))
         is_billed = bool(connection.location.bucket)
         self._composer = Composer(lambda: names.TEMP + new_id(connection.rng), is_billed)
         self._file = Appender(str(connection.location), extend=self._extend)

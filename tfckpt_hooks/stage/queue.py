@@ -8,14 +8,13 @@ import threading
 from typing import Collection, Sequence
 
 from tfckpt_hooks.errors import CheckpointError
-from tfckpt_hooks.events import EventLog, Retried
+from tfckpt_hooks.events import Retried
 from tfckpt_hooks.formats.manifest import StagedCheckpoint
 from tfckpt_hooks.policy.room import room_left
 from tfckpt_hooks.policy.units import format_seconds, format_size
-from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage
-
-_FAILURES_OF_AN_OUTAGE = 3
+from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.health import BucketHealth
 
 
 class CommitOrder:
@@ -25,20 +24,18 @@ class CommitOrder:
     jumps the queue only if nothing has arrived since it was staged, and requests are failing.
     """
 
-    def __init__(self) -> None:
-        self._failures = 0
-        self._staged_since_progress = self._urgent_through = -math.inf
+    def __init__(self, bucket: BucketHealth) -> None:
+        self._bucket = bucket
+        self._newest, self._uploads_by_then = -math.inf, 0
+        self._urgent_through = -math.inf
 
-    def staged(self, step: int) -> None:
-        self._staged_since_progress = max(self._staged_since_progress, step)
-        self._judge()
+    def note_staged(self, step: int) -> None:
+        self._newest, self._uploads_by_then = max(self._newest, step), self._bucket.uploads.done
+        self.note_failure()
 
-    def failed(self) -> None:
-        self._failures += 1
-        self._judge()
-
-    def progressed(self) -> None:
-        self._failures, self._staged_since_progress = 0, -math.inf
+    def note_failure(self, retried: object = None) -> None:
+        if self._bucket.uploads_fail and self._bucket.uploads.done == self._uploads_by_then:
+            self._urgent_through = self._newest
 
     def next(self, queued: Collection[int], committed: int | None, hurried: bool) -> int:
         """Returns the step to commit. Passed ones come last, in order, as retention expects."""
@@ -46,31 +43,27 @@ class CommitOrder:
         urgent = [step for step in ahead if hurried or step <= self._urgent_through]
         return max(urgent) if urgent else min(ahead or queued)
 
-    def _judge(self) -> None:
-        if self._failures >= _FAILURES_OF_AN_OUTAGE:
-            self._urgent_through = max(self._urgent_through, self._staged_since_progress)
-
 
 @dataclasses.dataclass(eq=False)
 class StageQueue:
     """Keeps the queue, which threads share. The step being sent is never dropped."""
 
     _stage: Stage
-    _clock: Clock
-    _events: EventLog
+    _connection: Connection
     _max_bytes: int | None = None
     _when_full: str = "wait"
 
     def __post_init__(self) -> None:
         self._lock = threading.RLock()
         self._steps: list[StagedCheckpoint] = []
-        self._order = CommitOrder()
+        self._clock, self._events = self._connection.clock, self._connection.events
+        self._order = CommitOrder(self._connection.health)
         self.sending: StagedCheckpoint | None = None
         self._unsealed: tuple[StagedCheckpoint, int] | None = None  # With how many were ahead.
         self._reserved = 0
         self._side_bytes = self._leaving_bytes = 0
         self.aside_bytes = 0
-        self._events.subscribe(Retried, self._note_failure)
+        self._events.subscribe(Retried, self._order.note_failure)
 
     @property
     def steps(self) -> tuple[StagedCheckpoint, ...]:
@@ -91,7 +84,7 @@ class StageQueue:
         with self._lock:
             self._unsealed = self._unsealed if is_sealed else (staged, len(self._steps))
             self._steps.append(staged)
-            self._order.staged(staged.save.step)
+            self._order.note_staged(staged.save.step)
             self._reserved = 0
         self._clock.wake()
 
@@ -127,10 +120,6 @@ class StageQueue:
             urgent = sealed or self._steps
             by_step = {staged.save.step: staged for staged in reversed(urgent)}
             return by_step[self._order.next(by_step, committed, hurried)] if by_step else None
-
-    def note_progress(self) -> None:
-        with self._lock:
-            self._order.progressed()
 
     def note_leaving(self, size: int) -> None:
         """Counts files that have left the queue, and not yet the disk. Negative when they have."""
@@ -209,10 +198,6 @@ class StageQueue:
             f"it holds {held}, its disk has {format_size(free)} free "
             f"of {format_size(total)}, and {rule}"
         )
-
-    def _note_failure(self, retried: Retried) -> None:
-        with self._lock:
-            self._order.failed()
 
     def _replaceable(self) -> list[StagedCheckpoint]:
         """Returns the timed steps but the one being sent, whose manifest recovery may need."""

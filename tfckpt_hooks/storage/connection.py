@@ -46,33 +46,37 @@ class Connection:
     def __post_init__(self) -> None:
         self.health = BucketHealth(self.clock, self.events)
         self._retrier = self.new_retrier()
-        self.store = RetryingStore(self.single_attempts, self._retrier, self.clock)
+        self.store = RetryingStore(self.single_attempts, self._retrier)
         brief = self.new_retrier(
             max_attempts=_BRIEF_ATTEMPTS, max_delay=min(self.retry.max_delay, 2)
         )
-        self.brief_store = RetryingStore(self.single_attempts, brief, self.clock)
+        self.brief_store = RetryingStore(self.single_attempts, brief)
 
     def new_retrier(self, **changes: Any) -> Retrier:
         policy = dataclasses.replace(self.retry, **changes)
-        return Retrier(policy, self.clock, self.rng, self.health.note_retry, self.health.note_reply)
+        return Retrier(policy, self.clock, self.rng, self.health)
 
     def wait_for_permissions(self) -> None:
         """Retries refusals from now on, since what was allowed at the start may soon be again."""
         self._retrier.forbidden_limit = IAM_SECONDS
 
+    def unheard_store(self, policy: RetryPolicy) -> Store:
+        """Returns the store with those retries, which do not count as signs of an outage."""
+        return RetryingStore(self.single_attempts, Retrier(policy, self.clock, self.rng))
+
     def open_folder(self, folder: str) -> Store:
         """Opens another folder for a quick look. The caller closes it."""
         store = self.open_unretried(folder, _GLANCE, self.public)
-        return RetryingStore(store, Retrier(_GLANCE, self.clock, random.Random()), self.clock)
+        return RetryingStore(store, Retrier(_GLANCE, self.clock, random.Random()))
 
     @contextlib.contextmanager
-    def patient_store(self, folder: str) -> Iterator[Store]:
+    def patient_store(self, folder: str, public: bool = False) -> Iterator[Store]:
         """Yields a store for this folder or another, with this connection's retries."""
         if parse_location(folder) == self.location:
             yield self.store
         else:
-            with contextlib.closing(self.open_unretried(folder)) as store:
-                yield RetryingStore(store, self.new_retrier(), self.clock)
+            with contextlib.closing(self.open_unretried(folder, public=public)) as store:
+                yield RetryingStore(store, self.new_retrier())
 
     def open_unretried(
         self, folder: str, retry: RetryPolicy | None = None, public: bool = False

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 from typing import Callable
 
-from tfckpt_hooks.errors import StoreError
+from tfckpt_hooks.errors import PreconditionFailed, StoreError
 from tfckpt_hooks.events import EventLog, Retried
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import Progress, ticks
+from tfckpt_hooks.storage.store import Body, Store
 
 PROBE_INTERVAL = 2.0
 UNANSWERED_SECONDS = 5.0
 _PROBE_ATTEMPTS = 5  # So that a storm in which most requests get through is no outage.
 _PROBE_RETRY_SECONDS = 0.1
+_FAILURES_OF_AN_OUTAGE = 3
 _CALM_SECONDS = 600.0  # A failure after so long without one begins a new outage.
 _LONGEST_BACKOFF = 120.0
 
@@ -22,13 +25,14 @@ _LONGEST_BACKOFF = 120.0
 class BucketHealth:
     """Hears of every retry and reply of one connection."""
 
-    def __init__(self, clock: Clock, events: EventLog) -> None:
-        self.replies = Progress(clock)
+    def __init__(self, clock: Clock, events: EventLog | None = None) -> None:
+        self.replies, self.uploads = Progress(clock), Progress(clock)
         self.retries = 0
         self.last_error: str | None = None  # While requests are failing.
-        self._clock, self._events = clock, events
+        self._clock, self._events = clock, events or EventLog(clock)
         self._lock = threading.Lock()
         self._failing_since = self._last_retry = -math.inf
+        self._retries_at_last_upload = 0
         self._read_was_refused = False
         self._reading_since = math.inf
 
@@ -37,6 +41,11 @@ class BucketHealth:
         """Whether the input may starve, as far as `watch_reads` can tell."""
         waited = self._clock.monotonic() - self._reading_since
         return self._read_was_refused or waited >= UNANSWERED_SECONDS
+
+    @property
+    def uploads_fail(self) -> bool:
+        """Whether several requests have failed since the last part of a checkpoint arrived."""
+        return self.retries - self._retries_at_last_upload >= _FAILURES_OF_AN_OUTAGE
 
     @property
     def is_down(self) -> bool:
@@ -63,6 +72,10 @@ class BucketHealth:
         if had_failed:
             self.last_error = None
 
+    def note_upload(self) -> None:
+        self._retries_at_last_upload = self.retries
+        self.uploads.advance()
+
     def probe(self, request: Callable[[], object]) -> bool:
         """Returns whether a request gets through in a few quick attempts."""
         for _ in range(_PROBE_ATTEMPTS):
@@ -79,3 +92,9 @@ class BucketHealth:
             self._reading_since = self._clock.monotonic()
             self._read_was_refused = not self.probe(read)
             self._reading_since = math.inf
+
+
+def try_a_write(store: Store, name: str) -> None:
+    """Raises what a write to `name` would, and writes nothing, since no object has generation 1."""
+    with contextlib.suppress(PreconditionFailed):
+        store.write(name, Body.of_bytes(b""), if_generation=1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import random
@@ -21,16 +20,16 @@ from tfckpt_hooks.formats import crc
 from tfckpt_hooks.policy.retry import Credit, RetryPolicy, next_delay
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.storage.health import BucketHealth, try_a_write
 from tfckpt_hooks.storage.store import CHUNK_BYTES, Body, ObjectInfo, PartlyDone, Store
 from tfckpt_hooks.storage.wrapper import StoreWrapper
 
 T = TypeVar("T")
-_FAILURES_OF_AN_OUTAGE = 3
 _GOOD_NEWS_SECONDS = 2.0
 
 
 class Retrier:
-    """Repeats what raises TransientError, and tells `on_retry` of each failure it follows up.
+    """Repeats what raises TransientError, and tells `health` of each failure and reply.
 
     After an outage, each waiting request would sleep out a delay of up to a minute. So the first
     retry that works wakes the others, and their backoff starts afresh.
@@ -41,21 +40,17 @@ class Retrier:
         policy: RetryPolicy,
         clock: Clock,
         rng: random.Random,
-        on_retry: Callable[[StoreError], None] = lambda error: None,
-        on_success: Callable[[bool], None] = lambda had_failed: None,
+        health: BucketHealth | None = None,
     ) -> None:
-        self._policy = policy
-        self._clock = clock
+        self.clock, self.health = clock, health or BucketHealth(clock)
         self.forbidden_limit = 0.0  # For how long a missing permission is waited for.
-        self._rng = rng
-        self._on_retry = on_retry
-        self._on_success = on_success
+        self._policy, self._rng = policy, rng
         self._lock = threading.Lock()
         self._credit = Credit()
         self._recoveries = 0
 
     def call(self, attempt: Callable[[], T]) -> T:
-        clock, failures, quick_retries, backoffs = self._clock, 0, 0, 0
+        clock, failures, quick_retries, backoffs = self.clock, 0, 0, 0
         failing_since = forbidden_since = math.inf
         while True:
             clock.check()
@@ -83,7 +78,7 @@ class Retrier:
                     raise RetriesExhausted(
                         f"{error}; gave up after {tries}", error.status
                     ) from None
-                self._on_retry(error)
+                self.health.note_retry(error)
             else:
                 self._note_success(had_failed=failures > 0)
                 return result
@@ -91,36 +86,36 @@ class Retrier:
                 backoffs = 0
 
     def _note_success(self, had_failed: bool) -> None:
-        self._on_success(had_failed)
+        self.health.note_reply(had_failed)
         if self._policy.max_attempts is None:  # Or shorter waits would use the attempts up sooner.
             with self._lock:
                 self._credit.earn()
                 self._recoveries += had_failed
             if had_failed:
-                self._clock.wake()
+                self.clock.wake()
 
     def _back_off(self, delay: float, may_hurry: bool) -> bool:
         """Returns whether another request has got over its failure meanwhile."""
         before = self._recoveries
-        self._clock.back_off(delay, until=lambda: may_hurry and self._recoveries != before)
+        self.clock.back_off(delay, until=lambda: may_hurry and self._recoveries != before)
         return may_hurry and self._recoveries != before
 
 
 class RetryingStore(StoreWrapper):
-    def __init__(self, inner: Store, retrier: Retrier, clock: Clock) -> None:
+    def __init__(self, inner: Store, retrier: Retrier) -> None:
         super().__init__(inner)
         self._retrier = retrier
-        self._clock = clock
-        self._large_failures = 0  # In a row.
         self._worked_at = -math.inf
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
+        write = self._write_large if body.size > CHUNK_BYTES else self._inner.write
         try:
-            if body.size > CHUNK_BYTES:
-                return self._retrier.call(lambda: self._write_large(name, body, if_generation))
-            return super().write(name, body, if_generation)
+            info = self._retrier.call(lambda: write(name, body, if_generation))
         except PreconditionFailed as error:
-            return self._find_own_write(name, body.size, body.crc, error)
+            info = self._find_own_write(name, body.size, body.crc, error)
+        if body.bulk:
+            self._retrier.health.note_upload()
+        return info
 
     def compose(
         self, name: str, sources: Sequence[ObjectInfo], if_generation: int, consume: bool = False
@@ -146,18 +141,12 @@ class RetryingStore(StoreWrapper):
 
     def _write_large(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
         """Writes a large body. A bucket may take it all and then refuse, so in doubt, probes."""
-        now = self._clock.monotonic
-        try:
-            stale = now() - self._worked_at > _GOOD_NEWS_SECONDS
-            if stale or self._large_failures >= _FAILURES_OF_AN_OUTAGE:
-                with contextlib.suppress(PreconditionFailed):  # No object has generation 1.
-                    self._inner.write(f"{name}.probe", Body.of_bytes(b""), if_generation=1)
-                self._large_failures, self._worked_at = 0, now()
-            info = self._inner.write(name, body, if_generation)
-        except TransientError:
-            self._large_failures += 1
-            raise
-        self._large_failures, self._worked_at = 0, now()
+        now = self._retrier.clock.monotonic
+        if self._retrier.health.uploads_fail or now() - self._worked_at > _GOOD_NEWS_SECONDS:
+            try_a_write(self._inner, f"{name}.probe")
+            self._worked_at = now()
+        info = self._inner.write(name, body, if_generation)
+        self._worked_at = now()
         return info
 
     def _join(

@@ -82,7 +82,7 @@ class TrainingJob:
             low_priority=True,
             thresholds=settings.thresholds,
         )
-        queue = StageQueue(stage, clock, events, settings.max_staged_bytes, settings.when_full)
+        queue = StageQueue(stage, connection, settings.max_staged_bytes, settings.when_full)
         deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)
         shards = self._staged_shards = StagedShards()
         background = BackgroundPublisher(connection, stage, queue, deleters, settings.retire_grace)

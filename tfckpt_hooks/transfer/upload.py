@@ -68,9 +68,7 @@ class Uploader:
 
     activity = "Uploading"
 
-    def __init__(
-        self, store: Store, pool: ThreadPool, clock: Clock, on_part: Callable[[], object] = bool
-    ) -> None:
+    def __init__(self, store: Store, pool: ThreadPool, clock: Clock) -> None:
         self._store = store
         self._pool = pool
         self._clock = clock
@@ -79,7 +77,6 @@ class Uploader:
         self._lock = threading.Lock()
         self._transfers: dict[str, _Upload] = {}
         self.total, self.current = Progress(clock), Progress(clock)
-        self._on_part = on_part
 
     def require_room(self, checkpoints: Sequence[StagedCheckpoint]) -> None:
         """Does nothing. A bucket has no limit, and a folder's disk says when it is full."""
@@ -165,7 +162,6 @@ class Uploader:
         if info is None or info.size != body.size:
             part = body._replace(chunks=while_wanted, bulk=True, progress=transfer.progress)
             info = self._store.write(name, part, generation_of(info))
-            self._on_part()
         transfer.progress.advance(body.size)
         self.total.advance(body.size)
         return info._replace(crc=self._store.crc_of(info))

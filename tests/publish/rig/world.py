@@ -142,7 +142,7 @@ class Job:
         self.connection = connection = connect(
             world, wrap(Wire(world.bucket, self._pass)), clock, retry
         )
-        self.backlog = StageQueue(self.host.stage, clock, connection.events)
+        self.backlog = StageQueue(self.host.stage, connection)
         parts = BackgroundPublisher(
             connection, self.host.stage, self.backlog, connection.pool, grace, 0
         )

@@ -25,12 +25,11 @@ from tfckpt_hooks.policy import fallback
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.small_objects import new_id
 from tfckpt_hooks.runtime.threads import FairSemaphore, ThreadPool, in_background
 from tfckpt_hooks.runtime.waiting import LIMITED_ELSEWHERE, wait_until
 from tfckpt_hooks.stage.pending import PendingCheckpoint
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.health import PROBE_INTERVAL, UNANSWERED_SECONDS
+from tfckpt_hooks.storage.health import PROBE_INTERVAL, UNANSWERED_SECONDS, try_a_write
 from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
 from tfckpt_hooks.training.routes.base import Refused, Route
 from tfckpt_hooks.training.snapshot.snapshot import Snapshot
@@ -61,7 +60,6 @@ class DirectRoute(Route):
     def __post_init__(self) -> None:
         self._store = self._connection.single_attempts
         self._clock, self._retry = self._connection.clock, self._connection.retry
-        self._rng = self._connection.rng
         self._session: Any = None
         self._hosts: dict[tuple[str, bool], FairSemaphore] = {}  # Taken while its host writes.
         self._fell_back = False
@@ -171,7 +169,8 @@ class DirectRoute(Route):
         now = self._clock.monotonic()
         if self._probing is None:
             if now - self._probed >= PROBE_INTERVAL or self._fell_back:
-                probe = functools.partial(self._probe, pending.save.parts)
+                write = functools.partial(try_a_write, self._store, f"{pending.save.parts}probe")
+                probe = functools.partial(self._connection.health.probe, write)
                 self._probed, self._probing = now, in_background(self._clock, "probe", probe)
             return False
         if self._probing.done():
@@ -179,12 +178,6 @@ class DirectRoute(Route):
             return not probing.result()
         # The probe may only be queued behind an earlier step's parts.
         return now - max(self._probed, self._health.last_progress()) >= UNANSWERED_SECONDS
-
-    def _probe(self, parts: str) -> bool:
-        def write() -> None:
-            self._store.write(f"{parts}probe-{new_id(self._rng)}", Body.of_bytes(b""), ABSENT)
-
-        return self._connection.health.probe(write)
 
 
 class _Piece(NamedTuple):
