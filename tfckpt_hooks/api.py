@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, TypeVar, Union, cast
 
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
-from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.operations import (
     copy,
     doctor,
@@ -58,7 +57,6 @@ from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.inventory import NoRunError, RunView, checkpoint_at, take_inventory
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import add_scores
-from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.stage.stage import Stage, parse_staging_dir
 from tfckpt_hooks.storage.connection import Connection, connect
 from tfckpt_hooks.storage.location import Location, parse_location
@@ -423,7 +421,7 @@ class Run:
     def _connection(self, public: bool = False) -> Connection:
         self._require_open()
         if public not in self._opened:
-            location, deadline, clock = self._location, self._deadline, Clock()
+            location, deadline = self._location, self._deadline
             # Waits and stalls shrink with the deadline, so that a short one holds several tries.
             # Every setting is given, or gin would fill in a training job's.
             retry = RetryPolicy(
@@ -434,12 +432,9 @@ class Run:
                 deadline=deadline,
                 stall_timeout=min(60, max(2, deadline / 4)),
             )
-            requests = _BUCKET_REQUESTS_PER_SECOND if location.bucket else None
-            rate, events = unbound_rate_limit(requests), EventLog(clock)
-            events.tell_of_retries()
-            self._opened[public] = connect(
-                location, retry, rate, self._user_project, clock, events, public=public
-            )
+            rate = unbound_rate_limit(_BUCKET_REQUESTS_PER_SECOND if location.bucket else None)
+            self._opened[public] = connect(location, retry, rate, self._user_project, public=public)
+            self._opened[public].events.tell_of_retries()
         return self._opened[public]
 
     def _public(self) -> Connection:

@@ -10,7 +10,6 @@ from typing import Any
 from benchmarks.children.limits import metered
 from benchmarks.harness import MODEL_DIR, Row
 from tfckpt_hooks import RateLimit, RetryPolicy
-from tfckpt_hooks.events import EventLog
 from tfckpt_hooks.formats.bundle import ShardWriter, TensorSpec
 from tfckpt_hooks.formats.manifest import StagedFile
 from tfckpt_hooks.formats.segments import SegmentId
@@ -69,9 +68,8 @@ def resend(
 
 
 def _open(work: Path, retry: RetryPolicy) -> BackgroundPublisher:
-    clock, stage = Clock(), Stage(work / "stage", Disk())
-    events = EventLog(clock)
-    connection = connect(parse_location(MODEL_DIR), retry, RateLimit(), None, clock, events)
+    stage = Stage(work / "stage", Disk())
+    connection = connect(parse_location(MODEL_DIR), retry, RateLimit(), None)
     queue = StageQueue(stage, connection)
     job = BackgroundPublisher(connection, stage, queue, connection.pool, retire_grace=0)
     job.look()

@@ -12,7 +12,7 @@ from tfckpt_hooks.formats.state import State
 from tfckpt_hooks.operations.results import CheckpointInfo, Listing, StagedInfo, StageInfo
 from tfckpt_hooks.policy.retention import RECENT, SaverRetention, reasons_to_keep
 from tfckpt_hooks.policy.units import some_of
-from tfckpt_hooks.publish import recovery
+from tfckpt_hooks.publish import leftovers
 from tfckpt_hooks.run import holds
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.inventory import RunView
@@ -143,5 +143,5 @@ def _find_refusals(stage: Stage, view: RunView) -> dict[Path, str]:
         if not stage.step_folders() or stage.is_in_use():
             return {}
         diagnosis = view.diagnose(stage.basename() or view.basename)
-        run_id = "" if diagnosis.rolled_back else recovery.run_id_of(view.reader, stage)
-        return recovery.plan(view.reader, stage, diagnosis, run_id, read=False).refused
+        run_id = "" if diagnosis.rolled_back else leftovers.run_id_of(view.reader, stage)
+        return leftovers.plan(view.reader, stage, diagnosis, run_id, read=False).refused

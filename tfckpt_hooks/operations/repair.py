@@ -11,7 +11,7 @@ from tfckpt_hooks.operations.results import OnProgress, RepairPlan
 from tfckpt_hooks.operations.takeover import JobGuard
 from tfckpt_hooks.operations.verify import describe_verdict, examine_all
 from tfckpt_hooks.policy.units import some_of
-from tfckpt_hooks.publish.recovery import lost_run_id, run_id_of
+from tfckpt_hooks.publish.leftovers import lost_run_id, run_id_of
 from tfckpt_hooks.run.checkpoint import Checkpoint, StoredState, family
 from tfckpt_hooks.run.diagnosis import Diagnosis, diagnose, require_movable
 from tfckpt_hooks.run.integrity import Verdict

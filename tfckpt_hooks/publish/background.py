@@ -13,7 +13,8 @@ from tfckpt_hooks.formats.manifest import MANIFEST, StagedCheckpoint
 from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish.commit_loop import CommitLoop
 from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.publish.publisher import Publisher, Recovery, RecoveryPreview
+from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.recoverer import Recoverer, Recovery, RecoveryPreview
 from tfckpt_hooks.publish.side_files import SideFiles, SideFileSender
 from tfckpt_hooks.publish.stager import Stager
 from tfckpt_hooks.run.reader import reader_of
@@ -57,6 +58,7 @@ class BackgroundPublisher:
         self.stage, self.queue, self.reader = stage, queue, reader_of(connection)
         self.uploader = uploader = Uploader(connection.store, connection.pool, clock)
         self.publisher = Publisher(connection, self.reader, uploader, stage, retire_grace, deleters)
+        self.recoverer = Recoverer(connection, self.reader, stage, self.publisher)
         self.health = Health(clock, events, retry.deadline, uploader.last_sign, describe_hang)
         self.stager = Stager(connection, stage, queue, uploader, self.health, self._disk_work)
         self.commits = CommitLoop(
@@ -68,7 +70,7 @@ class BackgroundPublisher:
 
     def look(self, basename: str | None = None) -> RecoveryPreview:
         """Returns what `recover` would find. It takes nothing over, and waits out any outage."""
-        return self._open_run(lambda: self.publisher.look(basename, not self.stage.is_in_use()))
+        return self._open_run(lambda: self.recoverer.look(basename, not self.stage.is_in_use()))
 
     def recover(self, basename: str | None) -> Recovery:
         """Commits the newest staged step, despite any outage. Call it after `look`."""
@@ -180,7 +182,7 @@ class BackgroundPublisher:
             self.publisher.take_over()
             self.stage.lock(self._clock, self._retry.deadline)
         with self.commits.paused():
-            recovery = self.publisher.recover(basename, defer=self.queue.add)
+            recovery = self.recoverer.recover(basename, defer=self.queue.add)
         self.queue.aside_bytes = self.stage.aside_bytes()
         if first:
             self.sender.take_on_what_was_left()

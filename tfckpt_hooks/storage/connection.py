@@ -99,14 +99,13 @@ def connect(
     retry: RetryPolicy,
     rate: RateLimit,
     user_project: str | None,
-    clock: Clock,
-    events: EventLog,
     low_priority: bool = False,
     public: bool = False,
     thresholds: Thresholds = DEFAULT,
 ) -> Connection:
     """Opens a run, and sends nothing. One that may be `public` needs no credentials."""
-    pacer = Pacer(rate, clock)
+    clock = Clock()
+    pacer, events = Pacer(rate, clock), EventLog(clock)
     store = _open_store(location, retry, pacer, clock, user_project, public, thresholds)
     # More threads than connections, so that one that is backing off leaves none idle.
     pool = ThreadPool(clock, 2 * rate.max_concurrency, "request", low_priority)

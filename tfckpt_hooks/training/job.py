@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import math
-import os
 import sys
 from typing import Any, Callable
 
@@ -13,51 +12,32 @@ import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError, WriterConflictError
 from tfckpt_hooks.events import (
-    CheckpointEvent,
     CheckpointStatus,
     EndCause,
-    EventLog,
     JobEnded,
     logger,
     make_visible,
 )
 from tfckpt_hooks.formats import records
-from tfckpt_hooks.publish.background import BackgroundPublisher
-from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
-from tfckpt_hooks.publish.journal import JournalWriter
-from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.publish.save_requests import SaveRequests
-from tfckpt_hooks.run.small_objects import new_id
-from tfckpt_hooks.runtime.clock import Cancelled, Clock
-from tfckpt_hooks.runtime.process import process_of
-from tfckpt_hooks.runtime.threads import ThreadPool
-from tfckpt_hooks.stage.open_shards import StagedShards
-from tfckpt_hooks.stage.queue import StageQueue
-from tfckpt_hooks.stage.stage import Stage, stage_folder
-from tfckpt_hooks.storage.connection import connect
-from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.runtime.clock import Cancelled
 from tfckpt_hooks.storage.location import Location, require_restorable
-from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.doubled_slash import clear_doubled_slash, has_doubled_slash
 from tfckpt_hooks.training.fit import require_fit
 from tfckpt_hooks.training.hook import CheckpointHook
-from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches.loop import TrainingLoop
 from tfckpt_hooks.training.patches.restore_ops import reads_to_resume
 from tfckpt_hooks.training.restoring import attempts
-from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.routes.choice import choose_route, is_remote
 from tfckpt_hooks.training.settings import Settings
-from tfckpt_hooks.training.sigterm import EXIT_STATUS, SigtermHandler
-from tfckpt_hooks.training.takeover import Takeover
+from tfckpt_hooks.training.sigterm import EXIT_STATUS
 from tfckpt_hooks.training.tf_errors import PREEMPTION_ERRORS, brief, is_from_bucket
-from tfckpt_hooks.training.wiring import Installed, install
+from tfckpt_hooks.training.wiring import Installed, build, install
 
 _BRIEF_TIDYING = 2.0
 
 
 class TrainingJob:
-    """Builds every other part, and closes them. It alone orders a change of session."""
+    """Starts and closes the parts that `wiring` builds. It alone orders a change of session."""
 
     def __init__(self, location: Location, settings: Settings) -> None:
         make_visible()
@@ -66,62 +46,20 @@ class TrainingJob:
         self.finished = self._failed = False
         self._installed: Installed | None = None  # It comes with the graph.
         self._settings, self._deadline = settings, settings.retry.deadline
-        retry, rate, project = settings.retry, settings.rate, settings.user_project
-        clock = self._clock = Clock()
-        callbacks = Callbacks(clock, settings.on_event)
-        events = self._events = EventLog(clock)
-        events.subscribe(CheckpointEvent, callbacks.deliver)
-        stage = Stage(stage_folder(settings.staging_dir, location), Disk())
-        connection = connect(
-            location,
-            retry,
-            rate,
-            project,
-            clock,
-            events,
-            low_priority=True,
-            thresholds=settings.thresholds,
-        )
-        queue = StageQueue(stage, connection, settings.max_staged_bytes, settings.when_full)
-        deleters = ThreadPool(clock, rate.max_concurrency, "delete", low_priority=True)
-        shards = self._staged_shards = StagedShards()
-        background = BackgroundPublisher(connection, stage, queue, deleters, settings.retire_grace)
-        self._connection, self._background = connection, background
-        publisher = self._publisher = background.publisher
-        progress = self.progress = JobProgress(new_id(connection.rng), background, events)
-        journal = JournalWriter(connection, progress, process_of(os.getpid()))
-        heartbeat = HeartbeatWriter(connection, stage, queue, publisher, progress)
-        events.tell_of_retries(heartbeat.describe_stakes)
-        requests = SaveRequests(connection.single_attempts, clock, lambda: publisher.committed_step)
-        self.request_save = requests.request
-        takeover = self._takeover = Takeover(
-            clock, background, heartbeat, journal, requests, shards, settings.retention
-        )
-        sigterm = self._sigterm = SigtermHandler(
-            settings.shutdown_grace, clock, self._report_losses, os._exit, progress.describe_risk
-        )
-        restorer = ParallelRestore(connection, rate, shards)
-        self._parts = JobParts(
-            settings,
-            connection,
-            background,
-            progress,
-            takeover,
-            requests,
-            sigterm,
-            restorer,
-            self.wait,
-        )
-        attempts.warn_if_tensorflow_cannot_pay(project)
-        self._closing = contextlib.ExitStack()
-        self._closing.enter_context(self._sigterm.installed())
-        callbacks.start()
-        self._closing.callback(lambda: callbacks.close(1 if self._is_hurried() else self._deadline))
-        self._closing.callback(self._staged_shards.close)
-        self._closing.callback(self._background.close)
-        self._closing.callback(connection.close)
-        self._closing.callback(journal.close)
-        self._patches = self._closing.enter_context(contextlib.ExitStack())
+        parts = self._parts = build(location, settings, self.wait, self._report_losses)
+        self._connection, self._clock = parts.connection, parts.connection.clock
+        self._background, self._publisher = parts.background, parts.background.publisher
+        self._takeover, self._sigterm = parts.takeover, parts.sigterm
+        self.progress, self.request_save = parts.progress, parts.requests.request
+        attempts.warn_if_tensorflow_cannot_pay(settings.user_project)
+
+        closing = self._closing = contextlib.ExitStack()
+        closing.enter_context(parts.sigterm.installed())
+        parts.callbacks.start()
+        closing.callback(lambda: parts.callbacks.close(1 if self._is_hurried() else self._deadline))
+        for part in (parts.staged_shards, parts.background, parts.connection, parts.journal):
+            closing.callback(part.close)
+        self._patches = closing.enter_context(contextlib.ExitStack())
         atexit.register(self._finish_at_exit)
 
     @property
@@ -171,7 +109,7 @@ class TrainingJob:
                 may_try = loop.has_variables_of_its_own or not is_remote(loop.target)
                 recovery = self._takeover.before_the_first_session(loop.basename, may_try)
             sessions = (self._installed or self._install(loop)).sessions
-            with contextlib.closing(self._staged_shards):
+            with contextlib.closing(self._parts.staged_shards):
                 return sessions.open(recovery, create)
         except PREEMPTION_ERRORS:
             raise  # TensorFlow comes straight back for another session.
@@ -236,7 +174,7 @@ class TrainingJob:
                 failed, cause = True, cause or error
                 raise
             finally:
-                self._events.publish(self._describe_end(failed, cause))
+                self._connection.events.publish(self._describe_end(failed, cause))
 
     def _describe_end(self, failed: bool, error: BaseException | None) -> JobEnded:
         is_clean_exit = isinstance(error, SystemExit) and not error.code

@@ -9,7 +9,7 @@ from typing import Any, Callable
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.events import logger
-from tfckpt_hooks.publish.publisher import Recovery
+from tfckpt_hooks.publish.recoverer import Recovery
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.training.parts import JobParts
 from tfckpt_hooks.training.patches import tpu

@@ -10,6 +10,8 @@ from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retention import Retention
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.policy.thresholds import Thresholds
+from tfckpt_hooks.storage.connection import Connection, connect
+from tfckpt_hooks.storage.location import Location
 
 
 class Settings(NamedTuple):
@@ -32,3 +34,7 @@ class Settings(NamedTuple):
     save_every: float | str | None
     retention: Retention | None  # None leaves it to the run.
     thresholds: Thresholds
+
+    def connect(self, location: Location, **how: bool) -> Connection:
+        retry, rate, project = self.retry, self.rate, self.user_project
+        return connect(location, retry, rate, project, thresholds=self.thresholds, **how)

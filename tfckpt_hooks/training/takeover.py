@@ -17,7 +17,7 @@ from tfckpt_hooks.policy.retention import Retention, SaverRetention
 from tfckpt_hooks.publish.background import BackgroundPublisher
 from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
 from tfckpt_hooks.publish.journal import JournalWriter
-from tfckpt_hooks.publish.publisher import Recovery, RecoveryPreview
+from tfckpt_hooks.publish.recoverer import Recovery, RecoveryPreview
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
@@ -44,7 +44,7 @@ class Takeover:
 
     def __post_init__(self) -> None:
         self.is_beside_a_live_job = self.continues = False  # As of the last `look`.
-        self._publisher = self._background.publisher
+        self._publisher, self._recoverer = self._background.publisher, self._background.recoverer
         self._early: Recovery | None = None
         self._trial: Recovery | None = None  # What the session that is on trial has restored.
         self._needs_mending = False
@@ -81,14 +81,13 @@ class Takeover:
 
     def before_the_first_session(self, basename: str, may_try: bool) -> Recovery:
         """Returns where it starts. Only a session that cannot disturb another job `may_try`."""
-        publisher = self._publisher
-        if self._early and publisher.basename == basename:
+        if self._early and self._recoverer.basename == basename:
             return self._early
-        can_restore = publisher.latest_path and not self._needs_mending
+        can_restore = self._publisher.latest_path and not self._needs_mending
         if self.is_beside_a_live_job and may_try and can_restore and not self.is_done:
             logger.info("Another job may be alive here. This one takes over after its first step.")
             self._background.stage.create()
-            self._trial = publisher.starting_point()
+            self._trial = self._recoverer.starting_point()
             return self._trial
         return self._recover(basename)
 
@@ -109,7 +108,7 @@ class Takeover:
     def end_trial(self) -> None:
         """Takes over, if that was put off. If the run has moved on, it asks for a new session."""
         trial, self._trial = self._trial, None
-        if trial and self._recover(self._publisher.basename).path != trial.path:
+        if trial and self._recover(self._recoverer.basename).path != trial.path:
             raise tf.errors.AbortedError(None, None, "The other job has saved a newer checkpoint.")
 
     def _recover(self, basename: str | None) -> Recovery:

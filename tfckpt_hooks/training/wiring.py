@@ -1,18 +1,31 @@
-"""Builds the parts of a job that need its graph, and puts them in the place of TensorFlow's."""
+"""Builds a job: `build` what needs no graph, and `install` the rest once there is one."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Iterator, NamedTuple
+import os
+from typing import Callable, Iterator, NamedTuple
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.events import logger
+from tfckpt_hooks.events import CheckpointEvent, logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.policy.units import format_size
-from tfckpt_hooks.runtime.threads import in_background, repeating
-from tfckpt_hooks.storage.location import folder_within
+from tfckpt_hooks.publish.background import BackgroundPublisher
+from tfckpt_hooks.publish.heartbeat import HeartbeatWriter
+from tfckpt_hooks.publish.journal import JournalWriter
+from tfckpt_hooks.publish.progress import JobProgress
+from tfckpt_hooks.publish.save_requests import SaveRequests
+from tfckpt_hooks.run.small_objects import new_id
+from tfckpt_hooks.runtime.process import process_of
+from tfckpt_hooks.runtime.threads import ThreadPool, in_background, repeating
+from tfckpt_hooks.stage.open_shards import StagedShards
+from tfckpt_hooks.stage.queue import StageQueue
+from tfckpt_hooks.stage.stage import Stage, stage_folder
+from tfckpt_hooks.storage.disk import Disk
+from tfckpt_hooks.storage.location import Location, folder_within
+from tfckpt_hooks.training.callbacks import Callbacks
 from tfckpt_hooks.training.ctrl_c import CtrlC
 from tfckpt_hooks.training.hook import CheckpointHook
 from tfckpt_hooks.training.other_hooks import OtherHooks
@@ -22,8 +35,11 @@ from tfckpt_hooks.training.patches.loop import TrainingLoop, adding_our_ops
 from tfckpt_hooks.training.patches.masters import Masters
 from tfckpt_hooks.training.patches.other_savers import InputHook
 from tfckpt_hooks.training.patches.restore_ops import restoring_through
+from tfckpt_hooks.training.restoring.parallel import ParallelRestore
 from tfckpt_hooks.training.routes.choice import build_route, check_room, choose_route, is_remote
 from tfckpt_hooks.training.sessions import Sessions
+from tfckpt_hooks.training.settings import Settings
+from tfckpt_hooks.training.sigterm import SigtermHandler
 from tfckpt_hooks.training.snapshot import plan
 from tfckpt_hooks.training.snapshot.graph import SnapshotGraph
 from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
@@ -32,10 +48,50 @@ from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.summaries.event_files import EventFiles
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 from tfckpt_hooks.training.summaries.status import StatusSummaries
+from tfckpt_hooks.training.takeover import Takeover
 from tfckpt_hooks.training.tpu_loops import TpuLoops
 
 _TICK = 0.5
 _GRAPH_BYTES_PER_OP = 1024
+
+
+def build(
+    location: Location,
+    settings: Settings,
+    wait_for_commit: Callable[[], bool],
+    report_losses: Callable[[], None],
+) -> JobParts:
+    """Builds the parts that a job has from its start. They send nothing yet."""
+    stage = Stage(stage_folder(settings.staging_dir, location), Disk())
+    connection = settings.connect(location, low_priority=True)
+    clock, events = connection.clock, connection.events
+    callbacks = Callbacks(clock, settings.on_event)
+    events.subscribe(CheckpointEvent, callbacks.deliver)
+
+    queue = StageQueue(stage, connection, settings.max_staged_bytes, settings.when_full)
+    deleters = ThreadPool(clock, settings.rate.max_concurrency, "delete", low_priority=True)
+    background = BackgroundPublisher(connection, stage, queue, deleters, settings.retire_grace)
+    publisher, shards = background.publisher, StagedShards()
+    progress = JobProgress(new_id(connection.rng), background, events)
+    journal = JournalWriter(connection, progress, process_of(os.getpid()))
+    heartbeat = HeartbeatWriter(connection, stage, queue, publisher, progress)
+    events.tell_of_retries(heartbeat.describe_stakes)
+    requests = SaveRequests(connection.single_attempts, clock, lambda: publisher.committed_step)
+    grace, rules = settings.shutdown_grace, settings.retention
+    return JobParts(
+        settings=settings,
+        connection=connection,
+        background=background,
+        progress=progress,
+        takeover=Takeover(clock, background, heartbeat, journal, requests, shards, rules),
+        requests=requests,
+        sigterm=SigtermHandler(grace, clock, report_losses, os._exit, progress.describe_risk),
+        restorer=ParallelRestore(connection, settings.rate, shards),
+        staged_shards=shards,
+        journal=journal,
+        callbacks=callbacks,
+        wait_for_commit=wait_for_commit,
+    )
 
 
 class Installed(NamedTuple):

@@ -147,6 +147,7 @@ class Job:
             connection, self.host.stage, self.backlog, connection.pool, grace, 0
         )
         self.publisher, self.uploader, self.commits = parts.publisher, parts.uploader, parts.commits
+        self.recoverer = parts.recoverer
         self.publisher.retention = SaverRetention(keep, rules=Retention())
         self._stock_skip, self.publisher.skip = self.publisher.skip, self._skip
 
@@ -155,14 +156,14 @@ class Job:
         return self.backlog.steps
 
     def open(self, defer=False):
-        self.publisher.look(names.DEFAULT_BASENAME, with_stage=True)
+        self.recoverer.look(names.DEFAULT_BASENAME, with_stage=True)
         self.host.stage.create()
         self.recover(defer)
 
     def recover(self, defer=False):
         """With `defer`, all staged steps but the newest are left in the queue."""
         safe = self.world.oracle.safe_steps()
-        self.resume = self.publisher.recover(
+        self.resume = self.recoverer.recover(
             names.DEFAULT_BASENAME, self.backlog.add if defer else None
         )
         still_safe = set(safe) & set(self.world.oracle.safe_steps())
@@ -226,7 +227,7 @@ class Job:
 
     @property
     def replaced(self):
-        owner = self.publisher._writer.ownership.owner
+        owner = self.publisher.writer.ownership.owner
         return self.world.bucket.data.get(names.OWNER) != serialize_owner(owner)
 
     def _skip(self, staged):

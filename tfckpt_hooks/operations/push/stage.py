@@ -7,8 +7,9 @@ from tfckpt_hooks.operations.progress import reporting
 from tfckpt_hooks.operations.push.folder import diagnose_destination
 from tfckpt_hooks.operations.results import OnProgress, PushResult
 from tfckpt_hooks.operations.takeover import JobGuard
-from tfckpt_hooks.publish import recovery
+from tfckpt_hooks.publish import leftovers
 from tfckpt_hooks.publish.publisher import Publisher
+from tfckpt_hooks.publish.recoverer import Recoverer
 from tfckpt_hooks.publish.side_files import SideFiles
 from tfckpt_hooks.run.inventory import take_inventory
 from tfckpt_hooks.run.reader import reader_of
@@ -46,8 +47,8 @@ def _push(
     diagnosis = diagnose_destination(view, basename)
     # A renamed stage cannot vouch for a run that has lost its id.
     is_its_own = stage.folder.name == stage_folder(stage.folder, connection.location).name
-    run_id = recovery.run_id_of(reader, stage) if is_its_own else reader.run_id()
-    plan = recovery.plan(reader, stage, diagnosis, run_id)
+    run_id = leftovers.run_id_of(reader, stage) if is_its_own else reader.run_id()
+    plan = leftovers.plan(reader, stage, diagnosis, run_id)
     has_side_files = not plan.disagreement and any(stage.side.iterdir())
     sends_side_files = has_side_files and (plan.placed or not stage.sealed_steps())
     if plan.waiting or (plan.placed and not diagnosis.state_names_newest) or sends_side_files:
@@ -57,7 +58,7 @@ def _push(
             publisher.take_over()
         size = sum(staged.size for staged in plan.waiting)
         with reporting(connection.clock, progress, "Uploading", size, counted=uploader.total):
-            result = publisher.recover(basename)
+            result = Recoverer(connection, reader, stage, publisher).recover(basename)
             side_files = SideFiles(connection, stage, publisher.confirm_ownership)
             side_files.load()
             side_files.send()
@@ -67,10 +68,10 @@ def _push(
     return _tidy(stage, plan, diagnosis.newest.prefix if diagnosis.newest else None)
 
 
-def _tidy(stage: Stage, plan: recovery.RecoveryPlan, latest: str | None) -> PushResult:
+def _tidy(stage: Stage, plan: leftovers.RecoveryPlan, latest: str | None) -> PushResult:
     """Clears what is committed out of the stage, which is no reason to stop a job."""
-    problems = [recovery.describe_loss(folder) for folder in plan.unsealed]
-    problems += [recovery.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
+    problems = [leftovers.describe_loss(folder) for folder in plan.unsealed]
+    problems += [leftovers.describe_refusal(step_in(f), why, f) for f, why in plan.refused.items()]
     for staged in plan.done:
         stage.discard(staged.save.folder)
     if plan.placed:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Callable, Iterator, Mapping
 
 from tfckpt_hooks.errors import CheckpointError, RetriesExhausted, SettingError, StoreError
-from tfckpt_hooks.events import EventLog, logger, make_visible
+from tfckpt_hooks.events import logger, make_visible
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.run import integrity
@@ -23,13 +23,13 @@ from tfckpt_hooks.run.latest import find_latest
 from tfckpt_hooks.run.reader import RunReader, reader_of
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.small_objects import update
-from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import Progress
-from tfckpt_hooks.storage.connection import Connection, connect
+from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.training.restoring.source import is_whole
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.transfer.download import JOURNAL, Downloader, remove_abandoned
 from tfckpt_hooks.transfer.scan import ByteRange
@@ -54,19 +54,8 @@ class PatientReader:
     @contextlib.contextmanager
     def connected(self, folder: str) -> Iterator[Connection]:
         make_visible()
-        settings, clock, location = self._settings, Clock(), parse_location(folder)
-        retry, project, events = settings.retry, settings.user_project, EventLog(clock)
-        events.tell_of_retries()
-        connection = connect(
-            location,
-            retry,
-            self.rate,
-            project,
-            clock,
-            events,
-            public=True,
-            thresholds=settings.thresholds,
-        )
+        connection = self._settings.connect(parse_location(folder), public=True)
+        connection.events.tell_of_retries()
         with contextlib.closing(connection):
             yield connection
 
@@ -113,8 +102,7 @@ class PatientReader:
         if not prefix or folder.rstrip("/") == "gs:":
             return False
         with self.connected(folder) as connection:
-            checkpoint = _reader(connection).find(prefix)
-            return bool(checkpoint and checkpoint.has_all_files)
+            return is_whole(connection, path)
 
     def whole(self, folder: str) -> list[str]:
         """Returns the names of the checkpoints that have all their files."""

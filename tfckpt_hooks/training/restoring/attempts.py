@@ -13,7 +13,7 @@ from tfckpt_hooks.errors import CheckpointError, RetriesExhausted
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.publish.health import Health
-from tfckpt_hooks.publish.publisher import Recovery
+from tfckpt_hooks.publish.recoverer import Recovery
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, ticks, wait_until
