@@ -468,8 +468,10 @@ class Run:
         return replace(whole, checkpoints=own, stage=None, problems=problems, remedy=None)
 
     def _name(self, step: Step) -> str:
-        if step == "best" and all(one.prefix != step for one in self._view().checkpoints):
-            step = self.best()
+        if step == "best":
+            view = self._view()
+            if all(one.prefix != step for one in view.checkpoints):
+                return find_best(view, self._public().pool, None, None).prefix
         return step.name if isinstance(step, CheckpointInfo) else str(step)
 
     def _choice(self, step: Step | None) -> str | None:

@@ -16,7 +16,7 @@ from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.retry import RetryPolicy
 from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
-from tfckpt_hooks.runtime.process import Process
+from tfckpt_hooks.runtime.own_process import Process
 from tfckpt_hooks.runtime.threads import ThreadPool, in_background
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import parse_location

@@ -113,7 +113,7 @@ def test_the_journal_grows_with_time_and_not_with_steps_or_saves(clock):
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's age")
 def test_only_a_processs_first_job_counts_from_its_launch():
     program = """import time; time.sleep(0.3)
-from tfckpt_hooks.runtime.process import Process
+from tfckpt_hooks.runtime.own_process import Process
 process = Process()
 assert 0.3 < process.startup_seconds()
 process.has_trained = True

@@ -162,8 +162,8 @@ def _build_manifest(folder: Path, record: dict[str, Any]) -> StagedCheckpoint:
 
 
 def _belongs_to(save: SaveAttempt, file: StagedFile) -> bool:
-    suffix = re.sub(r"\.[0-9]{5}\Z", "", file.suffix)  # A segment's number.
-    name, remote = names.parse_file_name(f"{save.prefix}.{suffix}"), file.remote
+    name = names.parse_file_name(f"{save.prefix}.{names.final_suffix(file.suffix)}")
+    remote = file.remote
     if not name or (name.prefix, name.step) != (save.prefix, save.step):
         return False
     # A commit consumes a remote shard, so it must be one of this save's own.

@@ -28,6 +28,7 @@ NO_STEP = -1  # Of a checkpoint whose name ends in no number.
 _NUMBERED = re.compile(r"([^/]+)-([0-9]{1,19})")
 # macOS leaves a "._" twin of every file that it copies to another file system.
 _FILE = re.compile(r"(?!\._)([^/]*)\.(index|meta|data-[0-9]{5}-of-[0-9]{5})")
+_SEGMENT = re.compile(r"(?<=-of-[0-9]{5})\.[0-9]{5}\Z")
 _V1_SHARD = re.compile(r"-[0-9]{5}-of-[0-9]{5}\Z")
 _V1_PATTERN = re.compile(r"-\?{5}-of-[0-9]{5}\Z")
 
@@ -43,6 +44,11 @@ class FileName(NamedTuple):
 
 def data_suffix(shard: int, shard_count: int) -> str:
     return f"data-{shard:05d}-of-{shard_count:05d}"
+
+
+def final_suffix(staged: str) -> str:
+    """Returns the suffix that a staged file's bytes get. A segment has its position after that."""
+    return _SEGMENT.sub("", staged)
 
 
 def parse_any_file_name(name: str) -> FileName | None:

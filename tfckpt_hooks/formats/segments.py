@@ -8,14 +8,11 @@ their positions to that.
 from __future__ import annotations
 
 import collections
-import re
 from typing import Iterable, Mapping, NamedTuple
 
 from tfckpt_hooks.formats import crc, names
 from tfckpt_hooks.formats.index import Index, add_entry, merge_indexes
 from tfckpt_hooks.formats.manifest import StagedFile
-
-_POSITION = re.compile(r"(?<=-of-[0-9]{5})\.[0-9]{5}\Z")
 
 
 class SegmentId(NamedTuple):
@@ -40,7 +37,7 @@ def by_final_file(files: Iterable[StagedFile]) -> dict[StagedFile, list[StagedFi
     """Maps each file that a commit makes to its segments, in order. Most files are their own."""
     groups = collections.defaultdict(list)
     for file in sorted(files, key=lambda file: file.suffix):
-        groups[_POSITION.sub("", file.suffix)].append(file)
+        groups[names.final_suffix(file.suffix)].append(file)
     return {_joined(suffix, segments): segments for suffix, segments in groups.items()}
 
 

@@ -7,8 +7,8 @@ comments; if it rewrites the file the ledger is lost, and those steps merely sta
 
 from __future__ import annotations
 
-import codecs
 import functools
+import json
 import math
 from typing import Any, Container, NamedTuple
 
@@ -64,9 +64,8 @@ class State(NamedTuple):
 def parse_state(data: bytes) -> State:
     """Reads what TensorFlow reads, and also a file that an editor saved with a byte-order mark."""
     check_state_size(len(data))
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return _parse(data.decode("utf-16" if utf16 else "utf-8-sig"))
+        return _parse(data.decode(json.detect_encoding(data)))
     except FormatError:
         raise
     except ValueError as error:

@@ -14,6 +14,7 @@ from tfckpt_hooks.formats.dtypes import DTYPES
 from tfckpt_hooks.formats.index import Entry, Extents, Index, slice_key, tensor_name
 from tfckpt_hooks.formats.wire import UnknownFormat, read_fields
 
+OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # By it a tf.train.Checkpoint finds its variables.
 _MAX_RANK = 254  # TensorFlow's own limit.
 _MAX_CORNERS = 2**22
 _OPTIMIZERS = (

@@ -18,7 +18,7 @@ from tfckpt_hooks.policy.units import MIB
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import read_file_range
+from tfckpt_hooks.storage.store import crc_of_file
 from tfckpt_hooks.transfer.download import REMEDY, Journal
 from tfckpt_hooks.transfer.scan import ByteRange, Piece, Scanner
 
@@ -141,10 +141,9 @@ class Converter:
             buffer = buffer[job.conversion.source.size :]
 
         def deliver(arrived: list[tuple[Piece, memoryview]]) -> None:
-            for piece, rest in arrived:
-                for offset, count in piece.runs():
-                    buffers[piece.byte_range.number][offset : offset + count] = rest[:count]
-                    rest = rest[count:]
+            for piece, data in arrived:
+                for offset, run in piece.cut(data):
+                    buffers[piece.byte_range.number][offset : offset + len(run)] = run
 
         ranges = [one._replace(number=n) for n, job in enumerate(jobs) for one in job.ranges]
         store, pool = self._connection.store, self._connection.pool
@@ -159,7 +158,7 @@ class Converter:
         if not self._journal.earlier:
             return False
         end = job.offset + job.conversion.target.size
-        checksum = crc.crc32c_of_chunks(read_file_range(job.path, job.offset, end))
+        checksum = crc_of_file(job.path, job.offset, end)
         if _entry(job, checksum) not in self._journal:
             return False
         self._checksums[job.path, job.offset] = checksum

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 from pathlib import Path
-from typing import Iterator
 
 from tfckpt_hooks.errors import CheckpointError, SettingError
 from tfckpt_hooks.formats import names
@@ -49,7 +47,13 @@ def copy(
     with choosing_and_holding(source, reader_of(source), choice, every) as chosen:
         checked = check_source(source, chosen, progress)
         _require_nothing_in_the_way(reader_of(destination), checked)
-        with contextlib.nullcontext() if target.bucket else _alone_in(Path(target.path)):
+        with FileLock(Path(target.path)) as lock:
+            if not target.bucket:  # Or a second pull would take it over, and both would fail.
+                os.makedirs(target.path, exist_ok=True)
+                if not lock.try_acquire():
+                    raise CheckpointError(
+                        f"Another process is downloading to {target}. Wait for it."
+                    )
             return FolderPush(destination, checked, transfer, guard, progress).run()
 
 
@@ -72,16 +76,3 @@ def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:
             f"{reader.url(others[0])} is in the way, and holds something else, so nothing was "
             "copied. Choose another destination."
         )
-
-
-@contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
-    """Locks the folder, or a second pull would take it over and both would fail."""
-    folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder)
-    if not lock.try_acquire():
-        raise CheckpointError(f"Another process is downloading to {folder}. Wait for it.")
-    try:
-        yield
-    finally:
-        lock.release()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import abc
 import contextlib
-import functools
 import hashlib
 import os
 import tempfile
@@ -24,7 +23,7 @@ from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk, sync_path
 from tfckpt_hooks.storage.location import parse_location
 from tfckpt_hooks.storage.locks import FileLock
-from tfckpt_hooks.storage.store import ABSENT, CHUNK_BYTES, Body, ObjectInfo, Store
+from tfckpt_hooks.storage.store import ABSENT, CHUNK_BYTES, Body, ObjectInfo, Store, delete_all
 from tfckpt_hooks.transfer.download import JOURNAL, remove_abandoned
 from tfckpt_hooks.transfer.upload import Uploader
 
@@ -95,13 +94,13 @@ class Destination(abc.ABC):
             lock.release()
 
     def has(self, name: str) -> bool:
-        return self._find(name) is not None or os.path.lexists(self._store.url(name))
+        return self._store.listed(name) is not None or os.path.lexists(self._store.url(name))
 
     def has_same(self, file: NewFile) -> bool:
         """Tells whether that very file is there already. Raises if another has its name."""
         if not self.has(file.name):
             return False
-        info = self._find(file.name)
+        info = self._store.listed(file.name)
         if info and info.size == file.size and file.crc is None:
             return False
         if info and info.size == file.size and self._store.crc_of(info) == file.crc:
@@ -127,14 +126,10 @@ class Destination(abc.ABC):
     def _remove_useless_files(self) -> None:
         for mark in list(self._store.list(self._hidden + _MARKS)):
             checksum, name, needed = mark.name.split("/")[-3:]
-            info = None if self.has(needed) else self._find(name)
+            info = None if self.has(needed) else self._store.listed(name)
             if info and str(self._store.crc_of(info)) == checksum:
                 self._delete(info)
             self._delete(mark)
-
-    def _find(self, name: str) -> ObjectInfo | None:
-        """Looks it up in a listing, since in a folder `stat` reads the whole file."""
-        return next((info for info in self._store.list(name, False) if info.name == name), None)
 
     def _clear(self) -> None:
         self.keep_only(())
@@ -222,8 +217,7 @@ class _Bucket(Destination):
         self._store.delete(info.name, info.generation)
 
     def _clear(self) -> None:
-        left = self._store.list(self._hidden)
-        self._connection.pool.run_all(functools.partial(self._delete, info) for info in left)
+        delete_all(self._store, self._connection.pool, self._store.list(self._hidden))
         self._store.remove_empty_folders(self._hidden[:-1])
         super()._clear()
         # Nobody looks here, so what exports to other places gave up on goes too.

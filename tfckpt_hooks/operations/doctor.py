@@ -24,7 +24,7 @@ from tfckpt_hooks.stage.stage import stage_folder
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, require_restorable
-from tfckpt_hooks.storage.store import ABSENT, Body
+from tfckpt_hooks.storage.store import ABSENT, Body, delete_all
 
 OK, WARNING, FAILED = "ok", "warning", "failed"
 _TENSORFLOW_DISTRIBUTIONS = (
@@ -207,8 +207,7 @@ def _describe_speed(speed: float, step_size: int) -> str:
 def _clean_up(connection: Connection, scratch: str) -> list[Check]:
     connection.pool.wait_until_idle(_SETTLE_LIMIT)  # After Ctrl-C, writes may still be under way.
     try:
-        for info in list(connection.store.list(scratch)):
-            connection.store.delete(info.name, info.generation)
+        delete_all(connection.store, connection.pool, connection.store.list(scratch))
         connection.store.remove_empty_folders(names.TEMP)
     except StoreError as error:
         return [Check("clean-up", FAILED, f"{error}. `tfckpt gc` removes {scratch} later.")]

@@ -12,7 +12,7 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import crc, names, safetensors
 from tfckpt_hooks.formats.index import Index, serialize_index
 from tfckpt_hooks.formats.state import State, serialize_state
-from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state
+from tfckpt_hooks.formats.tensors import OBJECT_GRAPH, Tensor, is_optimizer_state
 from tfckpt_hooks.operations import convert
 from tfckpt_hooks.operations.convert import Checksums, Conversion, Converter, Job
 from tfckpt_hooks.operations.destination import Destination, NewFile, Taken, open_destination
@@ -31,11 +31,10 @@ from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import reader_of
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.storage.location import Location, require_restorable
-from tfckpt_hooks.storage.store import read_file_range
+from tfckpt_hooks.storage.store import crc_of_file
 from tfckpt_hooks.transfer.download import Downloader, Journal, require_room
 from tfckpt_hooks.transfer.scan import ByteRange
 
-_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # Without it a tf.train.Checkpoint restores nothing.
 _SAFETENSORS = ".safetensors"
 _HUGGINGFACE = "huggingface"
 _T5_WEIGHT = "/block_000/layer_000/SelfAttention/q"
@@ -62,7 +61,7 @@ class _File(NamedTuple):
     def describe(self, work: Path | None = None, converted: Checksums | None = None) -> NewFile:
         """Gives its size and CRC. That of joined or converted bytes is known once it is made."""
         if any(byte_range.scatter for byte_range in self.ranges) or (self.jobs and not converted):
-            found = _crc_in(work / self.name, 0, self.size) if work else None
+            found = crc_of_file(work / self.name, 0, self.size) if work else None
             return NewFile(self.name, self.size, found)
         pieces = [(0, crc.crc32c(self.header), len(self.header))]
         pieces += [(one.offset, one.crc, one.size) for one in self.ranges]
@@ -188,7 +187,7 @@ class Export:
 
     def _plan_shard(self, checkpoint: Checkpoint) -> _File:
         index, every = read_tensors(self._reader, checkpoint)
-        conversions = self._casts(self._selection.of(every, [_OBJECT_GRAPH]), every)
+        conversions = self._casts(self._selection.of(every, [OBJECT_GRAPH]), every)
         placed, at = [], 0
         for conversion in conversions:
             placed.append((conversion.target, at))
@@ -282,7 +281,7 @@ def _index_of(shard: _File, work: Path) -> Index:
     index, converted = Index(1, {}), {job.conversion.target.key for job in shard.jobs}
     for tensor, offset in shard.tensors:
         if tensor.key in converted or (tensor.entry.slices and tensor.is_joinable):
-            checksum = _crc_in(work / shard.name, offset, tensor.size)
+            checksum = crc_of_file(work / shard.name, offset, offset + tensor.size)
             whole = tensor.entry._replace(size=tensor.size, crc=checksum, slices=())
             index.entries[tensor.key] = whole._replace(shard=0, offset=offset)
             continue
@@ -291,7 +290,3 @@ def _index_of(shard: _File, work: Path) -> Index:
             index.entries[key] = entry._replace(shard=0, offset=offset)
             offset += entry.size
     return index
-
-
-def _crc_in(path: Path, start: int, size: int) -> int:
-    return crc.crc32c_of_chunks(read_file_range(path, start, start + size))

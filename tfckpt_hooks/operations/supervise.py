@@ -15,7 +15,7 @@ from tfckpt_hooks.policy import restarts
 from tfckpt_hooks.policy.restarts import Decision, Look, Start
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.processes import ProcessTree
+from tfckpt_hooks.runtime.process_tree import ProcessTree
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, Stuck, wait_until
 

@@ -1,4 +1,4 @@
-"""The sizes at which a save or a restore changes its method. Tests give smaller ones."""
+"""The sizes and times at which a save or a restore changes its ways. Tests give smaller ones."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ class Thresholds(NamedTuple):
     client_connections: int = 16  # More would not get through a client's network.
     least_read: int = 320 * MIB  # TensorFlow's client reads up to 64 MiB too far: a fifth of this.
     name_interval: float = 1.0  # Cloud Storage takes one change a second for each name.
+    report_interval: float = 60.0  # A long wait is reported so often.
 
 
 DEFAULT = Thresholds()

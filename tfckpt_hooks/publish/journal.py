@@ -18,7 +18,7 @@ from tfckpt_hooks.publish.appender import Appender
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.timesheet import Timesheet
 from tfckpt_hooks.run.small_objects import new_id
-from tfckpt_hooks.runtime.process import Process
+from tfckpt_hooks.runtime.own_process import Process
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import ticks, wait_until
 from tfckpt_hooks.storage.appending import Composer, extend_by_rewriting

@@ -14,7 +14,7 @@ from tfckpt_hooks.run.diagnosis import Diagnosis
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage import checks as staged_checks
 from tfckpt_hooks.stage.stage import Stage, step_in
-from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.storage.store import crc_of_file
 
 _LOST = "lost"  # In place of a run's id.
 _FRESH = 0  # In place of a parent's checksum.
@@ -137,7 +137,7 @@ def _committed_unsealed(stage: Stage, folder: Path, in_bucket: Parent) -> bool:
     """Tells whether the run's newest came from this folder, by a commit that beat its sync."""
     index = folder / manifest.EARLY_INDEX
     return index.is_file() and in_bucket == Parent(
-        stage.run_id(), step_in(folder), Body.of_file(index, 0, index.stat().st_size).crc
+        stage.run_id(), step_in(folder), crc_of_file(index, 0, index.stat().st_size)
     )
 
 

@@ -18,11 +18,11 @@ from tfckpt_hooks.run.holds import HoldWatch
 from tfckpt_hooks.run.keeping import facts_of
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.scores import read_scores
-from tfckpt_hooks.run.small_objects import delete_all, despite_races
+from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.run.writer import RunWriter
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo, Store
+from tfckpt_hooks.storage.store import ObjectInfo, Store, delete_all
 
 _PARTS_LEFT = "Leftover parts are not deleted yet: %s. Will try again."
 _AFTER_FAILURE = 60.0

@@ -11,11 +11,11 @@ from tfckpt_hooks.errors import PreconditionFailed, RetriesExhausted, StoreError
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names, records
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.run.small_objects import delete_all, new_id, update
+from tfckpt_hooks.run.small_objects import new_id, update
 from tfckpt_hooks.runtime.clock import Cancelled, Clock
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo
+from tfckpt_hooks.storage.store import ObjectInfo, delete_all
 
 LAPSE_SECONDS = 600.0
 RETRY_SECONDS = 5.0

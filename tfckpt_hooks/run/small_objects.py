@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import random
-from typing import Callable, Iterable, TypeVar
+from typing import Callable, TypeVar
 
 from tfckpt_hooks.errors import NotFound, PreconditionFailed
 from tfckpt_hooks.formats import crc, records
 from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.storage.store import Body, ObjectInfo, ReadableStore, Store, generation_of
 
 T = TypeVar("T")
@@ -61,10 +59,6 @@ def read_checked(store: ReadableStore, info: ObjectInfo) -> bytes:
     if info.crc not in (None, crc.crc32c(data)):
         raise NotFound(f"{store.url(info.name)} reads differently each time")
     return data
-
-
-def delete_all(store: Store, pool: ThreadPool, objects: Iterable[ObjectInfo]) -> None:
-    pool.run_all(functools.partial(store.delete, info.name, info.generation) for info in objects)
 
 
 def new_id(rng: random.Random) -> str:

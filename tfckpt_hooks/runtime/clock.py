@@ -8,6 +8,7 @@ import time
 from typing import Callable
 
 from tfckpt_hooks.errors import CheckpointError
+from tfckpt_hooks.policy.thresholds import DEFAULT
 
 POLL_SECONDS = 0.1  # For conditions that nobody announces with `wake`, such as free disk space.
 _HURRIED_BACKOFF = 1.0
@@ -18,7 +19,8 @@ class Cancelled(CheckpointError):
 
 
 class Clock:
-    def __init__(self) -> None:
+    def __init__(self, report_interval: float = DEFAULT.report_interval) -> None:
+        self.report_interval = report_interval
         self.hurried = False
         self.exit_at = math.inf  # When the process must be gone.
         self._cancelled = threading.Event()

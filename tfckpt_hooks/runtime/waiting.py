@@ -12,7 +12,6 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.policy.units import format_seconds
 from tfckpt_hooks.runtime.clock import Clock
 
-REPORT_INTERVAL = 60.0
 LIMITED_ELSEWHERE = math.inf  # For a wait on work that gives up by itself.
 
 
@@ -67,7 +66,7 @@ class StallLimit:
         self._started = self._reported = self._clock.monotonic()
 
     def next_check(self) -> float:
-        return min(self._idle_since() + self._seconds, self._reported + REPORT_INTERVAL)
+        return min(self._idle_since() + self._seconds, self._reported + self._clock.report_interval)
 
     def check(self) -> None:
         self._clock.check()
@@ -75,7 +74,7 @@ class StallLimit:
         if now >= idle_since + self._seconds:
             idle = format_seconds(now - idle_since)
             raise Stuck(f"Gave up after {idle} without progress: {self._describe()}.")
-        if now >= self._reported + REPORT_INTERVAL:
+        if now >= self._reported + self._clock.report_interval:
             self._reported = now
             waited = format_seconds(now - self._started)
             logger.warning("Still waiting after %s: %s.", waited, self._describe())

@@ -18,7 +18,7 @@ from tfckpt_hooks.policy.retry import retry_at_once
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.stage.segment_search import find_segments
 from tfckpt_hooks.stage.stage import step_in
-from tfckpt_hooks.storage.store import Body
+from tfckpt_hooks.storage.store import crc_of_file
 
 
 def find_local_damage(staged: StagedCheckpoint, read: bool = True) -> str | None:
@@ -101,5 +101,5 @@ def _read_index(path: Path) -> Index:
 
 def _describe(path: Path) -> StagedFile:
     size = path.stat().st_size
-    checksum = retry_at_once(lambda: Body.of_file(path, 0, size).crc, (SourceError,))
-    return StagedFile(path.name, size, checksum or 0)
+    checksum = retry_at_once(lambda: crc_of_file(path, 0, size), (SourceError,))
+    return StagedFile(path.name, size, checksum)

@@ -104,7 +104,7 @@ def connect(
     thresholds: Thresholds = DEFAULT,
 ) -> Connection:
     """Opens a run, and sends nothing. One that may be `public` needs no credentials."""
-    clock = Clock()
+    clock = Clock(thresholds.report_interval)
     pacer, events = Pacer(rate, clock), EventLog(clock)
     store = _open_store(location, retry, pacer, clock, user_project, public, thresholds)
     # More threads than connections, so that one that is backing off leaves none idle.

@@ -11,9 +11,17 @@ _held: set[int] = set()
 
 
 class FileLock:
+    """Only `try_acquire` takes it. The end of a `with` releases it."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._descriptor: int | None = None
+
+    def __enter__(self) -> FileLock:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
 
     @property
     def holder(self) -> str:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import abc
+import functools
 import itertools
 import mmap
 import time
 from pathlib import Path
-from typing import Callable, Iterator, NamedTuple, Sequence, Union
+from typing import Callable, Iterable, Iterator, NamedTuple, Sequence, Union
 
 from tfckpt_hooks.errors import SourceError, StoreError, TransientError
 from tfckpt_hooks.formats import crc
+from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 
 Chunk = Union[bytes, memoryview]
@@ -126,6 +128,10 @@ class ReadableStore(abc.ABC):
         for page in self.pages(prefix, recursive):
             yield from page.objects
 
+    def listed(self, name: str) -> ObjectInfo | None:
+        """Returns what `stat` does, but maybe without the CRC, for which a folder reads it all."""
+        return next((info for info in self.list(name, False) if info.name == name), None)
+
     def pages(self, prefix: str, recursive: bool) -> Iterator[Page]:
         token = None
         while True:
@@ -190,6 +196,14 @@ class Store(ReadableStore):
 
 def generation_of(info: ObjectInfo | None) -> int:
     return info.generation if info else ABSENT
+
+
+def crc_of_file(path: Path, start: int, end: int) -> int:
+    return crc.crc32c_of_chunks(read_file_range(path, start, end))
+
+
+def delete_all(store: Store, pool: ThreadPool, objects: Iterable[ObjectInfo]) -> None:
+    pool.run_all(functools.partial(store.delete, info.name, info.generation) for info in objects)
 
 
 def read_file_range(path: Path, start: int, end: int) -> Iterator[bytes]:

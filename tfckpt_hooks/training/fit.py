@@ -10,7 +10,7 @@ from tfckpt_hooks.errors import RetriesExhausted, SettingError, StoreError, esca
 from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.bundle import parse_slice_spec
-from tfckpt_hooks.formats.tensors import list_tensors
+from tfckpt_hooks.formats.tensors import OBJECT_GRAPH, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy import fit
 from tfckpt_hooks.policy.fit import Variable, WarmStart
@@ -18,8 +18,6 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.restore_ops import Read, assigned_shape
 from tfckpt_hooks.training.patches.warm_starts import WarmStartRecorder
-
-_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"  # With it, the Saver matches variables by object.
 
 
 def report_warm_starts(recorder: WarmStartRecorder, on_mismatch: str) -> None:
@@ -56,7 +54,7 @@ def require_loadable(model: Mapping[str, Variable], start: WarmStart) -> None:
 def require_fit(connection: Connection, path: str, reads: Sequence[Read]) -> None:
     """Raises the type of error that a resume would, and names every difference in it."""
     stored = _variables_in(connection, path)
-    if not (stored and reads) or _OBJECT_GRAPH in stored:
+    if not (stored and reads) or OBJECT_GRAPH in stored:
         return
     model = {read.name: _variable_of(read) for read in reads}
     found = fit.differences(model, stored, {name: name for name in model})

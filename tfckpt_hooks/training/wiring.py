@@ -18,7 +18,7 @@ from tfckpt_hooks.publish.journal import JournalWriter
 from tfckpt_hooks.publish.progress import JobProgress
 from tfckpt_hooks.publish.save_requests import SaveRequests
 from tfckpt_hooks.run.small_objects import new_id
-from tfckpt_hooks.runtime.process import process_of
+from tfckpt_hooks.runtime.own_process import process_of
 from tfckpt_hooks.runtime.threads import ThreadPool, in_background, repeating
 from tfckpt_hooks.stage.open_shards import StagedShards
 from tfckpt_hooks.stage.queue import StageQueue

@@ -74,11 +74,9 @@ class Downloader:
 def _write(arrived: list[tuple[Piece, memoryview]]) -> None:
     for path, pieces in itertools.groupby(arrived, lambda item: item[0].byte_range.path):
         with open(path, "rb+") as file:
-            for piece, rest in pieces:
-                for offset, count in piece.runs():
-                    file.seek(offset)
-                    file.write(rest[:count])
-                    rest = rest[count:]
+            for offset, run in (run for piece, data in pieces for run in piece.cut(data)):
+                file.seek(offset)
+                file.write(run)
 
 
 def _crc_on_disk(piece: Piece) -> int:

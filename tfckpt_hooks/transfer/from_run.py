@@ -13,7 +13,7 @@ from tfckpt_hooks.formats.manifest import SaveAttempt, StagedCheckpoint, StagedF
 from tfckpt_hooks.runtime.threads import ThreadPool
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, Store, generation_of
+from tfckpt_hooks.storage.store import ObjectInfo, ReadableStore, Store, delete_all, generation_of
 from tfckpt_hooks.transfer import download
 from tfckpt_hooks.transfer.scan import ByteRange
 
@@ -83,13 +83,12 @@ def _discard_abandoned(store: Store, pool: ThreadPool, wanted: Sequence[StagedCh
     """Deletes what an interrupted pull or copy brought of checkpoints that this one leaves out."""
     kept = {checkpoint.save.parts for checkpoint in wanted}
     parts = ((info, _OUR_PART.fullmatch(info.name)) for info in store.list(names.PARTS))
-    abandoned = [info for info, match in parts if match and match[1] not in kept]
-    pool.run_all(functools.partial(store.delete, i.name, i.generation) for i in abandoned)
+    delete_all(store, pool, [info for info, match in parts if match and match[1] not in kept])
 
 
 def _original(source: ReadableStore, save: SaveAttempt, file: StagedFile) -> ObjectInfo:
     name = f"{save.prefix}.{file.suffix}"
-    info = next((info for info in source.list(name, False) if info.name == name), None)
+    info = source.listed(name)
     if info is None or info.size != file.size or info.crc not in (None, file.crc):
         raise CheckpointError(
             f"{source.url(name)} was deleted or replaced while it was being copied. Try again, "

@@ -57,6 +57,12 @@ class Piece(NamedTuple):
         for offset, count in scatter(*whole) if scatter else [whole]:
             yield self.byte_range.offset + offset, count
 
+    def cut(self, data: memoryview) -> Iterator[tuple[int, memoryview]]:
+        """Yields the offset and the bytes of each of those runs."""
+        for offset, count in self.runs():
+            yield offset, data[:count]
+            data = data[count:]
+
 
 @dataclasses.dataclass(eq=False)
 class Scanner:

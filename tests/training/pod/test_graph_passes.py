@@ -6,20 +6,21 @@ import tensorflow.compat.v1 as tf
 from tests.training.cluster import Cluster
 from tests.training.pod import model
 from tests.training.support import OUTAGE, Listener
-from tfckpt_hooks.runtime import waiting
 
 pytestmark = pytest.mark.tensorflow
 
 
 @pytest.mark.full
 def test_they_do_not_grow_with_hosts_even_with_a_fallback_and_a_slow_save(
-    emulator, hidden_stage, bucket_dir, tmp_path, monkeypatch, log
+    emulator, hidden_stage, bucket_dir, tmp_path, log
 ):
-    monkeypatch.setattr(waiting, "REPORT_INTERVAL", 0)
     passes = {}
     with Cluster(emulator, hidden_stage, 16, processes=1, log=tmp_path / "log") as cluster:
         for route, hosts in [("direct", 2), ("direct", 16), ("gather", 16)]:
-            before, listener = cluster.graph_passes(), Listener(route=route)
+            before, listener = (
+                cluster.graph_passes(),
+                Listener({"report_interval": 0.01}, route=route),
+            )
             run = f"{bucket_dir}/{route}{hosts}"
             actions = {
                 2: lambda: (listener.wait(), emulator.set_faults(OUTAGE)),  # noqa: B023

@@ -21,10 +21,10 @@ from tfckpt_hooks.run.diagnosis import Diagnosis, repair_command
 from tfckpt_hooks.run.inventory import RunView, input_state_file, take_inventory
 from tfckpt_hooks.run.reader import StateTarget, reader_of
 from tfckpt_hooks.run.scores import add_scores, scores_of
-from tfckpt_hooks.run.small_objects import delete_all, despite_races, update
+from tfckpt_hooks.run.small_objects import despite_races, update
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.storage.connection import Connection
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo
+from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, delete_all
 from tfckpt_hooks.transfer.upload import Transfer
 
 

@@ -22,19 +22,15 @@ from tfckpt_hooks.transfer.upload import Uploader
 def push_stage(
     connection: Connection, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
-    lock = FileLock(stage.lock_file)
-    with stage.explaining_errors():
+    with stage.explaining_errors(), FileLock(stage.lock_file) as lock:
         guard.before_locking(stage)
         if not lock.try_acquire(sign=True):
             raise CheckpointError(
                 f"A live job (process {lock.holder}) holds the stage {stage.folder}, and commits "
                 "its checkpoints itself. Wait for it, or stop it first."
             )
-        try:
-            stage.create()  # A copy of it may lack the empty folders.
-            return _push(connection, stage, guard, progress)
-        finally:
-            lock.release()
+        stage.create()  # A copy of it may lack the empty folders.
+        return _push(connection, stage, guard, progress)
 
 
 def _push(

@@ -29,8 +29,10 @@ def named(objects: list[Any], class_name: str) -> list[Any]:
     return [o for o in objects if any(c.__name__ == class_name for c in type(o).__mro__)]
 
 
-def running_calls(class_name: str, method: str) -> Iterator[dict[str, Any]]:
-    """Yields the local variables of this thread's calls of that method, innermost first."""
+def running_calls(class_name: str | None, function: str) -> Iterator[dict[str, Any]]:
+    """Yields the locals of this thread's calls of that method or function, innermost first."""
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code.co_name == method and named([frame.f_locals.get("self")], class_name):
+        if frame.f_code.co_name != function:
+            continue
+        if class_name is None or named([frame.f_locals.get("self")], class_name):
             yield frame.f_locals

@@ -14,7 +14,6 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.training.patches import overriding
-from tfckpt_hooks.training.patches.global_patches import handling
 from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by
 from tfckpt_hooks.training.patches.masters import may_change_shape
 from tfckpt_hooks.training.patches.quick_ops import add_op
@@ -145,17 +144,7 @@ def _loading_first(
             session, is_restored = stock(master, saver, **options)
             return watch(session), is_restored
         stock_restore = saver.restore
-        with overriding(saver, "restore", lambda sess, at: stock_restore(watch(sess), at)):  # noqa: SIM117
-            with _known_to_exist(path):
-                return stock(master, saver, **options)
+        with overriding(saver, "restore", lambda sess, at: stock_restore(watch(sess), at)):
+            return stock(master, saver, **options)
 
     return overriding(manager, "_restore_checkpoint", restore_checkpoint)
-
-
-def _known_to_exist(path: str) -> contextlib.AbstractContextManager[None]:
-    """Keeps the Saver from listing all of `model_dir` to find what we have just found."""
-    return handling(
-        checkpoint_exists_internal=lambda stock, checkpoint_prefix: (
-            checkpoint_prefix == path or stock(checkpoint_prefix)
-        )
-    )

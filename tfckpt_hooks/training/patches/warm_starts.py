@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import re
-import traceback
 import weakref
 from typing import Any, Callable, Mapping, MutableMapping
 
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.formats.tensors import is_optimizer_state
+from tfckpt_hooks.formats.tensors import OBJECT_GRAPH, is_optimizer_state
 from tfckpt_hooks.policy.fit import Variable, WarmStart
+from tfckpt_hooks.training.patches import running_calls
 from tfckpt_hooks.training.patches.global_patches import handling
 
-_BOOKKEEPING = re.compile("(^|/)global_step$|^save_counter/|^_CHECKPOINTABLE_OBJECT_GRAPH$")
+_BOOKKEEPING = re.compile(f"(^|/)global_step$|^save_counter/|^{OBJECT_GRAPH}$")
 
 
 class WarmStartRecorder:
@@ -88,7 +87,7 @@ class WarmStartRecorder:
 
     def _choose_variables(self, stock: Any, choice: Any) -> Any:
         """Notes the start itself, since a choice of no variables leads to no other call."""
-        path = _locals_of("warm_start").get("ckpt_to_initialize_from")
+        path = next(running_calls(None, "warm_start"), {}).get("ckpt_to_initialize_from")
         if path:
             self._note(path, {}, {})
         return stock(choice)
@@ -106,17 +105,12 @@ def _is_weight(name: str, names: Mapping[str, object]) -> bool:
 
 def _mesh_filter() -> Callable[[str], bool]:
     """Returns which names mesh is trying to match. Any other caller gets just what it asks for."""
-    mesh = _locals_of("my_model_fn")
+    mesh = next(running_calls(None, "my_model_fn"), {})
     if "restore_vars" not in mesh:
         return lambda name: False
     pattern = re.compile(mesh.get("init_variable_filter") or "")
     left_out = mesh["global_vars"] - mesh.get("filtered_global_vars", mesh["global_vars"])
     return lambda name: bool(pattern.search(name)) and name not in left_out
-
-
-def _locals_of(function: str) -> dict[str, Any]:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), {})
 
 
 def _name_of(variable: Any) -> str:

@@ -161,14 +161,11 @@ def _scratch(parent: Path) -> Iterator[Path]:
     """Makes a folder for a copy, after removing those that killed readers have left."""
     Disk().make_folder(parent)
     remove_abandoned(parent.glob("reading-*"))
-    with tempfile.TemporaryDirectory(prefix="reading-", dir=parent) as folder:
-        lock = FileLock(Path(folder))
+    scratch = tempfile.TemporaryDirectory(prefix="reading-", dir=parent)
+    with scratch as folder, FileLock(Path(folder)) as lock:
         lock.try_acquire()
-        try:
-            Path(folder, JOURNAL).touch()
-            yield Path(folder)
-        finally:
-            lock.release()
+        Path(folder, JOURNAL).touch()
+        yield Path(folder)
 
 
 def _download(connection: Connection, name: str, is_checkpoint: bool, folder: Path) -> bool:

@@ -148,7 +148,7 @@ class _Load:
 
         def write(arrived: list[tuple[Piece, memoryview]]) -> None:
             if not self._has_failed:
-                pieces = [(piece.byte_range.offset, piece.at, data) for piece, data in arrived]
+                pieces = [(piece.byte_range.number, piece.at, data) for piece, data in arrived]
                 graph.buffers.write(self._session, self._ticket, pieces)
 
         def deliver(arrived: list[tuple[Piece, memoryview]]) -> None:

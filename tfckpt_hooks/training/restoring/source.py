@@ -18,7 +18,7 @@ from tfckpt_hooks.transfer.scan import ByteRange
 
 class Stored(NamedTuple):
     form: Form
-    byte_range: ByteRange  # Its `offset` is the number of the read.
+    byte_range: ByteRange  # Its `number` is the read's.
     is_plain: bool  # Numbers, stored as they are in memory.
 
 
@@ -58,5 +58,5 @@ def locate(reader: RunReader, checkpoint: Checkpoint, reads: Sequence[Read]) -> 
         byte_range = ByteRange(f"Tensor {name}", shard, entry.offset, entry.size, entry.crc)
         if part.extents != extents:  # It is partitioned anew, which its host does as it reads.
             is_plain, byte_range = False, byte_range._replace(size=form.size)
-        found.append(Stored(form, byte_range._replace(offset=number), is_plain))
+        found.append(Stored(form, byte_range._replace(number=number), is_plain))
     return found

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 import time
-from pathlib import Path
 
-_START_TIME = 19  # Of the fields after the program's name. See proc(5).
+from tfckpt_hooks.runtime.process_tree import stat_field
+
+_START_TIME = 22
 _LONGEST_STARTUP = 600.0  # An older process, such as a notebook's, was busy with something else.
 
 
@@ -16,10 +18,9 @@ class Process:
 
     def startup_seconds(self) -> float:
         """Returns the time since the launch, if that went into starting a job. Only Linux tells."""
-        stat = Path("/proc/self/stat")
-        if self.has_trained or not stat.exists():
+        if self.has_trained or sys.platform != "linux":
             return 0.0
-        ticks = int(stat.read_bytes().rpartition(b")")[2].split()[_START_TIME])
+        ticks = stat_field("self", _START_TIME)
         age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
         return age if 0 < age <= _LONGEST_STARTUP else 0.0
 

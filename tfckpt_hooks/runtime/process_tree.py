@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Mapping, Sequence
 
 _PR_SET_CHILD_SUBREAPER = 36
+_PARENT = 4
 # Its input ends only if we are killed. The command is then stopped, and does not run on unwatched.
 _GUARD = '''read _; kill -s TERM -- "-$0" && kill -s CONT -- "-$0" || exit
 for _ in $(seq 60); do sleep 1; kill -s 0 -- "-$0" || exit; done; kill -s KILL -- "-$0"'''
@@ -80,6 +81,11 @@ class ProcessTree:
         return {group for group in groups - {0, os.getpgrp()} if _send(group, 0)}
 
 
+def stat_field(pid: str, number: int) -> int:
+    """Returns what Linux tells of a process, by the field's number in proc(5)."""
+    return int(Path("/proc", pid, "stat").read_bytes().rpartition(b")")[2].split()[number - 3])
+
+
 def _send(group: int, number: int) -> bool:
     """Signals a process group, and returns whether it has a member that we may signal."""
     try:
@@ -94,8 +100,7 @@ def _descendants(excluded: set[int]) -> set[int]:
     children = collections.defaultdict(list)
     for pid in filter(str.isdigit, os.listdir("/proc") if sys.platform == "linux" else ()):
         with contextlib.suppress(OSError, IndexError):  # It may end at any moment.
-            stat = Path("/proc", pid, "stat").read_bytes()
-            children[int(stat.rpartition(b")")[2].split()[1])].append(int(pid))
+            children[stat_field(pid, _PARENT)].append(int(pid))
     found = [os.getpid()]
     for parent in found:
         found += (child for child in children.pop(parent, ()) if child not in excluded)
