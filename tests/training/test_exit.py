@@ -25,7 +25,6 @@ sys.modules["slow"].slow = Slow()
 atexit.register(print, "cleaned up", flush=True)
 """
 _BUSY = """
-Listener()
 began = threading.Event()
 
 def left_behind():
@@ -38,7 +37,14 @@ began.wait()
 libc = ctypes.CDLL(None)
 libc.fdopen.restype = ctypes.c_void_p
 libc.fputs(b"buffered", ctypes.c_void_p(libc.fdopen(1, b"w")))
-sys.exit(int(sys.argv[1]))
+"""
+_SIGTERM = """
+import signal
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.training.sigterm import SigtermHandler
+
+with SigtermHandler(25, Clock(), lambda: None).installed():
+    signal.raise_signal(signal.SIGTERM)
 """
 _WRITE_HANGS = """
 def fail():
@@ -50,9 +56,11 @@ train(estimator(sys.argv[1]), Listener(route="direct", shutdown_grace=1), 4, {1:
 
 
 @pytest.mark.every_stack
-@pytest.mark.parametrize("status", [pytest.param(0, marks=pytest.mark.full), 7])
+@pytest.mark.parametrize("status", [pytest.param(0, marks=pytest.mark.full), 7, 143])
 def test_any_status_outlives_a_busy_thread(status):
-    command = [sys.executable, "-c", _SLOW_EXIT.format(seconds=0.3) + _BUSY, str(status)]
+    ending = _SIGTERM if status == 143 else f"sys.exit({status})"
+    program = f"{_SLOW_EXIT.format(seconds=0.3)}Listener(){_BUSY}{ending}"
+    command = [sys.executable, "-c", program]
     job = subprocess.run(command, capture_output=True, timeout=90)
     assert job.returncode == status, job.stderr
     assert job.stdout == b"cleaned up\ntearing down\nbuffered"

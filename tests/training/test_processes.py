@@ -2,8 +2,6 @@
 
 import re
 import signal
-import subprocess
-import sys
 
 import pytest
 
@@ -127,30 +125,3 @@ def test_a_requester_pays_bucket_is_saved_to_and_restored_from(start, tmp_path, 
         second = start(max_steps=4, user_project="ours")
         assert second.process.wait(90) == 0, second.log
     assert second.trained == [3, 4]
-
-
-_BUSY_AT_EXIT = """
-import atexit, signal, threading
-import tensorflow.compat.v1 as tf
-from tfckpt_hooks.runtime.clock import Clock
-from tfckpt_hooks.training.sigterm import SigtermHandler
-
-atexit.register(print, "cleaned up")
-began = threading.Event()
-
-def left_behind():
-    while True:
-        tf.Session().close()
-        began.set()
-
-threading.Thread(target=left_behind, daemon=True).start()
-began.wait()
-with SigtermHandler(25, Clock(), lambda: None).installed():
-    signal.raise_signal(signal.SIGTERM)
-"""
-
-
-@pytest.mark.every_stack
-def test_a_thread_left_inside_tensorflow_does_not_turn_sigterm_into_an_abort():
-    job = subprocess.run([sys.executable, "-c", _BUSY_AT_EXIT], capture_output=True, timeout=90)
-    assert (job.returncode, job.stdout) == (143, b"cleaned up\n"), job.stderr

@@ -79,7 +79,7 @@ def utc(time: float) -> datetime.datetime:
 
 
 def duration(seconds: float) -> str:
-    """Gives two units, so that the parts can be seen to add up."""
+    """Formats a time in two units, so that the parts can be seen to add up."""
     for large, small, length, ratio in [("d", "h", 3600, 24), ("h", "min", 60, 60)]:
         whole, rest = divmod(round(seconds / length), ratio)
         if whole:

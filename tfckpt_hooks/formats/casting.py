@@ -24,7 +24,10 @@ def convert(data: memoryview, source: str, target: str, transpose_rows: int = 0)
 
 
 def _transposed(matrix: Any) -> Iterator[Any]:
-    """Goes through a padded tile, since rows a power of two apart compete for the same cache."""
+    """Yields the transposed matrix in blocks.
+
+    It goes through a padded tile, since rows a power of two apart compete for the same cache.
+    """
     step = max(_PADDING, _BLOCK // max(_TILE, len(matrix)))
     padded = np.empty((_TILE, step + _PADDING), matrix.dtype)
     for start in range(0, matrix.shape[1], step):
@@ -39,7 +42,7 @@ def _transposed(matrix: Any) -> Iterator[Any]:
 
 
 def _cast(block: Any, source: str, target: str) -> Any:
-    """Rounds to the nearest number, and a tie to the even one."""
+    """Casts a block of numbers. Each goes to the nearest, and a tie to the even one."""
     values = _values(block, source)
     with np.errstate(all="ignore"):
         result = _to_bfloat16(values) if target == "bfloat16" else values.astype(_STORED[target])

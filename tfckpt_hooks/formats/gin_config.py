@@ -76,7 +76,7 @@ class Bindings:
 
 
 def _require_limits(text: str) -> None:
-    """Keeps gin's parser from deep recursion, and from joining strings in quadratic time."""
+    """Refuses a text on which gin's parser would recurse deeply, or take quadratic time."""
     depth = strings = 0
     for token in tokenize.generate_tokens(io.StringIO(text).readline):
         depth += (token.string in ("(", "[", "{")) - (token.string in (")", "]", "}"))

@@ -58,7 +58,7 @@ def serialize(entry: Start | Span | JobEnded) -> bytes:
 
 
 def parse(data: bytes, url: str) -> Journal:
-    """Passes over lines that are torn, changed, or not ours."""
+    """Parses a journal, and passes over lines that are torn, changed, or not ours."""
     journal, lines = Journal(), 0
     for line in _LINE.finditer(data.lstrip(b"\xef\xbb\xbf")):
         entry = records.decode(line[0], _build, url)

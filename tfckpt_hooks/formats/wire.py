@@ -18,7 +18,7 @@ class UnknownFormat(FormatError):
 
 
 class RefusedFormat(UnknownFormat):
-    """TensorFlow does not load them either."""
+    """Bytes that we do not read, and that TensorFlow does not load either."""
 
 
 def varint(value: int) -> bytes:

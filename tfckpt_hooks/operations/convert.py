@@ -93,7 +93,7 @@ def in_groups(items: Iterable[T], size_of: Callable[[T], int], most: int) -> lis
 
 
 class Converter:
-    """Holds a few groups of tensors in memory, so that some arrive while others are written."""
+    """Downloads, converts and writes tensors in groups, some arriving as others are written."""
 
     def __init__(self, connection: Connection, progress: Progress, journal: Journal) -> None:
         with importing_extra():
@@ -185,7 +185,7 @@ class Converter:
 
 
 def _entry(job: Job, checksum: int) -> str:
-    """Names the source's bytes too, so that another step's tensor is never taken for this one."""
+    """Returns a tensor's line in the journal, which no other step's tensor shares."""
     source, target, is_transposed = job.conversion
     stored = [(part.extents, part.entry.crc) for part in source.parts]
     return repr((stored, source.dtype, target.dtype, is_transposed, checksum))

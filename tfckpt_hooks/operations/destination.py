@@ -74,7 +74,7 @@ class Destination(abc.ABC):
 
     @contextlib.contextmanager
     def working(self) -> Iterator[None]:
-        """Keeps other exports out. After a failure the work stays, for the next one."""
+        """Locks the work folder against other exports. After a failure the work stays."""
         if self.work.is_symlink():
             raise Taken(self.work)
         self.work.mkdir(parents=True, exist_ok=True)
@@ -150,7 +150,7 @@ class Destination(abc.ABC):
 
 
 class _Folder(Destination):
-    """Renames the files itself, since the store would leave its lock file beside the export."""
+    """Places files in a folder by renaming them, since a store would leave its lock file there."""
 
     def _prepare(self, files: Sequence[NewFile]) -> None:
         for file in files:

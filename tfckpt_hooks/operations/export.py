@@ -59,7 +59,7 @@ class _File(NamedTuple):
         return len(self.header) + sum(tensor.size for tensor, _ in self.tensors)
 
     def describe(self, work: Path | None = None, converted: Checksums | None = None) -> NewFile:
-        """Gives its size and CRC. That of joined or converted bytes is known once it is made."""
+        """Returns the file's size and CRC. That of changed bytes is known only once it is made."""
         if any(byte_range.scatter for byte_range in self.ranges) or (self.jobs and not converted):
             found = crc_of_file(work / self.name, 0, self.size) if work else None
             return NewFile(self.name, self.size, found)
@@ -207,7 +207,7 @@ class Export:
         return self._locate(checkpoint, index, _File(name, *layout), conversions)
 
     def _casts(self, tensors: list[Tensor], every: list[Tensor]) -> list[Conversion]:
-        """Leaves the optimizer's state alone, whose tiny numbers a narrow dtype would lose."""
+        """Plans each weight's cast. The optimizer's tiny numbers stay, or they could be lost."""
         weights = {one.key for one in _weights_among(tensors, every)} if self._dtype else ()
         return [convert.plan(one, self._dtype if one.key in weights else None) for one in tensors]
 

@@ -24,7 +24,7 @@ from tfckpt_hooks.transfer.scan import Piece, Scanner
 
 @dataclasses.dataclass(eq=False)
 class FiniteScan:
-    """Scans weights. Infinity is taken as by design if the oldest checkpoint has it there too.
+    """Finds weights with NaN, or with an infinity that the oldest checkpoint lacks.
 
     The weights are what `.meta` calls trainable. Without one they are all but the optimizer's
     state, and an infinite scalar is taken for a tracker.

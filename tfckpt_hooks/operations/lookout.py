@@ -32,7 +32,7 @@ class Lookout:
         self._has_looked = self._is_failing = False
 
     def look(self) -> Look:
-        """Looks once. The first look raises what waiting would not mend, such as a wrong DIR."""
+        """Returns the run's state now. The first look raises what waiting would not mend."""
         stage, is_first = self._stage, not self._has_looked
         self._has_looked = True
         try:

@@ -56,7 +56,7 @@ def _choose_rules(
 
 
 class Prune:
-    """Plans and prunes. As a job does, it first moves checkpoints from the list to the ledger.
+    """Deletes the checkpoints that no rule keeps, after moving them to the ledger as a job does.
 
     So after a kill the state file lists only whole checkpoints, and a second run knows the rest.
     """

@@ -32,7 +32,7 @@ class _Findings(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Repair:
-    """Plans and repairs. Without a `choice`, the state file's latest stays, if it loads."""
+    """Plans and mends a run's state file. Without a `choice`, its latest stays, if that loads."""
 
     _connection: Connection
     _stage: Stage | None

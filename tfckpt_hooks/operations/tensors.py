@@ -82,7 +82,7 @@ class Selection:
         self._include, self._exclude, self._slots = _globs(include), _globs(exclude), slots
 
     def of(self, tensors: list[Tensor], needed: Sequence[str] = ()) -> list[Tensor]:
-        """Selects from them. A pattern that matches nothing is likely a typo, and is refused."""
+        """Returns the selected tensors. A pattern that matches nothing raises, as a likely typo."""
         names = {tensor.name for tensor in tensors}
 
         def matching(pattern: str) -> set[str]:

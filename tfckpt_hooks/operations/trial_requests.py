@@ -15,7 +15,7 @@ _NO_OBJECTS_GENERATION = 1
 
 
 class TrialRequests:
-    """Each trial raises StoreError if it fails, and returns a warning if it has one."""
+    """Tries a store's requests. A trial raises StoreError if it fails, or returns any warning."""
 
     def __init__(self, store: Store, scratch: str) -> None:
         self._store, self._scratch = store, scratch

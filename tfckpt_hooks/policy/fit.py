@@ -191,7 +191,10 @@ def _unshared_words(
 
 
 def _bindings_for(twins: Twins) -> list[str]:
-    """Scopes them as an operative config does, whose bindings would win over unscoped ones."""
+    """Returns the gin bindings that select the checkpoint's spelling.
+
+    They are scoped as an operative config's are, which would win over unscoped ones.
+    """
     stack = twins.fresh.partition("/")[0]
     scope = f"{stack}/" if stack in ("encoder", "decoder") else ""
     if twins.fresh_word == "rms_norm" and twins.unused_word in _OLDER_NORMS:

@@ -98,7 +98,10 @@ class _Stretch:
 
 
 def account(jobs: Sequence[JobLog], kept_step: int | None) -> Accounts:
-    """Takes jobs in the order of their takeovers. Steps past `kept_step` are not in the run."""
+    """Sorts every second of the jobs into kept, lost and unknown.
+
+    They come in the order of their takeovers. Steps past `kept_step` are not in the run.
+    """
     by_job = [list(_stretches(job)) for job in jobs]
     everything = [stretch for stretches in by_job for stretch in stretches]
     usual_pace = _pace(everything, least=1)
@@ -222,7 +225,7 @@ def _gap(job: JobLog, successor: JobLog, start: float, work: float | None) -> _S
 def _add_up(
     jobs: Sequence[JobLog], by_job: list[list[_Stretch]], kept_step: int | None, wall: float
 ) -> Accounts:
-    """Goes back in time, since a step is kept unless a later session began before it."""
+    """Totals the stretches. It goes backwards, since a later session may have redone a step."""
     total, avoidable, hangs = _tally(), _tally(), []
     floor = math.inf if kept_step is None else kept_step
     for job, stretches in zip(reversed(jobs), reversed(by_job)):

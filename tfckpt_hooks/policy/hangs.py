@@ -27,7 +27,7 @@ class Pace(NamedTuple):
         return max(least, _TIMES_THE_LONGEST_PAUSE * self.longest_pause)
 
     def after(self, now: float, step: int | None, is_slow: bool, is_excused: bool) -> Pace:
-        """Takes a look at the job. `step` is None until its session has trained one.
+        """Returns the pace after one more look. `step` is None until its session has trained one.
 
         A job `is_excused` while it evaluates or waits for the bucket. Its pause begins after that.
         """

@@ -46,7 +46,7 @@ class LoopPlanner:
         self._is_checking = False
 
     def note_loop(self, steps: int, seconds: float, gap: float) -> None:
-        """Takes a loop that did not compile, and the time between it and the one before."""
+        """Learns from a loop that did not compile, and from the gap before it."""
         self._gaps.append(gap)
         self._longest = max(self._longest, steps)
         if steps == 1:

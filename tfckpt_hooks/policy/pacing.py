@@ -52,7 +52,7 @@ class RateLimit:
 
 
 def unbound_rate_limit(requests_per_second: float | None) -> RateLimit:
-    """Gives every setting, so that no gin binding fills one in."""
+    """Returns a RateLimit with every setting given, so that no gin binding fills one in."""
     return RateLimit(
         bytes_per_second=None,
         requests_per_second=requests_per_second,
@@ -115,9 +115,10 @@ class Congestion:
 
 
 def part_size(total_bytes: int, concurrency: int, bytes_per_second: float | None = None) -> int:
-    """Gives each connection several parts, so that all finish together and a retry costs little.
+    """Returns the size of an upload's parts.
 
-    Under a byte limit a part also takes at most ten seconds, so that other requests get a turn.
+    Each connection gets several, so that all finish together and a retry costs little. Under a byte
+    limit a part takes at most ten seconds, so that other requests get a turn.
     """
     per_connection = min(total_bytes / 6, 10 * (bytes_per_second or math.inf)) / concurrency
     return min(max(int(per_connection / units.MIB), 1), 64) * units.MIB

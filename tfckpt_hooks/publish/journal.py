@@ -32,7 +32,7 @@ _SMALL_BYTES = 4096
 
 
 class JournalWriter:
-    """Samples on one thread and sends on another. A process's first job counts from its launch."""
+    """Samples a job's time on one thread, and sends its journal on another."""
 
     def __init__(self, connection: Connection, progress: JobProgress, process: Process) -> None:
         clock = self._clock = connection.clock
@@ -110,6 +110,6 @@ class JournalWriter:
         return Start(host, os.getpid(), launched, took_over, step, self._continues, before)
 
     def _extend(self, store: Store, old: ObjectInfo, body: Body) -> bool:
-        """A job's first compose takes seconds, which a short job should not wait for at its end."""
+        """Appends to the journal. A small one is rewritten, since a first compose takes seconds."""
         extend = extend_by_rewriting if old.size < _SMALL_BYTES else self._composer.extend
         return extend(store, old, body)

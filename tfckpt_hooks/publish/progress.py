@@ -13,7 +13,7 @@ from tfckpt_hooks.publish.background import BackgroundPublisher
 
 @dataclasses.dataclass(eq=False)
 class JobProgress:
-    """Training writes it, and any thread may read it. Reading asks neither bucket nor disk."""
+    """Records how far a job is. Training writes it, and any thread may read it without I/O."""
 
     job_id: str
     _background: BackgroundPublisher

@@ -37,7 +37,7 @@ class CheckpointLost(CheckpointError):
 
 @dataclasses.dataclass(eq=False)
 class Publisher:
-    """Commits, and knows what is committed. Until `take_over`, that is what a look has found."""
+    """Commits checkpoints, and knows what is committed: until `take_over`, as of the last look."""
 
     _connection: Connection
     _reader: RunReader

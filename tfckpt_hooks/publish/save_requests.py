@@ -16,7 +16,7 @@ _INTERVAL = 3.0
 
 
 class SaveRequests:
-    """Its requests are single attempts, so that an outage holds nothing up."""
+    """Finds requests for a save, and deletes those that are met. It never waits out an outage."""
 
     def __init__(self, store: Store, clock: Clock, committed: Callable[[], int | None]) -> None:
         self._store = store

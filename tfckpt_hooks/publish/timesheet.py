@@ -30,7 +30,7 @@ class _Sums:
 
 
 class Timesheet:
-    """Hears a job's events. It only adds numbers, so it never holds a step or a save up.
+    """Adds a job's time up into spans, from its events. It never holds a step or a save up.
 
     Spans end where steps end, so that their steps and their seconds tell the pace.
     """
@@ -54,7 +54,7 @@ class Timesheet:
         return self._clock.monotonic() - self._launched
 
     def sample(self) -> None:
-        """Call it often, since nobody announces that the bucket fails."""
+        """Counts the time so far. Call it often, since nobody announces that the bucket fails."""
         with self._lock:
             self._count()
 

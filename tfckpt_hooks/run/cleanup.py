@@ -31,7 +31,7 @@ _BATCH = 32  # Steps between two looks at the pins.
 
 
 class Cleaner:
-    """Cleans up beside a commit, but never beside a recovery. Its requests give up soon."""
+    """Deletes retired checkpoints and spent parts, and gives up soon. Recovery pauses it."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class Cleaner:
             self._events.tell("retired", f"step {step} deleted, as no rule keeps it.", step=step)
 
     def _less_the_best(self, prefixes: list[str], state: State) -> list[str]:
-        """Leaves out those that were scored best after they had left the state file's list."""
+        """Returns the prefixes, less those that were scored best after they were retired."""
         retention = self._retention()
         if not retention.metric:
             return prefixes

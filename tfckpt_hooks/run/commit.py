@@ -80,7 +80,7 @@ class Committer:
         return store.url(stem)
 
     def _delete_earlier_nonfinite(self) -> None:
-        """Keeps only the newest few, since a supervised job may diverge again and again."""
+        """Deletes all but the newest few diverged checkpoints, since a job may keep diverging."""
         files = sorted(self._store.list(names.NONFINITE), key=lambda info: -info.updated)
         folders = list(dict.fromkeys(names.split_path(info.name)[0] for info in files))
         for info in files:

@@ -211,3 +211,11 @@ class RunReader:
 
 def reader_of(connection: Connection, depth: int = integrity.CHECKSUMS) -> RunReader:
     return RunReader(connection.store, connection.open_folder, depth)
+
+
+def is_whole(connection: Connection, path: str) -> bool:
+    """Tells whether our own client finds a checkpoint with all its files there."""
+    folder, prefix = names.split_path(path)
+    with connection.patient_store(folder) as store:
+        checkpoint = RunReader(store).find(prefix)
+        return bool(checkpoint and checkpoint.has_all_files)

@@ -96,7 +96,7 @@ def _read_anew(reader: RunReader, name: str) -> bytes:
 
 
 def _parse_if_known(data: bytes) -> Scores:
-    """Takes a newer release's record for no scores, since it must not stop training."""
+    """Parses scores. A newer release's record gives none, since it must not stop training."""
     try:
         return records.parse_scores(data)
     except CheckpointError as error:

@@ -35,7 +35,7 @@ class Pacer:
         self._turns = FairSemaphore(clock, self._slots)
 
     def with_turns_of_its_own(self) -> Pacer:
-        """Shares the rates and the push-back, for requests that may never give their turn back."""
+        """Returns a pacer with the same rates, for requests that may never give their turn back."""
         other = copy.copy(self)
         other._turns = FairSemaphore(self._clock, self._slots)
         return other

@@ -156,7 +156,7 @@ class ReadableStore(abc.ABC):
 
 
 class Store(ReadableStore):
-    """Every change is atomic and conditional on a generation."""
+    """Reads and changes objects. Every change is atomic and conditional on a generation."""
 
     @abc.abstractmethod
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:

@@ -33,7 +33,7 @@ class Watch:
         self.abandoned = False  # To be cut as soon as it has a socket.
 
     def feed(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Gives each chunk the full limit. Time spent producing it, as in pacing, is free."""
+        """Yields the chunks, and gives each the full limit. Time spent producing one is free."""
         self.due = math.inf
         for chunk in chunks:
             self.due = time.monotonic() + self._limit

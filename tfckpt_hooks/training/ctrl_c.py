@@ -15,7 +15,7 @@ from tfckpt_hooks.publish.progress import JobProgress
 
 @dataclasses.dataclass(eq=False)
 class CtrlC:
-    """On a TPU the second one kills the process, as TPUEstimator has the first do."""
+    """Notes a Ctrl-C for the hook. On a TPU a second kills the process, as with stock the first."""
 
     _progress: JobProgress
     _is_on_tpu: bool

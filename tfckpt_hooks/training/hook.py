@@ -30,7 +30,10 @@ from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
 @dataclasses.dataclass(eq=False)
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
-    """Runs as the loop's last hook. It saves through the saver hook, so that mesh copies first."""
+    """Saves out of turn, and stops training for a signal or a failure. It is the last hook.
+
+    It saves through the saver hook, so that mesh copies its slices first.
+    """
 
     _job: JobParts
     _loop: TrainingLoop

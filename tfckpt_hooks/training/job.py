@@ -156,7 +156,7 @@ class TrainingJob:
         return self.progress.status()
 
     def finish(self, failed: bool) -> None:
-        """Drains and lets go of everything. After a failure it keeps that failure's error."""
+        """Waits for the last commit, and closes every part. After a failure it keeps that error."""
         if self.finished:
             return
         atexit.unregister(self._finish_at_exit)

@@ -20,7 +20,7 @@ from tfckpt_hooks.training.patches.t5 import route_helpers
 
 @configurable
 def staged_gcs(enabled: bool = False) -> bool:
-    """Ties the effect to the gin config rather than to the import, which cannot be undone."""
+    """Tells whether gin has turned us on. The import cannot tell, since it cannot be undone."""
     return enabled
 
 

@@ -27,7 +27,7 @@ _WAIT = 3.0
 
 
 class RollCall:
-    """Greets each host's gRPC port, since a run that involves a frozen host never returns.
+    """Finds frozen hosts by greeting their gRPC ports, since a run with one never returns.
 
     Make it while all hosts are well: one that this machine can never reach is not missed.
     """
@@ -91,7 +91,7 @@ class RunWatch:
             self._give_the_loop_up()
 
     def outlive(self, task: Callable[[], T], is_saving: Callable[[], bool]) -> T:
-        """Runs it on a thread that can be left behind. `is_saving` may raise to end the wait."""
+        """Runs a task on a thread that can be left behind. `is_saving` may raise."""
         started, result = self._clock.monotonic(), in_background(self._clock, "run", task)
         wait_until(
             self._clock, result.done, LIMITED_ELSEWHERE, lambda: self._check(started, is_saving())

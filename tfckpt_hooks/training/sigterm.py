@@ -50,7 +50,7 @@ class SigtermHandler:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Takes the signals over. At its end it hands them back, and concludes."""
+        """Handles the signals inside the `with`. At its end it hands them back, and concludes."""
         with contextlib.ExitStack() as undo:
             undo.callback(self.conclude)
             if threading.current_thread() is not threading.main_thread():

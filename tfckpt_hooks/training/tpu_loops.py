@@ -50,7 +50,7 @@ class TpuLoops(tf.train.SessionRunHook):  # type: ignore[misc]
         self._done_of_first = steps_since_save % (self._setter.configured or 1)
 
     def note_steering(self, hook: str) -> None:
-        """Stops cutting loops, since a resume within one could not repeat what the hook did."""
+        """Stops cutting loops, since a resume within one could not repeat what that hook did."""
         self._is_steered = True
         if self._planner:
             self._planner = None

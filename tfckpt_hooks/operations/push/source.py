@@ -123,7 +123,7 @@ def choosing_and_holding(
 
 
 def _less_the_damaged(connection: Connection, chosen: Chosen) -> Chosen:
-    """Leaves out those but the latest that are proven damaged, so that one does not stop all."""
+    """Returns the choice without its damaged older checkpoints, and warns of each."""
     kept = list(chosen.checkpoints)
     others = [one for one in kept if one.prefix != chosen.latest]
     for one, verdict in examine_all(connection, reader_of(connection), others, None):

@@ -36,7 +36,7 @@ def push_stage(
 def _push(
     connection: Connection, stage: Stage, guard: JobGuard, progress: OnProgress
 ) -> PushResult:
-    """Recovers only if its plan commits something, since DIR may be the wrong run."""
+    """Commits the stage. It takes the run over only if there is work, since DIR may be wrong."""
     reader = reader_of(connection)
     view = take_inventory(reader, connection.location)
     basename = stage.basename() or view.basename

@@ -24,7 +24,7 @@ class StoredObject:
 
 
 class Catalog:
-    """Not thread-safe: the store holds its lock around every use."""
+    """Keeps the buckets and their objects by name. The store holds its lock around every use."""
 
     def __init__(self, folder: Path, blobs: BlobFolder) -> None:
         self._journal = folder / "objects.jsonl"

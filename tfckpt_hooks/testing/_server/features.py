@@ -16,7 +16,7 @@ _COOLING_BYTES = 128 * 1024
 
 
 class Features:
-    """Not thread-safe: the store holds its lock around every use."""
+    """Acts out a bucket's optional features. The store holds its lock around every use."""
 
     def __init__(self, settings: Settings) -> None:
         self.skipped_seconds = 0.0

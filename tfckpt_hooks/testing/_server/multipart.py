@@ -15,7 +15,7 @@ _MAX_CLOSING = 256  # A boundary has at most 70 characters.
 
 
 class MultipartBody:
-    """Making one reads the metadata part, and little more."""
+    """Reads a multipart upload: its metadata at once, and its bytes on demand."""
 
     def __init__(self, exchange: Exchange) -> None:
         boundary = _BOUNDARY.search(exchange.headers.get("content-type", ""))

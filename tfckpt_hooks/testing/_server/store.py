@@ -33,7 +33,7 @@ class Target:
 
 
 class Store:
-    """Each method is atomic. Hold `lock` to make several of them one step."""
+    """Changes objects. Each method is atomic. Hold `lock` to make several of them one step."""
 
     def __init__(self, settings: Settings) -> None:
         self.lock = threading.RLock()

@@ -117,7 +117,7 @@ class TrainCall:
 
 
 def _start_step(stock: Any, checkpoint_dir: Any) -> Any:
-    """Leaves `max_steps` for the job to judge, after its recovery.
+    """Tells `train` that the run is at step 0, so that the job judges `max_steps` after recovery.
 
     TensorFlow would hold the GIL through an outage, and would believe a damaged checkpoint.
     """

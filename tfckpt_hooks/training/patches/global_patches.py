@@ -95,7 +95,7 @@ class _View:
 
 
 def _replace(owner: Any, *names: str) -> None:
-    """Passes over the names that this release lacks."""
+    """Puts a dispatcher in place of each of those names that this release has."""
     with _lock:
         for name in names:
             if hasattr(owner, name) and (owner, name) not in _replaced:

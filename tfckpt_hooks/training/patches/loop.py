@@ -268,7 +268,7 @@ class TrainingLoop:
 
 @contextlib.contextmanager
 def adding_our_ops() -> Iterator[None]:
-    """Ops made inside ignore the device function, colocation and dependencies of the caller."""
+    """Frees the ops made inside from the caller's device function, colocation and dependencies."""
     graph = tf.get_default_graph()
     no_colocation = graph._colocate_with_for_gradient(None, None, ignore_existing=True)
     with no_colocation, graph.device(None), graph.control_dependencies(None), tf.name_scope(

@@ -92,7 +92,7 @@ def assigned_shape(read: Read) -> tuple[int, ...] | None:
 
 
 def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
-    """Gives their consumers `values`. Their own ops then run only when the op `unless` does."""
+    """Gives the reads' consumers `values`. The reads then run only when the op `unless` does."""
     for op in {read.tensor.op: None for read in reads}:
         op._add_control_input(unless)
     for read, value in zip(reads, values):

@@ -28,7 +28,7 @@ from tfckpt_hooks.training.summaries.event_files import (
 
 
 class IdleEventWriter(NullEventWriter):
-    """Stands in outside `train()`. It becomes TensorFlow's writer if anything is written."""
+    """Is a FileWriter's inside between `train()` calls. It opens a file only once it is used."""
 
     def __init__(self, logdir: str) -> None:
         super().__init__(logdir)

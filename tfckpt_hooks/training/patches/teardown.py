@@ -36,9 +36,10 @@ def guard_exit() -> None:
 
 
 def _park_late_threads() -> None:
-    """Python ends a thread that comes back too late by unwinding it, and C++ then terminates.
+    """Has a thread that returns from TensorFlow during the exit sleep, and not abort it.
 
-    `os._exit` would need the status, which an exit handler is not told. So such a thread is parked.
+    Python ends such a thread by unwinding it, and C++ then terminates. `os._exit` would need the
+    status, which an exit handler is not told.
     """
     if not _another_thread_is_busy():
         return
@@ -51,7 +52,7 @@ def _park_late_threads() -> None:
 
 
 def _another_thread_is_busy() -> bool:
-    """Counts ours too, which may yet enter TensorFlow."""
+    """Tells whether another thread is in TensorFlow, or in our code and may yet enter it."""
     return any(
         frame.f_globals.get("__name__", "").startswith(("tensorflow.", "tfckpt_hooks."))
         for thread, innermost in sys._current_frames().items()

@@ -86,7 +86,7 @@ class WarmStartRecorder:
         self._note(path, stored, loads)
 
     def _choose_variables(self, stock: Any, choice: Any) -> Any:
-        """Notes the start itself, since a choice of no variables leads to no other call."""
+        """Notes a warm start, since one that chooses no variable makes no other call."""
         path = next(running_calls(None, "warm_start"), {}).get("ckpt_to_initialize_from")
         if path:
             self._note(path, {}, {})

@@ -20,7 +20,7 @@ from tfckpt_hooks.run import integrity
 from tfckpt_hooks.run.diagnosis import repair_command
 from tfckpt_hooks.run.holds import holding
 from tfckpt_hooks.run.latest import find_latest
-from tfckpt_hooks.run.reader import RunReader, reader_of
+from tfckpt_hooks.run.reader import RunReader, is_whole, reader_of
 from tfckpt_hooks.run.scores import add_scores
 from tfckpt_hooks.run.small_objects import update
 from tfckpt_hooks.runtime.waiting import Progress
@@ -29,7 +29,6 @@ from tfckpt_hooks.storage.disk import Disk
 from tfckpt_hooks.storage.location import Location, parse_location
 from tfckpt_hooks.storage.locks import FileLock
 from tfckpt_hooks.storage.store import Body
-from tfckpt_hooks.training.restoring.source import is_whole
 from tfckpt_hooks.training.settings import Settings
 from tfckpt_hooks.transfer.download import JOURNAL, Downloader, remove_abandoned
 from tfckpt_hooks.transfer.scan import ByteRange

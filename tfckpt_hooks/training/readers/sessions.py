@@ -45,7 +45,7 @@ class ReaderSessions(tf.train.SessionRunHook):  # type: ignore[misc]
         self._runs += 1
 
     def once_each(self, predictions: Iterable[Any]) -> Iterator[Any]:
-        """Leaves out what a new session predicts again, provided that it is the same."""
+        """Yields each prediction once, though a new session repeats them. Raises if they differ."""
         session, seen, given, checksum = self._sessions, 0, 0, 0
         expected: dict[int, int] = {}  # The checksum after the first that was given, and the last.
         for prediction in predictions:

@@ -14,13 +14,14 @@ from tfckpt_hooks.events import logger
 from tfckpt_hooks.formats.names import prefix_of, step_of
 from tfckpt_hooks.publish.health import Health
 from tfckpt_hooks.publish.recoverer import Recovery
+from tfckpt_hooks.run.reader import is_whole
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.runtime.waiting import StallLimit, ticks, wait_until
 from tfckpt_hooks.storage.connection import IAM_SECONDS, Connection
 from tfckpt_hooks.storage.location import Location
 from tfckpt_hooks.training.restoring.parallel import ParallelRestore
-from tfckpt_hooks.training.restoring.source import damage_remedy, is_whole
+from tfckpt_hooks.training.restoring.source import damage_remedy
 from tfckpt_hooks.training.tf_errors import READING, Cause, as_attempt
 
 _HEADER_VARIABLE = "GCS_ADDITIONAL_REQUEST_HEADER"

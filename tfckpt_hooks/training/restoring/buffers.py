@@ -45,7 +45,7 @@ class _Place(NamedTuple):
 
 
 class Buffers:
-    """Every host's buffers. A `ticket` is one restore's first key, so no other's write counts."""
+    """Adds and fills every host's buffers. A `ticket` keeps one restore's writes from another's."""
 
     def __init__(self) -> None:
         self._order = tf.placeholder(tf.int64, [None], "order")  # The host, a key, then rows.

@@ -23,7 +23,7 @@ from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.policy.fallback import SLOWEST_SOUND_SPEED
 from tfckpt_hooks.policy.pacing import RateLimit
 from tfckpt_hooks.policy.units import count, format_seconds, format_size
-from tfckpt_hooks.run.reader import RunReader
+from tfckpt_hooks.run.reader import RunReader, is_whole
 from tfckpt_hooks.runtime.threads import ThreadPool, repeating
 from tfckpt_hooks.runtime.waiting import Progress
 from tfckpt_hooks.stage.open_shards import StagedShards
@@ -31,7 +31,7 @@ from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.loop import adding_our_ops
 from tfckpt_hooks.training.patches.restore_ops import Loader, Read
 from tfckpt_hooks.training.restoring.graph import HostRead, RestoreGraph
-from tfckpt_hooks.training.restoring.source import Stored, damage_remedy, is_whole, locate
+from tfckpt_hooks.training.restoring.source import Stored, damage_remedy, locate
 from tfckpt_hooks.training.tf_errors import Cause, as_attempt
 from tfckpt_hooks.transfer.scan import Piece, Scanner
 

@@ -10,7 +10,6 @@ from tfckpt_hooks.formats.tensors import find_extents, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
-from tfckpt_hooks.storage.connection import Connection
 from tfckpt_hooks.training.patches.restore_ops import Read
 from tfckpt_hooks.training.restoring.buffers import Form
 from tfckpt_hooks.transfer.scan import ByteRange
@@ -20,14 +19,6 @@ class Stored(NamedTuple):
     form: Form
     byte_range: ByteRange  # Its `number` is the read's.
     is_plain: bool  # Numbers, stored as they are in memory.
-
-
-def is_whole(connection: Connection, path: str) -> bool:
-    """Tells whether our own client finds a checkpoint with all its files there."""
-    folder, prefix = names.split_path(path)
-    with connection.patient_store(folder) as store:
-        checkpoint = RunReader(store).find(prefix)
-        return bool(checkpoint and checkpoint.has_all_files)
 
 
 def damage_remedy(path: str) -> str:

@@ -72,7 +72,7 @@ class HeapTrimmer:
         self._floor = _resident_bytes()
 
     def trim_if_grown(self) -> None:
-        """Trims only when it pays, since a trim walks every heap, and locks each in turn."""
+        """Trims the heap once it has grown enough to pay for walking and locking all of it."""
         if _resident_bytes() > self._floor + _SLACK:
             self.trim()
 

@@ -165,7 +165,7 @@ class DirectRoute(Route):
         return None
 
     def _bucket_is_failing(self, pending: PendingCheckpoint) -> bool:
-        """Asks the bucket itself, since TensorFlow retries in silence for minutes."""
+        """Tells from a probe whether writes fail, since TensorFlow retries them in silence."""
         now = self._clock.monotonic()
         if self._probing is None:
             if now - self._probed >= PROBE_INTERVAL or self._fell_back:

@@ -25,9 +25,10 @@ class _Weight(NamedTuple):
 
 
 class FiniteCheck:
-    """Sums each weight. Where a sum may only have overflowed, the sum of it times zero decides.
+    """Finds weights that are not finite, by the sum of each.
 
-    Only trainable variables count, since trackers and masks may be infinite by design.
+    Where a sum may only have overflowed, the sum of the weight times zero decides. Only trainable
+    variables count, since trackers and masks may be infinite by design.
     """
 
     def __init__(self, segments: list[Segment], board: Switchboard) -> None:

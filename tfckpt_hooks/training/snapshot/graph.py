@@ -23,7 +23,7 @@ _MANIFEST_BYTES = 32 * 1024
 
 
 class SnapshotGraph:
-    """Holds those ops. They have two fetch signatures: the snapshot's, and the switchboard's."""
+    """Adds a snapshot's ops. They have two fetch signatures: its own, and the switchboard's."""
 
     def __init__(
         self,

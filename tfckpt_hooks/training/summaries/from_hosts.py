@@ -20,7 +20,10 @@ _CATCH_UP_LIMIT = 5.0
 
 
 class HostSummaries:
-    """Changes the graph, unless no writer in it can be held up by a bucket or by `model_dir`."""
+    """Has the graph queue its summaries, and fetches them.
+
+    It leaves the graph alone if no writer in it can be held up by a bucket or by `model_dir`.
+    """
 
     def __init__(
         self, event_files: EventFiles, board: Switchboard, hooks: list[Any], clock: Clock
