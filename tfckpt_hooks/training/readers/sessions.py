@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
-import pickle
 from typing import Any, Callable, Iterable, Iterator
 
+import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tfckpt_hooks.errors import CheckpointError
@@ -51,7 +51,8 @@ class ReaderSessions(tf.train.SessionRunHook):  # type: ignore[misc]
         for prediction in predictions:
             if session != self._sessions:
                 session, seen, checksum = self._sessions, 0, 0
-            checksum = crc.crc32c(pickle.dumps(prediction), checksum)
+            for value in tf.nest.flatten(prediction):
+                checksum = crc.crc32c(_bytes_of(value), checksum)
             if expected.get(seen + 1, checksum) != checksum:
                 break
             seen += 1
@@ -92,3 +93,8 @@ class ReaderSessions(tf.train.SessionRunHook):  # type: ignore[misc]
             self._dead_feed = error
             in_background(self._connection.clock, "close", session.close)
         return False
+
+
+def _bytes_of(value: Any) -> bytes:
+    is_numbers = isinstance(value, (np.ndarray, np.generic)) and not value.dtype.hasobject
+    return bytes(value.tobytes()) if is_numbers else ascii(value).encode()
