@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, TypeVar, Union, cast
 
 from tfckpt_hooks.errors import CheckpointError, SettingError, StoreError
+from tfckpt_hooks.events import logger
 from tfckpt_hooks.operations import (
     copy,
     doctor,
@@ -30,7 +31,7 @@ from tfckpt_hooks.operations.best import find_best
 from tfckpt_hooks.operations.finite import FiniteScan
 from tfckpt_hooks.operations.follow import follow
 from tfckpt_hooks.operations.lookout import Lookout
-from tfckpt_hooks.operations.push.source import choose
+from tfckpt_hooks.operations.push.source import choose, less_the_damaged
 from tfckpt_hooks.operations.push.stage import push_stage
 from tfckpt_hooks.operations.report import RunReport, report
 from tfckpt_hooks.operations.results import (
@@ -371,8 +372,11 @@ class Run:
     def tensors(self, step: Step | None = None, *, all: bool = False) -> tuple[TensorInfo, ...]:
         """Lists the tensors of the latest checkpoint, `step` or `all`, from the index alone."""
         reader = self._reader(integrity.SIZES)
-        chosen = choose(reader, self._location, self._choice(step), all).checkpoints
-        return tuple(info for one in chosen for info in tensors.describe(reader, one))
+        chosen = choose(reader, self._location, self._choice(step), all)
+        chosen = less_the_damaged(self._public(), reader, chosen)
+        for problem in chosen.problems:
+            logger.warning("%s", problem)
+        return tuple(info for one in chosen.checkpoints for info in tensors.describe(reader, one))
 
     @_taking_a_checkpoints_path
     def export(

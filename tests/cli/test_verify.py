@@ -71,7 +71,7 @@ def test_a_step_retired_during_the_check_is_left_out(tfckpt, folder, monkeypatch
     assert (result.status, [step["step"] for step in result.json["steps"]]) == (0, [2])
 
 
-@pytest.mark.parametrize(("length", "status"), [(10, 0), (9, 1), (0, 1)])
+@pytest.mark.parametrize(("length", "status"), [(10, 0), (9, 1), (6, 1), (0, 1)])
 def test_a_deep_check_finds_a_graph_that_is_cut_short(tfckpt, place, length, status):
     place.add_run(1, 2).write("model.ckpt-1.meta", b"\x0a\x03abc\x12\x03def"[:length])
     place.write("model.ckpt-2.meta", b"meta_info_def {}")

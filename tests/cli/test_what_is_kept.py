@@ -205,6 +205,12 @@ def test_a_later_copy_leaves_unlisted_what_the_source_keeps_for_good(tfckpt, sou
 @pytest.mark.parametrize("command", ["copy", "export"])
 def test_all_leaves_out_an_older_checkpoint_that_is_damaged(tfckpt, place, source, command):
     place.add_run(1, 2, 3).flip(shard_name(2))
-    result = tfckpt(command, place, source, "--all")
-    assert (result.status, source.steps()) == (0, [1, 3])
-    assert "model.ckpt-2 is left out" in result.err
+    result = tfckpt(command, place, source, "--all", "--json")
+    assert (result.status, source.steps()) == (1, [1, 3])
+    assert result.json["problems"][0].startswith("model.ckpt-2 is left out")
+
+
+def test_show_all_passes_over_a_damaged_index(tfckpt, place):
+    place.add_run(1, 2).write("model.ckpt-1.index", b"garbage")
+    result = tfckpt("show", place, "--all")
+    assert ("model.ckpt-2:" in result.out, "model.ckpt-1 is left out" in result.err) == (True, True)

@@ -5,8 +5,10 @@ import multiprocessing
 import signal
 import sys
 import time
+from types import SimpleNamespace
 
 import tensorflow.compat.v1 as tf
+from tensorflow.python.tpu.preempted_hook import CloudTPUPreemptedHook
 
 from tests.training.support import Listener, counter_model, estimator, input_fn
 from tfckpt_hooks import attach
@@ -47,11 +49,20 @@ def earlier_handler(number, frame):
     print("earlier handler ran", flush=True)
 
 
-def main(model_dir, max_steps, every=5, size=1000, hang_at=None, fork=False, **settings):
+def preemption_hook(seconds):
+    """TPUEstimator's own, with a Cloud TPU API that says "preempted" after that time."""
+    api = SimpleNamespace(recoverable=lambda: time.sleep(seconds), state=lambda: "PREEMPTED")
+    return CloudTPUPreemptedHook(SimpleNamespace(_cloud_tpu_client=api, _tpu="tpu"))
+
+
+def main(
+    model_dir, max_steps, every=5, size=1000, hang_at=None, fork=False, preempt=None, **settings
+):
     signal.signal(signal.SIGTERM, earlier_handler)
     model = estimator(model_dir, counter_model(size), every=every)
     attach(model, Listener(**settings))
-    model.train(input_fn, [Pace(hang_at, fork)], max_steps=max_steps)
+    hooks = [Pace(hang_at, fork), *([preemption_hook(preempt)] if preempt else [])]
+    model.train(input_fn, hooks, max_steps=max_steps)
 
 
 if __name__ == "__main__":

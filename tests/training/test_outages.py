@@ -42,7 +42,7 @@ def leave_steps_staged(bucket_dir, emulator):
         crash()
 
     with pytest.raises(ZeroDivisionError):
-        train(estimator(bucket_dir), listener, 9, {1: fail_bucket, 6: crash_once_staged})
+        train(estimator(bucket_dir), listener, 9, {1: fail_bucket, 5: crash_once_staged})
     assert listener.status().pending_steps == (2, 4)
     return listener
 

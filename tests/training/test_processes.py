@@ -125,3 +125,9 @@ def test_a_requester_pays_bucket_is_saved_to_and_restored_from(start, tmp_path, 
         second = start(max_steps=4, user_project="ours")
         assert second.process.wait(90) == 0, second.log
     assert second.trained == [3, 4]
+
+
+def test_a_tpu_that_is_seen_to_be_preempted_counts_as_sigterm(start, bucket_dir):
+    job = start(every=10**6, preempt=1)
+    assert job.process.wait(90) == 143
+    assert_exact(bucket_dir, [0, job.trained[-1]])

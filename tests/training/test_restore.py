@@ -9,7 +9,9 @@ from tests.training.support import (
     HOSTS_READ,
     OUTAGE,
     Listener,
+    counter_model,
     estimator,
+    eventually,
     heal_when,
     input_fn,
     needs_short_retries,
@@ -259,6 +261,22 @@ def test_a_failed_restore_leaves_no_buffers_on_a_worker(bucket_dir, emulator, re
     with tf.Graph().as_default(), tf.Session(worker.target) as session:
         stores = ({name: op.get_attr(name) for name in ("dtypes", "shared_name")} for op in maps)
         assert set(session.run([tf.raw_ops.MapSize(**store) for store in stores])) == {0}
+
+
+def test_a_failed_restore_closes_its_session_before_the_garbage_collector_does(
+    bucket_dir, monkeypatch
+):
+    made, stock = [], tf.Session.__init__
+    monkeypatch.setattr(
+        tf.Session, "__init__", lambda s, *a, **k: made.append(s) or stock(s, *a, **k)
+    )
+    train(estimator(bucket_dir), Listener(), 1)
+    changed = estimator(bucket_dir, counter_model(size=7))
+    attach(changed, Listener())
+    made.clear()
+    with pytest.raises(tf.errors.InvalidArgumentError):
+        changed.evaluate(input_fn, 1)
+    eventually(lambda: made and all(session._closed for session in made), 10)
 
 
 def test_a_read_that_another_op_waits_for_is_left_to_tensorflow(bucket_dir):

@@ -35,7 +35,7 @@ def _walk(read: Callable[[int, int], bytes], size: int) -> Iterator[tuple[int, b
     for _ in range(_MOST_FIELDS):
         if at >= size:
             return
-        head = read(at, at + 64)
+        head = read(at, at + 64) + b"\1\1"  # So that a number that is cut short leads past the end.
         key, used = read_varint(head, 0)
         length, used = read_varint(head, used)
         if key & 7 != 2:

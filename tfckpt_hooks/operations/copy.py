@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from pathlib import Path
 
@@ -54,7 +55,8 @@ def copy(
                     raise CheckpointError(
                         f"Another process is downloading to {target}. Wait for it."
                     )
-            return FolderPush(destination, checked, transfer, guard, progress).run()
+            result = FolderPush(destination, checked, transfer, guard, progress).run()
+    return dataclasses.replace(result, problems=chosen.problems)
 
 
 def _require_nothing_in_the_way(reader: RunReader, source: Source) -> None:

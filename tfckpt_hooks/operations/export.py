@@ -104,7 +104,8 @@ class Export:
             files = (self._write_huggingface if self._format else write)(chosen, out)
         tensors = sorted({tensor.name for file in files for tensor, _ in file.tensors})
         exported = tuple(checkpoint.prefix for checkpoint in chosen.checkpoints)
-        return ExportResult(str(out), exported, tuple(tensors), sum(file.size for file in files))
+        size = sum(file.size for file in files)
+        return ExportResult(str(out), exported, tuple(tensors), size, chosen.problems)
 
     def _write_safetensors(self, chosen: Chosen, out: Location) -> list[_File]:
         checkpoint = _only(chosen, "A .safetensors file")

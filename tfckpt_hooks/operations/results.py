@@ -213,6 +213,7 @@ class ExportResult:
     checkpoints: Tuple[str, ...]
     tensors: Tuple[str, ...]
     size: int
+    problems: Tuple[str, ...] = ()  # What `all` has left out.
 
 
 @dataclass(frozen=True)

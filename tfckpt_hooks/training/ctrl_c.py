@@ -39,7 +39,9 @@ class CtrlC:
                     signal.signal(signal.SIGINT, previous)
 
     def _handle(self, number: int, frame: object) -> None:
-        if os.getpid() != self._pid or self._progress.activity not in ("training", "saving"):
+        activity = self._progress.activity
+        has_work = activity == "evaluating" and self._progress.status().steps_at_risk
+        if os.getpid() != self._pid or not (has_work or activity in ("training", "saving")):
             raise KeyboardInterrupt
         self.was_pressed = True
         signal.signal(number, signal.SIG_DFL if self._is_on_tpu else signal.default_int_handler)

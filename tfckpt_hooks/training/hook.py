@@ -27,6 +27,14 @@ from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
+# Spares have seen to TensorFlow's errors, and ours and a NaN loss are reasons not to save.
+_NO_ACCIDENTS = (
+    tf.errors.OpError,
+    CheckpointError,
+    tf.train.NanLossDuringTrainingError,
+    StopIteration,
+)
+
 
 @dataclasses.dataclass(eq=False)
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
@@ -54,6 +62,10 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._step_before_run = 0
         self._before_the_save = self._progress.activity
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
+
+    @property
+    def is_told_to_stop(self) -> bool:
+        return self._job.sigterm.requested or self._ctrl_c.was_pressed
 
     def after_create_session(self, session: Any, coord: object) -> None:
         self._session = session
@@ -86,9 +98,10 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
                 raise self._sessions.dead_feed
             return
         self._stop_if_failed(session)
-        if self._job.sigterm.requested or self._ctrl_c.was_pressed:
+        if self.is_told_to_stop:
             self.save(session)
             self._host_summaries.let_the_host_call_finish()
+            self._ctrl_c.was_pressed = False
             raise SystemExit(EXIT_STATUS) if self._job.sigterm.requested else KeyboardInterrupt
         if not run_context.stop_requested and self._save_if_wanted(session):
             run_context.request_stop()
@@ -120,16 +133,21 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self.save(session)
         self._saver.wait_until_staged()
 
-    def save_after_hangup(self) -> None:
-        """Makes SIGTERM's save after a hook has failed, as by printing to a dead terminal."""
+    def save_after_error(self, error: Exception) -> None:
+        """Keeps what it can of the work, when a hook's error is about to end the session.
+
+        The hook may have changed the weights, so only a spare is sure to be sound. But a signal
+        also ends the terminal or the pipe, and a hook that then fails to print has changed nothing.
+        """
+        is_hangup = self.is_told_to_stop and isinstance(error, OSError)
         with contextlib.suppress(CheckpointError, tf.errors.OpError, OSError):
-            if self._progress.running_steps or not self._progress.may_save:
-                self._spares.fall_back("a hook has failed")
-            else:
+            if is_hangup and self._progress.may_save and not self._progress.running_steps:
                 self.save(self._session)
+            elif not isinstance(error, _NO_ACCIDENTS):
+                self._spares.fall_back("a hook has failed")
 
     def evaluate(self, stock: Callable[[], None]) -> None:
-        if not (self._job.sigterm.requested or self._ctrl_c.was_pressed):
+        if not self.is_told_to_stop:
             with self._progress.doing("evaluating"):
                 self._other_hooks.read_after_commit("evaluate", stock)
 

@@ -104,6 +104,8 @@ class TrainingJob:
                 recovery = self._takeover.before_another_session(loop.basename)
                 if self._sigterm.requested:
                     raise SystemExit(EXIT_STATUS)  # What could be saved is committed.
+                if self._installed.hook.is_told_to_stop:
+                    raise KeyboardInterrupt
             else:
                 self._require_trainable(loop)
                 may_try = loop.has_variables_of_its_own or not is_remote(loop.target)
@@ -121,8 +123,9 @@ class TrainingJob:
 
     def close_session(self, close: Callable[[], None], failed: bool) -> None:
         try:
-            if self.hook and self._sigterm.requested and isinstance(sys.exc_info()[1], OSError):
-                self.hook.save_after_hangup()
+            cause = sys.exc_info()[1]
+            if self.hook and failed and isinstance(cause, Exception):
+                self.hook.save_after_error(cause)
             close()
         except BaseException as error:
             self.finish(failed=True)
@@ -179,7 +182,8 @@ class TrainingJob:
     def _describe_end(self, failed: bool, error: BaseException | None) -> JobEnded:
         is_clean_exit = isinstance(error, SystemExit) and not error.code
         error = self.progress.diverged or error  # It tells more than a NaN loss.
-        if self._sigterm.requested or is_clean_exit or isinstance(error, KeyboardInterrupt):
+        is_signalled = self.hook.is_told_to_stop if self.hook else self._sigterm.requested
+        if is_signalled or is_clean_exit or isinstance(error, KeyboardInterrupt):
             return JobEnded(records.STOPPED, None if is_clean_exit else "signal")
         if not failed:
             return JobEnded(records.FINISHED)

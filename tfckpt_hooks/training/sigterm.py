@@ -60,6 +60,13 @@ class SigtermHandler:
                 undo.callback(self._stop_watching)
             yield
 
+    def send(self) -> bool:
+        """Sends this process SIGTERM if we are the ones to handle it, and returns whether."""
+        is_ours = signal.getsignal(signal.SIGTERM) == self._handle
+        if is_ours:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return is_ours
+
     def count_down(self) -> None:
         """Waits for `conclude`, and forces the exit if the grace runs out first."""
         clock, grace = self._clock, format_seconds(self._grace)

@@ -174,6 +174,7 @@ def install(job: JobParts, loop: TrainingLoop) -> Iterator[Installed]:
         )
         undo.enter_context(ctrl_c.deferred())
         tpu.keep_our_sigint_handler(loop.hooks, loop.override)
+        tpu.put_off_exit_at_preemption(loop.hooks, loop.override, job.sigterm.send)
         loop.replace_save(stock_saver, hook.save_if_ours)
         for input_hook in inputs:
             input_hook.silence(loop)

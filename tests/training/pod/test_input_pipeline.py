@@ -38,7 +38,7 @@ def test_a_step_left_in_the_stage_brings_its_state_along(tpu, bucket_dir, emulat
         raise ZeroDivisionError
 
     with pytest.raises(ZeroDivisionError):
-        model.train(tpu(listener), 12, {2: lambda: emulator.set_faults(OUTAGE), 10: crash})
+        model.train(tpu(listener), 12, {2: lambda: emulator.set_faults(OUTAGE), 8: crash})
     emulator.set_faults(None)
     assert model.train(tpu(Listener()), 12).starts_of_sessions == [8]
     assert_as_if_unbroken(bucket_dir, [0, 4, 8, 12])

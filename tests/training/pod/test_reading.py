@@ -54,14 +54,38 @@ def test_both_start_over_and_give_each_example_once(estimator, emulator, log):
 
 
 @pytest.mark.parametrize("estimator", ["cpu"], indirect=True)
-def test_predictions_that_do_not_repeat_are_refused(estimator, emulator):
-    def shuffled(params):
-        return numbers(params, lambda n: n + tf.random.uniform([], 0, 10**9, tf.int64))
-
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda n: n + tf.random.uniform([], 0, 10**9, tf.int64),
+        pytest.param(
+            lambda n: tf.reshape(tf.py_func(abs, [n], tf.int64), [1]), marks=pytest.mark.full
+        ),
+    ],
+)
+def test_predictions_that_are_not_known_to_repeat_are_refused(estimator, emulator, change):
     attach(estimator, Listener())
     fail_the_tenth_file(emulator, times=6)
-    with pytest.raises(CheckpointError, match="after 20 predictions, and now gives others"):
-        list(estimator.predict(shuffled))
+    with pytest.raises(CheckpointError, match="after 20 predictions, and cannot tell"):
+        list(estimator.predict(lambda params: numbers(params, change)))
+
+
+@pytest.mark.parametrize("estimator", ["cpu"], indirect=True)
+def test_a_stream_from_python_goes_on_in_a_new_session(estimator):
+    stream, runs = iter([0] * 8 + [1] * 4), iter(range(99))
+
+    class LoseAWorker(tf.train.SessionRunHook):
+        def before_run(self, run_context):
+            if next(runs) == 3:
+                raise tf.errors.UnavailableError(None, None, "A worker has gone.")
+
+    def labels(params):
+        return {"n": tf.reshape(tf.py_func(lambda: next(stream), [], tf.int64), [1])}
+
+    attach(estimator, Listener())
+    assert [one["n"] for one in estimator.predict(labels, hooks=[LoseAWorker()])] == [0] * 8 + [
+        1
+    ] * 4
 
 
 @pytest.mark.full

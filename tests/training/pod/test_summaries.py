@@ -113,3 +113,15 @@ def test_a_host_call_on_the_cpu_branch_survives_an_outage_too(bucket_dir, emulat
     )
     estimator.train(model.batches(), [loops], max_steps=6, saving_listeners=[Listener()])
     assert model.summaries(bucket_dir) == [(n, n) for n in range(1, 7)]
+
+
+@pytest.mark.full
+def test_a_computed_folder_of_another_scheme_is_left_to_tensorflows_writer(tpu_vm, bucket_dir):
+    logdir = bucket_dir.replace("gs://", "ram://")
+
+    def host_call(folder, *rest):
+        return model.write_scalar(tf.strings.join([logdir, ""]), *rest)
+
+    model.train(tpu_vm(Listener(), host_call=host_call), 4)
+    (name,) = tf.io.gfile.glob(f"{logdir}/*")
+    assert tf.io.gfile.GFile(name, "rb").read().count(b"batch") == 4

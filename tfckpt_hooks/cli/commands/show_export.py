@@ -55,5 +55,6 @@ def export(run: Run, out: str, no_slots: bool, **flags: Any) -> Report:
     """
     result = run.export(out, **flags, slots=not no_slots, progress=progress.display())
     what = f"{count(len(result.tensors), 'tensor')} of {some_of(result.checkpoints)}"
-    data = fields(result, "path checkpoints tensors size")
-    return Report(True, [f"{result.path} holds {what}: {format_size(result.size)}."], data)
+    data = fields(result, "path checkpoints tensors size problems")
+    lines = [f"{result.path} holds {what}: {format_size(result.size)}.", *result.problems]
+    return Report(not result.problems, lines, data)

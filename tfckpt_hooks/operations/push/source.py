@@ -74,6 +74,7 @@ class Chosen(NamedTuple):
     latest: str | None
     by_name: bool
     view: RunView
+    problems: tuple[str, ...] = ()
 
 
 def choose(reader: RunReader, location: Location, choice: str | None, every: bool) -> Chosen:
@@ -119,18 +120,18 @@ def choosing_and_holding(
 
     chosen, holds = despite_races(attempt)
     with holds:
-        yield _less_the_damaged(connection, chosen) if every else chosen
+        yield less_the_damaged(connection, reader_of(connection), chosen) if every else chosen
 
 
-def _less_the_damaged(connection: Connection, chosen: Chosen) -> Chosen:
-    """Returns the choice without its damaged older checkpoints, and warns of each."""
-    kept = list(chosen.checkpoints)
+def less_the_damaged(connection: Connection, reader: RunReader, chosen: Chosen) -> Chosen:
+    """Returns the choice with its damaged older checkpoints among the `problems` instead."""
+    kept, problems = list(chosen.checkpoints), []
     others = [one for one in kept if one.prefix != chosen.latest]
-    for one, verdict in examine_all(connection, reader_of(connection), others, None):
+    for one, verdict in examine_all(connection, reader, others, None):
         if verdict.problems and len(kept) > 1 and one in kept:
-            logger.warning("%s is left out: %s.", one.prefix, verdict.objection)
+            problems.append(f"{one.prefix} is left out: {verdict.objection}.")
             kept.remove(one)
-    return chosen._replace(checkpoints=kept)
+    return chosen._replace(checkpoints=kept, problems=tuple(problems))
 
 
 def check_source(connection: Connection, chosen: Chosen, on_progress: OnProgress) -> Source:

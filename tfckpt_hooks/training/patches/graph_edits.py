@@ -27,3 +27,14 @@ def move_consumers(old: Any, new: Any, consumers: Iterable[Any]) -> None:
         for position, tensor in enumerate(op.inputs):
             if tensor is old:
                 op._update_input(position, new)
+
+
+def functions_of(graph: Any) -> dict[str, Any]:
+    return {
+        name: getattr(function, "cached_definition", None) or function.definition
+        for name, function in graph._functions.items()
+    }
+
+
+def op_types_in_functions(graph: Any) -> set[str]:
+    return {node.op for body in functions_of(graph).values() for node in body.node_def}

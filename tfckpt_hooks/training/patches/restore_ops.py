@@ -8,11 +8,14 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-from typing import Any, Callable, ContextManager, NamedTuple, Sequence
+import traceback
+from typing import Any, Callable, ContextManager, Iterator, NamedTuple, Sequence
 
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.runtime.clock import Clock
+from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.training.patches import overriding
 from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by
 from tfckpt_hooks.training.patches.masters import may_change_shape
@@ -55,9 +58,9 @@ def restoring_through(
             target = scaffold.init_op  # It holds any warm start.
             wanted = [(at, reads) for at, reads in reads_of(target).items() if at]
         loaders = list(filter(None, (prepare(at, reads) for at, reads in wanted if reads)))
-        if not loaders:
-            return stock_create()
-        with _loading_first(creator, target, path, loaders):
+        with _closing_on_error(), contextlib.ExitStack() as patches:
+            if loaders:
+                patches.enter_context(_loading_first(creator, target, path, loaders))
             return stock_create()
 
     return overriding(creator, "create_session", create_session)
@@ -98,6 +101,21 @@ def divert(reads: Sequence[Read], values: Sequence[Any], unless: Any) -> None:
     for read, value in zip(reads, values):
         users = read.tensor.consumers()
         move_consumers(read.tensor, add_op("Merge", [read.tensor, value]), users)
+
+
+@contextlib.contextmanager
+def _closing_on_error() -> Iterator[None]:
+    """Closes the session whose restore has failed, which only the error's frames still hold.
+
+    The garbage collector would, much later, and wait for ever if its master has gone by then.
+    """
+    try:
+        yield
+    except Exception as error:
+        found = (frame.f_locals.get("sess") for frame, _ in traceback.walk_tb(error.__traceback__))
+        for session in {one for one in found if isinstance(one, tf.Session)}:
+            in_background(Clock(), "close", session.close)
+        raise
 
 
 def _find_reads(target: Any) -> dict[str | None, list[Read]]:

@@ -15,7 +15,11 @@ from typing import Any, Iterator, NamedTuple
 import numpy as np
 import tensorflow.compat.v1 as tf
 
-from tfckpt_hooks.training.patches.graph_edits import move_consumers
+from tfckpt_hooks.training.patches.graph_edits import (
+    functions_of,
+    move_consumers,
+    op_types_in_functions,
+)
 
 QUEUED_TYPES = [tf.float64, tf.int64, tf.string, tf.string]  # Time, step, kind, serialised proto.
 SUMMARY, GRAPH, EVENT, FOLDER = "summary", "graph", "event", "folder"
@@ -59,8 +63,7 @@ def find_writers(graph: Any) -> dict[Any, str | None]:
 
 def makes_writers_as_it_runs(graph: Any) -> bool:
     """Says whether a loop, a function or a TPU replica makes or opens one, out of our reach."""
-    in_functions = (node.op for body in _functions(graph).values() for node in body.node_def)
-    return _WRITER in in_functions or any(
+    return _WRITER in op_types_in_functions(graph) or any(
         _ON_TPU in op.node_def.attr or (context and context.GetWhileContext()) or not _openers(op)
         for op in graph.get_operations()
         if op.type == _WRITER
@@ -214,20 +217,13 @@ def _cut_off(op: Any) -> None:
         op._update_input(position, tf.placeholder(tensor.dtype))
 
 
-def _functions(graph: Any) -> dict[str, Any]:
-    return {
-        name: getattr(function, "cached_definition", None) or function.definition
-        for name, function in graph._functions.items()
-    }
-
-
 def _tpu_marks(node: Any) -> dict[str, Any]:
     return {name: node.attr[name] for name in _TPU_MARKS if name in node.attr}
 
 
 def _rewrite_functions(graph: Any) -> dict[str, str]:
     """Adds a rewritten copy of each function that writes summaries, and returns the new names."""
-    untouched = _functions(graph)
+    untouched = functions_of(graph)
     library = tf.GraphDef()
     renamed: dict[str, str] = {}
     while True:

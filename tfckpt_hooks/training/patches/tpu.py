@@ -58,6 +58,15 @@ def keep_our_sigint_handler(hooks: list[Any], override: Override) -> None:
         override(hook, "before_run", lambda run_context: None)
 
 
+def put_off_exit_at_preemption(
+    hooks: list[Any], override: Override, wind_down: Callable[[], bool]
+) -> None:
+    """Keeps the hook that polls the TPU's state from `os._exit`, while `wind_down()` is true."""
+    for hook in named(hooks, "CloudTPUPreemptedHook"):
+        client = hook._cluster._cloud_tpu_client
+        override(client, "recoverable", lambda stock=client.recoverable: stock() or wind_down())
+
+
 def feed_from_the_beginning(hooks: list[Any], session: Any, is_wanted: Callable[[], bool]) -> None:
     """Starts the input again, and does the work of the infeed thread for as long as that is wanted.
 

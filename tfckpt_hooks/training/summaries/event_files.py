@@ -105,7 +105,9 @@ class EventFiles:
         folder = folder_within(self._location, logdir)
         key = f"/{logdir.rstrip('/')}" if folder is None else folder
         if key not in self._by_folder:
-            if folder is None:
+            if "://" in logdir and not logdir.startswith(("gs://", "file://")):
+                self._by_folder[key] = self._outside.enter_context(tf.summary.FileWriter(logdir))
+            elif folder is None:
                 outside = OutsideFiles(logdir, self._connection)
                 self._outside.callback(outside.close)
                 self._by_folder[key] = StagedEventWriter(logdir, "", outside.append)
