@@ -139,7 +139,7 @@ def test_a_restart_waits_out_the_outage_and_goes_on_from_the_stage(bucket_dir, e
     model.train(skipping_input_fn, [script], max_steps=6)
     assert (skipped, script.trained) == ([4], [5, 6])
     assert_exact(bucket_dir, [0, 2, 4, 6])
-    assert [step for step, _ in scalars(bucket_dir)["loss"]] == [1, 2, 3, 4, 5, 5, 6]
+    assert [step for step, _ in scalars(bucket_dir)["loss"]] == [1, 2, 3, 4, 5, 6]
 
 
 def test_max_steps_is_judged_after_the_stage_is_committed(bucket_dir, emulator):
