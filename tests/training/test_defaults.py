@@ -119,7 +119,7 @@ def test_a_route_that_needs_the_room_is_refused_with_the_one_that_does_not(small
         train(estimator(bucket_dir, counter_model(10**6)), Listener(route="local"), 4)
 
 
-def test_a_hangup_is_saved_though_a_hook_fails_to_print(folder, monkeypatch):
+def test_a_hangup_keeps_the_spare_though_a_hook_fails_to_print(folder, monkeypatch):
     class Printing(tf.train.SessionRunHook):
         def after_run(self, run_context, run_values):
             if run_context.session.run(tf.train.get_global_step()) == 3:
@@ -130,5 +130,5 @@ def test_a_hangup_is_saved_though_a_hook_fails_to_print(folder, monkeypatch):
     monkeypatch.setattr("tfckpt_hooks.training.sigterm.prepare_exit", lambda *_: None)
     listener = Listener()
     with pytest.raises(SystemExit, match="143"):
-        train(estimator(folder, every=1000), listener, 9, hooks=[Printing()])
-    assert_exact(folder, [0, 3])
+        train(estimator(folder, every=1000), listener, 9, {1: listener.wait}, [Printing()])
+    assert_exact(folder, [0, 2])

@@ -173,39 +173,49 @@ def test_ctrl_c_saves_the_running_step_unless_it_is_pressed_again(folder, presse
     assert_exact(folder, sorted({0, 2, trained}))
 
 
-@pytest.mark.parametrize("error", [BrokenPipeError, None])
-def test_ctrl_c_saves_though_it_ends_a_hooks_pipe_or_comes_in_its_evaluation(folder, error):
-    model, listener = estimator(folder, every=100), Listener()
+def test_ctrl_c_in_a_hooks_evaluation_saves_too(folder):
+    listener = Listener()
 
     def press():
-        if error:
-            signal.raise_signal(signal.SIGINT)
-            raise error
         with listener._trainer.job.progress.doing("evaluating"):
             signal.raise_signal(signal.SIGINT)
 
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(error or KeyboardInterrupt):
-        train(model, listener, 9, {5: press})
+    with pytest.raises(KeyboardInterrupt):
+        train(estimator(folder, every=100), listener, 9, {5: press})
     signal.signal(signal.SIGINT, before)
-    assert_exact(folder, [0, 4 if error else 5])
+    assert_exact(folder, [0, 5])
 
 
-def test_a_hook_that_fails_leaves_the_last_spare_and_not_what_it_had_changed(folder):
-    class Spoil(tf.train.SessionRunHook):
-        def begin(self):
-            self.change = tf.global_variables("w0")[0].assign_add(tf.ones([1000]))
+class Spoil(tf.train.SessionRunHook):
+    """Changes a weight after step 5, and fails before it has put that back. It does so once."""
 
-        def before_run(self, run_context):
-            if run_context.session.run(tf.train.get_global_step()) == 5:
-                run_context.session.run(self.change)
-                raise ZeroDivisionError
+    def __init__(self, error):
+        self.errors = [error]
 
+    def begin(self):
+        self.change = tf.global_variables("w0")[0].assign_add(tf.ones([1000]))
+
+    def before_run(self, run_context):
+        if run_context.session.run(tf.train.get_global_step()) == 5 and self.errors:
+            run_context.session.run(self.change)
+            raise self.errors.pop()
+
+
+@pytest.mark.parametrize("error", [BrokenPipeError(), tf.errors.NotFoundError(None, None, "a")])
+def test_a_hook_that_fails_leaves_the_last_spare_and_not_what_it_had_changed(folder, error):
     listener = Listener()
-    with pytest.raises(ZeroDivisionError):
-        train(estimator(folder, every=100), listener, 9, {1: listener.wait}, [Spoil()])
+    with pytest.raises(type(error)):
+        train(estimator(folder, every=100), listener, 9, {1: listener.wait}, [Spoil(error)])
     first, spare = listener.steps("committed")
     assert_exact(folder, [first, spare])
+
+
+def test_a_hook_whose_bucket_fails_does_not_send_training_back_to_the_last_save(folder):
+    listener, error = Listener(), tf.errors.AbortedError(None, None, "All 10 retry attempts failed")
+    trained = train(estimator(folder, every=100), listener, 9, {1: listener.wait}, [Spoil(error)])
+    assert (trained.count(1), trained[-1]) == (1, 9)
+    assert_exact(folder, stored_steps(folder))
 
 
 def test_a_time_without_end_works(folder):

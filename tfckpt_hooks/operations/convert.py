@@ -166,7 +166,7 @@ class Converter:
         return True
 
     def _write(self, job: Job, data: memoryview) -> int:
-        """Returns the CRC of what it wrote."""
+        """Converts and writes one tensor, and returns the CRC of what it wrote."""
         (source, target, is_transposed), checksum = job.conversion, 0
         rows = source.shape[0] if is_transposed else 0
         at = job.offset

@@ -116,7 +116,7 @@ class Supervisor:
         return 128 + signal.SIGKILL if status is None else status
 
     def _decide(self) -> Decision | None:
-        """Returns None if a signal comes first."""
+        """Returns what follows the last start, or None if a signal comes first."""
         while look := self._fresh_look():
             self._starts[-1] = restarts.observe(self._starts[-1], look)
             decision = restarts.decide(self._starts, self._max_restarts)

@@ -12,7 +12,7 @@ from tfckpt_hooks.formats import bundle
 from tfckpt_hooks.formats.index import Index, ShardContents, tensor_name
 from tfckpt_hooks.formats.names import data_suffix
 from tfckpt_hooks.formats.rereading import Evidence, read_until_agreed
-from tfckpt_hooks.formats.tensors import Tensor, is_optimizer_state, list_tensors
+from tfckpt_hooks.formats.tensors import Part, Tensor, is_optimizer_state, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
 from tfckpt_hooks.operations.results import TensorInfo
 from tfckpt_hooks.policy.units import some_of
@@ -34,35 +34,42 @@ def read_tensors(reader: RunReader, checkpoint: Checkpoint) -> tuple[Index, list
         raise CheckpointError(f"The index of {url} cannot be read: {error}.") from error
 
 
+def range_of(checkpoint: Checkpoint, index: Index, part: Part) -> ByteRange:
+    """Finds one part's stored bytes, or raises FormatError. The CRC is the index's."""
+    entry, suffix = part.entry, data_suffix(part.entry.shard, index.shard_count)
+    shard = checkpoint.files.get(suffix)
+    if shard and shard.gzipped:
+        raise FormatError(f"{shard.name} {GZIPPED}")
+    if shard is None or shard.size < entry.offset + entry.size:
+        raise FormatError(f"{checkpoint.prefix}.{suffix} is missing or damaged")
+    return ByteRange(f"Tensor {tensor_name(part.key)}", shard, entry.offset, entry.size, entry.crc)
+
+
 def ranges_of(
     reader: RunReader, checkpoint: Checkpoint, index: Index, tensors: Sequence[Tensor]
 ) -> dict[bytes, ByteRange]:
-    """Finds the stored bytes of each part of the tensors, by the part's key."""
+    """Finds each part of the tensors, by its key, with the CRC of its very bytes."""
 
     def stored_crcs(shard: ObjectInfo, contents: ShardContents, seen: Evidence) -> list[int]:
         return bundle.stored_crcs(
             contents, lambda *at: map(seen.note, reader.read_chunks(shard, *at))
         )
 
-    by_shard: dict[int, ShardContents] = collections.defaultdict(list)
-    for key, entry, _ in (part for tensor in tensors for part in tensor.parts):
-        by_shard[entry.shard].append((key, entry))
-    found = {}
-    for number, contents in by_shard.items():
-        suffix = data_suffix(number, index.shard_count)
-        shard, url = checkpoint.files.get(suffix), f"{reader.url(checkpoint.prefix)}.{suffix}"
-        remedy = "Choose another checkpoint with --step."
-        if shard and shard.gzipped:
-            raise CheckpointError(f"{url} {GZIPPED}.")
-        if shard is None or shard.size < bundle.shard_size(contents):
-            raise CheckpointError(f"{url} is missing or damaged. {remedy}")
-        try:
+    found: dict[bytes, ByteRange] = {}
+    by_shard: dict[ObjectInfo, ShardContents] = collections.defaultdict(list)
+    try:
+        for part in (part for tensor in tensors for part in tensor.parts):
+            found[part.key] = range_of(checkpoint, index, part)
+            by_shard[found[part.key].source].append((part.key, part.entry))
+        for shard, contents in by_shard.items():
             checksums = read_until_agreed(functools.partial(stored_crcs, shard, contents))
-        except FormatError as error:
-            raise CheckpointError(f"{url} is damaged: {error}. {remedy}") from error
-        for (key, entry), checksum in zip(contents, checksums):
-            label = f"Tensor {tensor_name(key)}"
-            found[key] = ByteRange(label, shard, entry.offset, entry.size, checksum)
+            for (key, _), checksum in zip(contents, checksums):
+                found[key] = found[key]._replace(crc=checksum)
+    except FormatError as error:
+        raise CheckpointError(
+            f"{reader.url(checkpoint.prefix)} cannot be read: {error}. "
+            "Choose another checkpoint with --step."
+        ) from error
     return found
 
 

@@ -44,7 +44,7 @@ class Twins(NamedTuple):
     unused_word: str
 
 
-class Verdict(NamedTuple):
+class Fit(NamedTuple):
     summary: str
     warnings: list[str]
     mistake: str | None
@@ -52,7 +52,7 @@ class Verdict(NamedTuple):
 
 def judge(
     model: Mapping[str, Variable], start: WarmStart, loaded_elsewhere: Collection[str] = ()
-) -> Verdict:
+) -> Fit:
     """Tells what is loaded, what is left over on each side, and whether that is plainly wrong."""
     path, stored, loads, is_wanted = start
     trainable = {name for name, one in model.items() if one.is_weight and one.is_trainable}
@@ -75,7 +75,7 @@ def judge(
         )
     elif twins:
         mistake = f"The warm start from {path} would leave weights fresh. {describe_twins(twins)}"
-    return Verdict(summary, warnings, mistake)
+    return Fit(summary, warnings, mistake)
 
 
 def find_twins(

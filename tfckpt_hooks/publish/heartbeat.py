@@ -64,7 +64,7 @@ class HeartbeatWriter:
         self._end = end
         self._clock.wake()
         limit = max(0.2, min(_LAST_BEAT_LIMIT, self._clock.time_left()))
-        if self._threads and self._bucket.last_error:  # The bucket is down.
+        if self._threads and self._bucket.is_failing:
             limit = min(limit, _RETRY_SECONDS)
         wait_until(self._clock, lambda: all(done() for done in self._threads), limit)
 

@@ -63,10 +63,9 @@ class JournalWriter:
 
     def close(self) -> None:
         """Waits briefly for the last lines. The next job here tells of them if they stay behind."""
-        is_down = self._bucket.last_error or self._bucket.reads_fail
-        limit = min(_IN_AN_OUTAGE if is_down else _LAST_SEND_LIMIT, self._clock.time_left())
+        limit = _IN_AN_OUTAGE if self._bucket.is_failing else _LAST_SEND_LIMIT
         if self._sending:
-            wait_until(self._clock, self._sending.done, limit)
+            wait_until(self._clock, self._sending.done, min(limit, self._clock.time_left()))
 
     def _hear_of_end(self, end: JobEnded) -> None:
         self._end = end._replace(error=end.error[:MAX_ERROR_LENGTH])

@@ -126,6 +126,7 @@ class Publisher:
                 f"step {save.step} was not committed: {str(error).rstrip('.')}. "
                 f"The staged copy {copy}."
             ) from error
+        self._connection.health.note_upload()
         is_newest = save.step == self.committed_step
         if is_newest:
             self.latest_path, self.latest_step = self.committed_path, save.step

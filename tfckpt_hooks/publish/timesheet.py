@@ -103,7 +103,7 @@ class Timesheet:
     def _count(self) -> None:
         now, sums, kind = self.age, self._this_step, str(self._activity)
         seconds, self._counted = now - self._counted, now
-        is_failing = self._bucket.reads_fail or self._bucket.failing_for() > 0
+        is_failing = self._bucket.is_failing
         if kind == "training":  # Only the steps can tell whether this waits for the bucket.
             self._step_seconds += seconds
             sums.failing += seconds * is_failing

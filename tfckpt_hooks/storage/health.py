@@ -44,8 +44,13 @@ class BucketHealth:
 
     @property
     def uploads_fail(self) -> bool:
-        """Whether several requests have failed since the last part of a checkpoint arrived."""
+        """Whether several requests have failed since the last upload or commit got through."""
         return self.retries - self._retries_at_last_upload >= _FAILURES_OF_AN_OUTAGE
+
+    @property
+    def is_failing(self) -> bool:
+        """Whether reads or writes are failing just now."""
+        return self.reads_fail or self.failing_for() > 0
 
     @property
     def is_down(self) -> bool:

@@ -108,12 +108,13 @@ class RetryingStore(StoreWrapper):
         self._worked_at = -math.inf
 
     def write(self, name: str, body: Body, if_generation: int) -> ObjectInfo:
-        write = self._write_large if body.size > CHUNK_BYTES else self._inner.write
+        is_large = body.size > CHUNK_BYTES
+        write = self._write_large if is_large else self._inner.write
         try:
             info = self._retrier.call(lambda: write(name, body, if_generation))
         except PreconditionFailed as error:
             info = self._find_own_write(name, body.size, body.crc, error)
-        if body.bulk:
+        if is_large or body.bulk:
             self._retrier.health.note_upload()
         return info
 

@@ -27,16 +27,16 @@ def report_warm_starts(recorder: WarmStartRecorder, on_mismatch: str) -> None:
     loaded = {name for start in starts for name in start.loads}
     for start in starts:
         require_loadable(model, start)
-        verdict = fit.judge(model, start, loaded)
-        logger.info("%s", verdict.summary)
-        for warning in verdict.warnings:
+        found = fit.judge(model, start, loaded)
+        logger.info("%s", found.summary)
+        for warning in found.warnings:
             logger.warning("%s", warning)
-        if verdict.mistake and on_mismatch == "stop":
+        if found.mistake and on_mismatch == "stop":
             raise SettingError(
-                f'{verdict.mistake} To go on as it is, set the listener\'s on_mismatch="warn".'
+                f'{found.mistake} To go on as it is, set the listener\'s on_mismatch="warn".'
             )
-        if verdict.mistake:
-            logger.warning("%s", verdict.mistake)
+        if found.mistake:
+            logger.warning("%s", found.mistake)
 
 
 def require_loadable(model: Mapping[str, Variable], start: WarmStart) -> None:

@@ -27,14 +27,6 @@ from tfckpt_hooks.training.snapshot.saver import SnapshotSaver
 from tfckpt_hooks.training.spares import Spares
 from tfckpt_hooks.training.summaries.from_hosts import HostSummaries
 
-# Spares have seen to TensorFlow's errors, and ours and a NaN loss are reasons not to save.
-_NO_ACCIDENTS = (
-    tf.errors.OpError,
-    CheckpointError,
-    tf.train.NanLossDuringTrainingError,
-    StopIteration,
-)
-
 
 @dataclasses.dataclass(eq=False)
 class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
@@ -58,7 +50,6 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         self._progress, self._end_trial = self._job.progress, self._job.takeover.end_trial
         every = _save_interval(self._job.settings.save_every, self._loop, self._other_hooks)
         self._schedule = SaveClock(every)
-        self._session: Any = None
         self._step_before_run = 0
         self._before_the_save = self._progress.activity
         self._announced_in: Any = None  # The session in which the saver hook is saving now.
@@ -68,7 +59,6 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         return self._job.sigterm.requested or self._ctrl_c.was_pressed
 
     def after_create_session(self, session: Any, coord: object) -> None:
-        self._session = session
         self._sessions.restore_inputs(session)
         if self._first_save:
             self._first_save(session, coord)
@@ -132,19 +122,6 @@ class CheckpointHook(tf.train.SessionRunHook):  # type: ignore[misc]
         """Saves, and waits until that is staged, since the session is about to go."""
         self.save(session)
         self._saver.wait_until_staged()
-
-    def save_after_error(self, error: Exception) -> None:
-        """Keeps what it can of the work, when a hook's error is about to end the session.
-
-        The hook may have changed the weights, so only a spare is sure to be sound. But a signal
-        also ends the terminal or the pipe, and a hook that then fails to print has changed nothing.
-        """
-        is_hangup = self.is_told_to_stop and isinstance(error, OSError)
-        with contextlib.suppress(CheckpointError, tf.errors.OpError, OSError):
-            if is_hangup and self._progress.may_save and not self._progress.running_steps:
-                self.save(self._session)
-            elif not isinstance(error, _NO_ACCIDENTS):
-                self._spares.fall_back("a hook has failed")
 
     def evaluate(self, stock: Callable[[], None]) -> None:
         if not self.is_told_to_stop:

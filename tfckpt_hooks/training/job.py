@@ -123,9 +123,6 @@ class TrainingJob:
 
     def close_session(self, close: Callable[[], None], failed: bool) -> None:
         try:
-            cause = sys.exc_info()[1]
-            if self.hook and failed and isinstance(cause, Exception):
-                self.hook.save_after_error(cause)
             close()
         except BaseException as error:
             self.finish(failed=True)

@@ -16,6 +16,7 @@ from typing import Any, Iterator
 
 import tensorflow.compat.v1 as tf
 
+from tfckpt_hooks.errors import CheckpointError
 from tfckpt_hooks.formats.state import UnscheduledSave
 from tfckpt_hooks.policy import schedule
 from tfckpt_hooks.training.parts import JobParts
@@ -30,6 +31,7 @@ _OVERDUE_SECONDS, _OVERDUE_IN_AN_OUTAGE = 30.0, 2.0
 _OVERDUE_AFTER_SIGTERM = 6.0  # Whatever the usual time. It is just over a loop's default length.
 # The data's end, or a session that has gone and taken the spare along.
 _NO_FAILURE_OF_THE_STEP = (tf.errors.OutOfRangeError, tf.errors.CancelledError, *PREEMPTION_ERRORS)
+_NO_ACCIDENT = (*_NO_FAILURE_OF_THE_STEP, CheckpointError, tf.train.NanLossDuringTrainingError)
 
 
 @dataclasses.dataclass(eq=False)
@@ -92,6 +94,15 @@ class Spares:
             elif not isinstance(error, _NO_FAILURE_OF_THE_STEP):
                 self.fall_back("a step has failed")
             raise
+
+    def note_closing(self, error: BaseException | None) -> None:
+        """Begins to stage the spare if a hook's error is closing the session.
+
+        The live weights would not do, since the hooks may have changed them only in part.
+        """
+        is_accident = isinstance(error, Exception) and not isinstance(error, _NO_ACCIDENT)
+        if is_accident or (error and is_from_bucket(error)):
+            self._saver.stage_spare("a hook has failed")
 
     def stage_if_overdue(self) -> None:
         """Stages the spare if the step stands still. Call it each second, from any thread."""

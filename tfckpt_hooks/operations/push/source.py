@@ -89,11 +89,7 @@ def choose(reader: RunReader, location: Location, choice: str | None, every: boo
     latest = _latest_of(view) or (found[0].prefix if len(found) == 1 else None)
     is_a_guess = view.latest_prefix not in (None, latest)
     chosen = [one for one in found if one.prefix == latest and not is_a_guess]
-    if every:
-        chosen = view.remaining
-        for one in [one for one in chosen if not one.has_all_files and one.prefix != latest]:
-            logger.warning("%s lacks files, and is left out.", one.prefix)
-            chosen.remove(one)
+    chosen = view.remaining if every else chosen
     if not chosen:
         known = some_of([view.handle(one) for one in reversed(found)]) or "none"
         raise SettingError(f"{location} names no checkpoint that it has. Give --step: {known}.")
@@ -124,13 +120,19 @@ def choosing_and_holding(
 
 
 def less_the_damaged(connection: Connection, reader: RunReader, chosen: Chosen) -> Chosen:
-    """Returns the choice with its damaged older checkpoints among the `problems` instead."""
+    """Returns the choice without the checkpoints that are not whole, but for the latest.
+
+    One that lacks files may be in mid-commit, so only the others count as `problems`.
+    """
     kept, problems = list(chosen.checkpoints), []
     others = [one for one in kept if one.prefix != chosen.latest]
     for one, verdict in examine_all(connection, reader, others, None):
-        if verdict.problems and len(kept) > 1 and one in kept:
-            problems.append(f"{one.prefix} is left out: {verdict.objection}.")
-            kept.remove(one)
+        if verdict.problems and len(kept) > 1:
+            kept = [other for other in kept if other.prefix != one.prefix]
+            if one.has_all_files:
+                problems.append(f"{one.prefix} is left out: {verdict.objection}.")
+            else:
+                logger.warning("%s lacks files, and is left out.", one.prefix)
     return chosen._replace(checkpoints=kept, problems=tuple(problems))
 
 

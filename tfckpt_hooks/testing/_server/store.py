@@ -66,7 +66,7 @@ class Store:
         self._folder_lock.close()
 
     def create_bucket(self, bucket: str) -> bool:
-        """Returns whether the bucket is new."""
+        """Creates a bucket, and returns False if it was there already."""
         if not _BUCKET_NAME.fullmatch(bucket):
             raise ApiError(400, f"Invalid bucket name: {bucket!r}")
         try:

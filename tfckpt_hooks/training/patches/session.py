@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import sys
 import threading
 from typing import Any, Callable
 
@@ -49,6 +50,7 @@ class SessionGuard:
     def close(self) -> None:
         if vars(self._session).pop("close", None) is None:
             return
+        self._spares.note_closing(sys.exc_info()[1])
         self._saver.session_ending(self._idle_limit)
         vars(self._session).pop("run", None)
         self._finish("last words", functools.partial(self._last_words, self._session))

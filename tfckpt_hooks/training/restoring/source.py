@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 from tfckpt_hooks.formats import names
 from tfckpt_hooks.formats.tensors import find_extents, list_tensors
 from tfckpt_hooks.formats.wire import FormatError
+from tfckpt_hooks.operations.tensors import range_of
 from tfckpt_hooks.run.checkpoint import Checkpoint
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.training.patches.restore_ops import Read
@@ -41,12 +42,9 @@ def locate(reader: RunReader, checkpoint: Checkpoint, reads: Sequence[Read]) -> 
             raise FormatError(f"{name} has another shape")
         part = next((part for part in tensor.parts if part.extents == extents), tensor.parts[0])
         entry, form = part.entry, Form(dtype, tuple(length for _, length in extents))
-        shard = checkpoint.files.get(names.data_suffix(entry.shard, index.shard_count))
-        if shard is None or shard.size < entry.offset + entry.size:
-            raise FormatError(f"the shard of {name} is missing or cut short")
         is_number = dtype.is_floating or dtype.is_integer or dtype.is_complex or dtype.is_bool
         is_plain = is_number and "float8" not in dtype.name and entry.size == form.size
-        byte_range = ByteRange(f"Tensor {name}", shard, entry.offset, entry.size, entry.crc)
+        byte_range = range_of(checkpoint, index, part)
         if part.extents != extents:  # It is partitioned anew, which its host does as it reads.
             is_plain, byte_range = False, byte_range._replace(size=form.size)
         found.append(Stored(form, byte_range._replace(number=number), is_plain))
