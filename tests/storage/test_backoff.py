@@ -48,3 +48,18 @@ def test_a_retry_that_works_wakes_the_requests_that_wait(other_fails, policy, er
 def test_the_deadline_holds_while_others_get_through():
     with pytest.raises(RetriesExhausted, match="6 attempts in 10 s"):
         attempts_beside(1, {"deadline": 10})
+
+
+def test_a_lone_request_is_woken_once_reads_work_again():
+    with contextlib.closing(Scheduler()) as time:
+        clock, times = ProcessClock(time), []
+        retrier = Retrier(RetryPolicy(), clock, LongestWait())
+
+        def request():
+            if time.now - EPOCH < 35:
+                raise TransientError("unavailable", 503)
+
+        time.spawn(lambda: retrier.health.watch_reads(request))
+        retrier.call(lambda: (times.append(time.now - EPOCH), request()))
+        clock.cancel()
+    assert (times[-2], 35 <= times[-1] <= 37.5) == (31, True)  # The backoff alone would say 63.

@@ -28,6 +28,7 @@ class BucketHealth:
     def __init__(self, clock: Clock, events: EventLog | None = None) -> None:
         self.replies, self.uploads = Progress(clock), Progress(clock)
         self.retries = 0
+        self.outages_ended = 0  # As far as `watch_reads` can tell.
         self.last_error: str | None = None  # While requests are failing.
         self._clock, self._events = clock, events or EventLog(clock)
         self._lock = threading.Lock()
@@ -95,7 +96,8 @@ class BucketHealth:
         """Probes until the clock is cancelled, to notice an outage while nothing else is sent."""
         for _ in ticks(self._clock, PROBE_INTERVAL):
             self._reading_since = self._clock.monotonic()
-            self._read_was_refused = not self.probe(read)
+            was_refused, self._read_was_refused = self._read_was_refused, not self.probe(read)
+            self.outages_ended += was_refused and not self._read_was_refused
             self._reading_since = math.inf
 
 

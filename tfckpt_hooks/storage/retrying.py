@@ -32,7 +32,7 @@ class Retrier:
     """Repeats what raises TransientError, and tells `health` of each failure and reply.
 
     After an outage, each waiting request would sleep out a delay of up to a minute. So the first
-    retry that works wakes the others, and their backoff starts afresh.
+    retry or probe that works wakes the others, and their backoff starts afresh.
     """
 
     def __init__(
@@ -95,10 +95,16 @@ class Retrier:
                 self.clock.wake()
 
     def _back_off(self, delay: float, may_hurry: bool) -> bool:
-        """Returns whether another request has got over its failure meanwhile."""
-        before = self._recoveries
-        self.clock.back_off(delay, until=lambda: may_hurry and self._recoveries != before)
-        return may_hurry and self._recoveries != before
+        """Waits, and returns whether another request has got over its failure meanwhile."""
+
+        def recoveries() -> int:
+            return self._recoveries + (
+                0 if self._policy.max_attempts else self.health.outages_ended
+            )
+
+        before = recoveries()
+        self.clock.back_off(delay, until=lambda: may_hurry and recoveries() != before)
+        return may_hurry and recoveries() != before
 
 
 class RetryingStore(StoreWrapper):
