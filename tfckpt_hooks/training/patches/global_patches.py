@@ -33,6 +33,7 @@ def install() -> None:
     _replace(inspect.getmodule(estimator.train), "_load_global_step_from_checkpoint_dir")
     state_file = inspect.getmodule(tf.train.latest_checkpoint)
     _replace(state_file, "update_checkpoint_state_internal", "_GetCheckpointFilename")
+    _replace(state_file, "checkpoint_exists_internal")
     _replace(checkpoint_utils, "_get_checkpoint_filename", "load_checkpoint")
     _replace(checkpoint_utils, "_init_from_checkpoint", "_set_checkpoint_initializer")
     _replace(warm_starting_util, "_get_grouped_variables", "_warm_start_var_with_vocab")

@@ -17,6 +17,7 @@ import tensorflow.compat.v1 as tf
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.threads import in_background
 from tfckpt_hooks.training.patches import overriding
+from tfckpt_hooks.training.patches.global_patches import handling
 from tfckpt_hooks.training.patches.graph_edits import move_consumers, needed_by
 from tfckpt_hooks.training.patches.masters import may_change_shape
 from tfckpt_hooks.training.patches.quick_ops import add_op
@@ -162,7 +163,12 @@ def _loading_first(
             session, is_restored = stock(master, saver, **options)
             return watch(session), is_restored
         stock_restore = saver.restore
-        with overriding(saver, "restore", lambda sess, at: stock_restore(watch(sess), at)):
+        restore = overriding(saver, "restore", lambda sess, at: stock_restore(watch(sess), at))
+        with restore, handling(checkpoint_exists_internal=exists):
             return stock(master, saver, **options)
+
+    def exists(stock_exists: Any, checkpoint_prefix: str) -> Any:
+        """Spares TensorFlow's listing of what we have just found, which is slow among 503s."""
+        return checkpoint_prefix == path or stock_exists(checkpoint_prefix)
 
     return overriding(manager, "_restore_checkpoint", restore_checkpoint)
