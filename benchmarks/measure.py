@@ -70,5 +70,5 @@ def _figures(save: Row, stored_bytes: int | None) -> Row:
         "committed": save["committed"],
         "last_byte": save["last_byte"],
         "requests": save["requests"],
-        "sent_over_stored": ratio(save["sent_bytes"], stored_bytes),
+        "sent_over_stored": ratio(save["sent_bytes"] / save["checkpoints"], stored_bytes),
     }

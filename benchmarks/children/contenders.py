@@ -114,9 +114,9 @@ class Ours(Stock):
         return {**self._set_up.read(), "fallback_shards": self._fallbacks}
 
     def _note(self, event: Any) -> None:
-        if event.kind == "staged":
+        if event.kind == "staged" and event.step == self.step:
             self.spans["staging"] = event.time - event.seconds, event.time
-        elif event.kind in ("committed", "lost", "failed"):
+        elif event.kind in ("committed", "lost", "failed") and event.step in (None, self.step):
             self._settled = self.step
 
     def _count_fallbacks(self, record: logging.LogRecord) -> bool:

@@ -21,7 +21,8 @@ def check(emulator: Any, work: Path, job: Job, steps: list[int]) -> Row:
         _verdict(job, prefix, step) if prefix in listed else "lost"
         for prefix, step in zip(prefixes, steps)
     ]
-    if state and state.model_checkpoint_path != prefixes[-1]:
+    # In an outage we also save later steps, from spare snapshots.
+    if state and int(state.model_checkpoint_path.rpartition("-")[2]) < steps[-1]:
         verdicts[-1] = "lost"
     files = tf.io.gfile.glob(f"{prefixes[-1]}.*")
     return {

@@ -28,6 +28,7 @@ CONTENDERS = {
 # Lets clean-up finish, and the state file's one change a second come round again.
 _SETTLE_SECONDS = 1.0
 _WORKER_PROCESSES = 4
+_INDEX = re.compile(rf"{FOLDER}/model\.ckpt-\d+\.index")
 _UNMERGED = re.compile(rf"{FOLDER}/.+/.+\.data-")
 
 
@@ -149,6 +150,7 @@ def _save(
         "last_byte": renames[-1] - zero if renames else None,
         "requests": len(requests),
         "refused": sum(r.status in (429, 503) for r in requests),
+        "checkpoints": max(1, len({r.name for r in changes if _INDEX.fullmatch(r.name)})),
         "sent_bytes": sum(r.bytes_in for r in requests),
         "spans": {kind: [start - zero, end - zero] for kind, (start, end) in spans.items()},
     }
