@@ -31,6 +31,8 @@ def slow_steps(monkeypatch):
     """Gives actions under which each of the first steps takes a minute of the job's time."""
     ahead = [0]
     monkeypatch.setattr(Clock, "monotonic", lambda self: time.monotonic() + ahead[0])
+    # A minute that passes during a wait for the folder's lock would look like an outage.
+    monkeypatch.setattr("tfckpt_hooks.storage.folder._LOCK_WAIT", 3600.0)
 
     def pass_a_minute(listener):
         listener.wait()
