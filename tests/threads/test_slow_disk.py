@@ -5,6 +5,7 @@ import pytest
 from tests.publish.rig.scheduler import Killed
 from tests.threads.gates import down, slow
 from tests.threads.trainer import Trainer
+from tfckpt_hooks.stage.stage import step_in
 
 
 def slow_disk(job, bucket=None):
@@ -72,6 +73,21 @@ def test_a_restart_after_a_commit_that_was_never_synced_reports_no_loss(world, s
     assert Trainer(world).open_session() == 1
     assert (job.told("lost", "set_aside"), world.host.aside()) == ([], [])
     assert not world.host.stage.step_folders()
+
+
+def test_a_power_cut_brings_back_no_step_that_left_the_stage(world, start):
+    job = start(keep=1)
+    job.gate = down(world, 50)
+    job.save(1)
+    job.wait()
+    world.clock.sleep(100)
+    slow_disk(job).save(2)
+    job.wait()
+    kill(job)
+    world.host.disk.cut_power()
+    assert not [folder for folder in world.host.stage.step_folders() if step_in(folder) == 1]
+    assert Trainer(world).open_session() == 2
+    assert world.host.aside() == []
 
 
 def test_files_that_wait_to_be_removed_still_count_against_the_limit(start):

@@ -135,9 +135,10 @@ class Stage:
         """Removes the newest committed step. Its manifest becomes the parent, needing no room."""
         if (staged.save.folder / MANIFEST).is_file():
             self.disk.rename(staged.save.folder / MANIFEST, self.folder / PARENT)
-        self.disk.make_folder(self.folder)  # Someone may have deleted it.
+        self.disk.make_folder(self.steps)  # Someone may have deleted it.
         self.set_parent(staged.as_parent)
         self.discard(staged.save.folder)
+        self.disk.sync(self.steps)  # Or a power cut brings old steps back, to fill aside/.
 
     def discard(self, folder: Path) -> None:
         self.disk.remove(folder / MANIFEST)
