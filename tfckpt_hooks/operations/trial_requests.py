@@ -8,10 +8,9 @@ from typing import Callable
 
 from tfckpt_hooks.errors import NotFound, PreconditionFailed, StoreError
 from tfckpt_hooks.storage.appending import write_by_consuming_append
-from tfckpt_hooks.storage.store import ABSENT, Body, ObjectInfo, Store
+from tfckpt_hooks.storage.store import ABSENT, NO_OBJECTS_GENERATION, Body, ObjectInfo, Store
 
 _BYTES = 64
-_NO_OBJECTS_GENERATION = 1
 
 
 class TrialRequests:
@@ -36,7 +35,7 @@ class TrialRequests:
         }
 
     def _delete_nothing(self) -> None:
-        self._store.delete(f"{self._scratch}absent", _NO_OBJECTS_GENERATION)
+        self._store.delete(f"{self._scratch}absent", NO_OBJECTS_GENERATION)
 
     def _overwrite(self) -> None:
         self._old = self._write("object")

@@ -16,9 +16,7 @@ from tfckpt_hooks.policy.units import format_seconds, format_size
 from tfckpt_hooks.publish import leftovers
 from tfckpt_hooks.run.cleanup import Cleaner
 from tfckpt_hooks.run.commit import Committer
-from tfckpt_hooks.run.diagnosis import (
-    Diagnosis,
-)
+from tfckpt_hooks.run.diagnosis import Diagnosis
 from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.writer import RunWriter, take_over
 from tfckpt_hooks.runtime.threads import ThreadPool

@@ -24,6 +24,7 @@ from tfckpt_hooks.run.reader import RunReader
 from tfckpt_hooks.run.small_objects import despite_races
 from tfckpt_hooks.stage.stage import Stage
 from tfckpt_hooks.storage.connection import Connection
+from tfckpt_hooks.storage.store import NO_OBJECTS_GENERATION
 
 
 class Recovery(NamedTuple):
@@ -63,7 +64,7 @@ class Recoverer:
         reader, stage, folder = self._reader, self._stage, self._store.url("")
         self._store.list_page(names.OWNER, True, None)
         # Permission is judged before existence, so nothing has to be made just to delete it.
-        self._store.delete(f"{names.TEMP}probe", if_generation=1)
+        self._store.delete(f"{names.TEMP}probe", if_generation=NO_OBJECTS_GENERATION)
         diagnosis = despite_races(lambda: self._diagnose(reader.read_state(), basename))
         has_steps = has_leftovers = False
         if with_stage and stage.steps.is_dir():
@@ -108,7 +109,7 @@ class Recoverer:
         publisher.take_over()
         publisher.cleaner.start_over()
         diagnosis, waiting = despite_races(lambda: self._mend(basename))
-        self._publisher.note_start(diagnosis)
+        publisher.note_start(diagnosis)
         require_a_start(diagnosis, self._store.url(""), bool(waiting))
         prefixes = {staged.save.prefix for staged in waiting}
         # A mark counts too, since a dead job's request may yet give that step a final name.

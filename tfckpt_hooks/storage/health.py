@@ -11,7 +11,7 @@ from tfckpt_hooks.errors import PreconditionFailed, StoreError
 from tfckpt_hooks.events import EventLog, Retried
 from tfckpt_hooks.runtime.clock import Clock
 from tfckpt_hooks.runtime.waiting import Progress, ticks
-from tfckpt_hooks.storage.store import Body, Store
+from tfckpt_hooks.storage.store import NO_OBJECTS_GENERATION, Body, Store
 
 PROBE_INTERVAL = 2.0
 UNANSWERED_SECONDS = 5.0
@@ -102,6 +102,6 @@ class BucketHealth:
 
 
 def try_a_write(store: Store, name: str) -> None:
-    """Raises what a write to `name` would, and writes nothing, since no object has generation 1."""
+    """Raises what a write to `name` would, and writes nothing."""
     with contextlib.suppress(PreconditionFailed):
-        store.write(name, Body.of_bytes(b""), if_generation=1)
+        store.write(name, Body.of_bytes(b""), if_generation=NO_OBJECTS_GENERATION)

@@ -18,6 +18,7 @@ from tfckpt_hooks.runtime.waiting import Progress
 Chunk = Union[bytes, memoryview]
 
 ABSENT = 0  # The generation of a name that holds no object.
+NO_OBJECTS_GENERATION = 1  # A condition that never holds, for requests that must change nothing.
 MAX_COMPOSE_SOURCES = 32
 CHUNK_BYTES = 2**20
 _READ_BYTES = 8 * 2**20

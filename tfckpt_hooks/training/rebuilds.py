@@ -16,9 +16,8 @@ class Rebuilds:
     """Counts sessions that fail. By itself TensorFlow makes more at once, and says little."""
 
     def __init__(self, connection: Connection) -> None:
-        self._retry = dataclasses.replace(
-            connection.retry, max_attempts=None
-        )  # It is for requests.
+        # The limit on attempts is for requests, not sessions.
+        self._retry = dataclasses.replace(connection.retry, max_attempts=None)
         self._clock, self._rng = connection.clock, connection.rng
         self._cause: Exception | None = None
         self._furthest_step = -1

@@ -56,7 +56,8 @@ def find_writers(graph: Any) -> dict[Any, str | None]:
     writers = {}
     for op in graph.get_operations():
         if op.type == _WRITER:
-            logdir = tf.get_static_value(_openers(op)[0].inputs[1]) if _openers(op) else None
+            openers = _openers(op)
+            logdir = tf.get_static_value(openers[0].inputs[1]) if openers else None
             writers[op] = None if logdir is None else os.fsdecode(np.asarray(logdir).item())
     return writers
 
